@@ -1,0 +1,69 @@
+"""`python -m fp8ext`: checks known casts on every path, and names the back ends in use.
+
+This is the sanity check of the EasyBuild recipes, so it needs nothing but torch.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+
+import torch
+
+import fp8ext
+from fp8ext._paths import CAST_PATHS, why_unavailable
+
+# A value that all three input types hold, and its codes in E4M3 and E5M2 at scale 1.
+KNOWN = [
+    (0.0, 0x00, 0x00),
+    (-0.0, 0x80, 0x80),
+    (1.0, 0x38, 0x3C),
+    (1.0625, 0x38, 0x3C),  # E4M3 ties round to even: down here, up next
+    (1.1875, 0x3A, 0x3D),
+    (-1.375, 0xBB, 0xBE),
+    (2.0**-9, 0x01, 0x18),  # the smallest subnormals
+    (2.0**-16, 0x00, 0x01),
+    (448.0, 0x7E, 0x5F),
+    (61440.0, 0x7E, 0x7B),  # saturation
+    (-math.inf, 0xFE, 0xFB),
+    (math.nan, 0x7F, 0x7F),
+]
+FINITE = 10  # how many of them are
+
+
+def wrong_casts(device: str) -> list[str]:
+    wrong = []
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        for column, format in enumerate(("e4m3", "e5m2"), start=1):
+            # Long enough for the vector loops, and also without NaN, which takes a way of its own.
+            for cases in (KNOWN[:FINITE] * 1000, KNOWN * 1000):
+                x = torch.tensor([case[0] for case in cases]).to(dtype).to(device)
+                codes = fp8ext.quantize(x, format, scale=1.0).codes.cpu().tolist()
+                wrong += [
+                    f"{dtype} {case[0]} to {format} gave {code:#04x}, not {case[column]:#04x}"
+                    for case, code in zip(cases, codes)
+                    if code != case[column]
+                ]
+    return list(dict.fromkeys(wrong))
+
+
+def main() -> int:
+    print(f"fp8ext {fp8ext.__version__} on PyTorch {torch.__version__}")
+    failed = False
+    for path, device in CAST_PATHS.items():
+        reason = why_unavailable(path)
+        if reason:
+            print(f"{device:4} {path:8}  not checked: {reason}")
+            continue
+        in_use = ", in use" if fp8ext.cast_path(device) == path else ""
+        with fp8ext.force_cast_path(path):
+            wrong = wrong_casts(device)
+        print(f"{device:4} {path:8}  {'WRONG BYTES' if wrong else 'ok'}{in_use}")
+        for line in wrong:
+            print(f"    {line}")
+        failed |= bool(wrong)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

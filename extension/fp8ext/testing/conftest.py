@@ -1,0 +1,40 @@
+"""Fixtures. Only tests that need a GPU have "cuda" in their id: fp8build counts on it."""
+
+import pytest
+
+import fp8ext
+from fp8ext._paths import CAST_PATHS, FORCED, why_unavailable
+from fp8ext.testing.inputs import DTYPES, FORMATS
+
+
+def on_path(path, record_property):
+    device = CAST_PATHS[path]
+    if FORCED.get(device, path) != path:
+        pytest.skip(f"FP8EXT_CAST forces {FORCED[device]}")
+    reason = why_unavailable(path)
+    if reason:
+        pytest.skip(f"{device} {path}: {reason}")
+    record_property("backend", f"{device}-{path}")
+    with fp8ext.force_cast_path(path):
+        yield device
+
+
+@pytest.fixture(params=CAST_PATHS, ids=lambda path: f"{CAST_PATHS[path]}-{path}")
+def device(request, record_property):
+    """Each kind of device on each of its paths."""
+    yield from on_path(request.param, record_property)
+
+
+@pytest.fixture(params=["integer", "hardware"], ids="cuda-{}".format)
+def gpu(request, record_property):
+    yield from on_path(request.param, record_property)
+
+
+@pytest.fixture(params=FORMATS)
+def format(request):
+    return request.param
+
+
+@pytest.fixture(params=DTYPES)
+def dtype(request):
+    return DTYPES[request.param]

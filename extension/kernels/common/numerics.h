@@ -1,0 +1,158 @@
+// The numerical contract for one value, shared by the CPU and CUDA kernels.
+//
+// Everything has internal linkage: this file is compiled with several instruction sets, and the
+// linker must not pick an AVX-512 copy for the portable path.
+#pragma once
+
+#include <fp8kernels.h>
+#include <string.h>
+
+#ifdef __CUDACC__
+#define FP8K_INLINE __host__ __device__ __forceinline__
+#else
+#define FP8K_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace fp8k {
+namespace {
+
+constexpr uint32_t kMagnitudeMask = 0x7fffffff;
+constexpr uint32_t kExponentMask = 0x7f800000;  // also the bits of infinity
+constexpr uint32_t kNanBits = 0x7fc00000;
+constexpr uint8_t kNanCode = 0x7f;
+
+template <int MantissaBits, int Bias, uint32_t MaxBits>
+struct Format {
+  static constexpr int kMantissaBits = MantissaBits;
+  // As float32 bits: the largest finite value and the smallest normal one.
+  static constexpr uint32_t kMaxBits = MaxBits;
+  static constexpr uint32_t kMinNormalBits = uint32_t{128 - Bias} << 23;
+  // The mantissa bits that float32 has and this format lacks.
+  static constexpr int kDroppedBits = 23 - MantissaBits;
+  // The value of a code over the value of the float16 that code_to_half() makes of it.
+  static constexpr int kHalfFactor = 1 << (15 - Bias);
+};
+using E4M3 = Format<3, 7, 0x43e00000>;   // 448
+using E5M2 = Format<2, 15, 0x47600000>;  // 57344
+
+// The 16-bit element types, as bits.
+enum class Half : uint16_t {};
+enum class BFloat16 : uint16_t {};
+
+template <class To, class From>
+FP8K_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From), "sizes differ");
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class T>
+FP8K_INLINE T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+FP8K_INLINE T larger(T a, T b) {
+  return a > b ? a : b;
+}
+
+FP8K_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Magnitudes are compared as integers, which puts NaN above infinity. fmaxf() would drop it.
+FP8K_INLINE uint32_t magnitude_bits(float x) { return bit_cast<uint32_t>(x) & kMagnitudeMask; }
+
+FP8K_INLINE bool is_nan(uint32_t magnitude) { return magnitude > kExponentMask; }
+
+// Gives every NaN the same bits, so that an amax does not depend on the path.
+FP8K_INLINE uint32_t canonical(uint32_t magnitude) {
+  return is_nan(magnitude) ? kNanBits : magnitude;
+}
+
+// Saturates, and rounds to nearest even.
+//
+// Adding 2^kDroppedBits times the value's own power of two leaves a sum whose last place is the FP8
+// spacing, so the float adder does the rounding. The power stops at the smallest normal, which
+// gives subnormals their fixed spacing. The sum's mantissa then counts steps, implicit bit
+// included, and a carry into the next binade needs no special case.
+template <class F>
+FP8K_INLINE uint32_t encode(float scaled) {
+  constexpr uint32_t kShift = uint32_t{F::kDroppedBits} << 23;
+  const uint32_t magnitude = magnitude_bits(scaled);
+  const uint32_t clamped = smaller(magnitude, F::kMaxBits);
+  const uint32_t power = larger(clamped & kExponentMask, F::kMinNormalBits);
+  const float sum = bit_cast<float>(clamped) + bit_cast<float>(power + kShift);
+  const uint32_t steps = bit_cast<uint32_t>(sum) & 0xff;
+  const uint32_t code = steps + ((power - F::kMinNormalBits) >> F::kDroppedBits);
+  const uint32_t sign = (bit_cast<uint32_t>(scaled) >> 24) & 0x80;
+  // Masks, because compilers do not vectorise a choice that skips the float addition.
+  const uint32_t nan = 0u - is_nan(magnitude);
+  return ((code | sign) & ~nan) | (kNanCode & nan);
+}
+
+// Turns a code in the upper byte of 16 bits into the float16 that is the code's value divided by
+// kHalfFactor, subnormals included. `Bits` is an integer or a vector of them.
+template <class F, class Bits>
+FP8K_INLINE Bits code_to_half(Bits shifted_code) {
+  if constexpr (F::kMantissaBits == 2) {
+    return shifted_code;  // E5M2 is the upper half of a float16
+  } else {
+    const Bits magnitude = (shifted_code >> 1) & 0x3f80;
+    const Bits nan = (magnitude + 0x80) & 0x4000;  // only the NaN code carries this far
+    return (shifted_code & 0x8000) | nan | magnitude;
+  }
+}
+
+FP8K_INLINE BFloat16 to_bfloat16(float x) {
+  const uint32_t bits = bit_cast<uint32_t>(x);
+  const uint32_t rounded = bits + 0x7fff + ((bits >> 16) & 1);
+  return BFloat16((is_nan(bits & kMagnitudeMask) ? kNanBits : rounded) >> 16);
+}
+
+struct Scales {
+  float scale;
+  float scale_inv;
+};
+
+// Saturation must not hide an overflow, so codes without a usable scale dequantize to NaN.
+FP8K_INLINE Scales poisoned_scales() { return {1.0f, bit_cast<float>(kNanBits)}; }
+
+// The scale that a cast uses, which is always finite and above zero. Without a given scale,
+// `*args.amax` must be known.
+template <class F>
+FP8K_INLINE Scales scales_for(const fp8k_quantize_args& args) {
+  float scale;
+  if (args.given_scale) {
+    scale = *args.given_scale;
+    const uint32_t sign_and_exponent = bit_cast<uint32_t>(scale) >> 23;
+    if (sign_and_exponent == 0 || sign_and_exponent >= 0xff) return poisoned_scales();
+  } else {
+    if (magnitude_bits(*args.amax) >= kExponentMask) return poisoned_scales();
+    scale = bit_cast<float>(F::kMaxBits) / larger(*args.amax, 0x1p-40f);
+    if (args.power_of_two) scale = bit_cast<float>(bit_cast<uint32_t>(scale) & kExponentMask);
+    scale *= bit_cast<float>(uint32_t(127 - args.margin) << 23);
+  }
+  return {scale, 1.0f / scale};
+}
+
+// Calls `body` with a value of the type that the enum stands for.
+template <class Body>
+auto with_type(fp8k_dtype dtype, Body body) {
+  if (dtype == FP8K_FLOAT32) return body(float{});
+  return dtype == FP8K_FLOAT16 ? body(Half{}) : body(BFloat16{});
+}
+
+template <class Body>
+auto with_format(fp8k_format format, Body body) {
+  return format == FP8K_E4M3 ? body(E4M3{}) : body(E5M2{});
+}
+
+template <class Body>
+auto with_types(fp8k_dtype dtype, fp8k_format format, Body body) {
+  return with_type(dtype, [&](auto element) {
+    return with_format(format, [&](auto fp8) { return body(element, fp8); });
+  });
+}
+
+}  // namespace
+}  // namespace fp8k

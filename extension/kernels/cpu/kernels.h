@@ -1,0 +1,30 @@
+// The single-threaded kernels that each instruction set provides. backend.cpp splits the work.
+#pragma once
+
+#include <fp8kernels.h>
+
+namespace fp8k::cpu {
+
+// A rectangle of a row-major matrix and where its result goes. Strides count elements.
+struct Tile {
+  const void* from;
+  int64_t from_stride;
+  uint8_t* to;
+  int64_t to_stride;
+  int64_t rows;
+  int64_t cols;
+};
+
+// amax and cast return the float32 bits of the largest magnitude that they read.
+struct Kernels {
+  uint32_t (*amax)(const void* x, fp8k_dtype dtype, int64_t count);
+  uint32_t (*cast)(const Tile& tile, fp8k_dtype dtype, fp8k_format format, float scale);
+  void (*transpose)(const Tile& tile);
+  void (*decode)(const fp8k_dequantize_args& args);
+};
+
+extern const Kernels portable;
+extern const Kernels avx2;
+extern const Kernels avx512;
+
+}  // namespace fp8k::cpu

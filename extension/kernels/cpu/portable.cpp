@@ -1,0 +1,82 @@
+// Kernels for any processor, as loops that compilers vectorise. The SIMD kernels leave their
+// ragged edges to these.
+#include "cpu/kernels.h"
+#include "cpu/scalar.h"
+
+namespace fp8k::cpu {
+namespace {
+
+// Finds the maximum in the element's own bits, and widens only that one.
+template <class T, class Bits>
+uint32_t amax_of(const T* x, int64_t count, Bits magnitude_mask) {
+  Bits best = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    best = larger(best, Bits(bit_cast<Bits>(x[i]) & magnitude_mask));
+  }
+  return magnitude_bits(to_float(bit_cast<T>(best)));
+}
+
+uint32_t amax(const void* x, fp8k_dtype dtype, int64_t count) {
+  return with_type(dtype, [&](auto element) {
+    using T = decltype(element);
+    if constexpr (sizeof(T) == 4) {
+      return amax_of(static_cast<const T*>(x), count, int32_t{INT32_MAX});
+    } else {
+      return amax_of(static_cast<const T*>(x), count, int16_t{INT16_MAX});
+    }
+  });
+}
+
+template <class F, class T>
+void cast_row(const T* __restrict x, int64_t count, float scale, uint8_t* __restrict codes) {
+  for (int64_t i = 0; i < count; ++i) codes[i] = uint8_t(encode<F>(to_float(x[i]) * scale));
+}
+
+uint32_t cast(const Tile& tile, fp8k_dtype dtype, fp8k_format format, float scale) {
+  return with_types(dtype, format, [&](auto element, auto fp8) {
+    uint32_t best = 0;
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      const auto* x = static_cast<const decltype(element)*>(tile.from) + row * tile.from_stride;
+      cast_row<decltype(fp8)>(x, tile.cols, scale, tile.to + row * tile.to_stride);
+      best = larger(best, amax(x, dtype, tile.cols));  // the row is still in the cache
+    }
+    return best;
+  });
+}
+
+void transpose(const Tile& whole) {
+  const Tile tile = whole;  // a copy, which stores of bytes cannot alias
+  const auto* from = static_cast<const uint8_t*>(tile.from);
+  for (int64_t col = 0; col < tile.cols; ++col) {
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      tile.to[col * tile.to_stride + row] = from[row * tile.from_stride + col];
+    }
+  }
+}
+
+template <class F, class T>
+void decode_as(const uint8_t* codes, int64_t count, float scale_inv, T* out) {
+  const auto decode_one = [=](uint32_t code, T& value) {
+    assign(value, to_float(Half(code_to_half<F>(code << 8))) * F::kHalfFactor * scale_inv);
+  };
+  if (count <= 256) {
+    for (int64_t i = 0; i < count; ++i) decode_one(codes[i], out[i]);
+    return;
+  }
+  T table[256];
+  for (uint32_t code = 0; code < 256; ++code) decode_one(code, table[code]);
+  for (int64_t i = 0; i < count; ++i) out[i] = table[codes[i]];
+}
+
+void decode(const fp8k_dequantize_args& args) {
+  with_types(args.dtype, args.format, [&](auto element, auto fp8) {
+    auto* out = static_cast<decltype(element)*>(args.out);
+    decode_as<decltype(fp8)>(args.codes, args.count, *args.scale_inv, out);
+  });
+}
+
+}  // namespace
+
+const Kernels portable = {amax, cast, transpose, decode};
+
+}  // namespace fp8k::cpu

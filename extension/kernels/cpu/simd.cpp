@@ -1,0 +1,239 @@
+// The x86 kernels, written once over a vector width and compiled for AVX2 and for AVX-512.
+#include "cpu/kernels.h"
+#include "cpu/scalar.h"
+#include "cpu/vector.h"
+
+namespace fp8k::cpu {
+namespace {
+
+constexpr int kFloats = kVectorBytes / 4;
+constexpr int kCacheLine = 64;
+
+// The hardware prefetcher stops at every page, so ask for the input this many bytes ahead.
+constexpr int kPrefetchDistance = 2048;
+
+template <int Bytes, int Locality = 3>
+FP8K_INLINE void prefetch(const void* base, int64_t offset) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset;  // may be past the end
+  for (int i = 0; i < Bytes; i += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + i), 0, Locality);
+  }
+}
+
+// The running maximum of magnitudes, kept in the bits of T.
+template <class T>
+class Amax {
+ public:
+  // Takes in a vector of T, and returns its magnitudes.
+  FP8K_INLINE Ints add(Ints values) {
+    const Ints magnitudes = values & MM(set1_epi32)(sizeof(T) == 4 ? 0x7fffffff : 0x7fff7fff);
+    best_ = sizeof(T) == 4 ? MM(max_epi32)(best_, magnitudes) : MM(max_epi16)(best_, magnitudes);
+    return magnitudes;
+  }
+
+  uint32_t bits(fp8k_dtype dtype) const {
+    T lanes[kVectorBytes / sizeof(T)];
+    store(lanes, best_);
+    return portable.amax(lanes, dtype, kVectorBytes / sizeof(T));
+  }
+
+ private:
+  Ints best_ = {};
+};
+
+uint32_t amax(const void* data, fp8k_dtype dtype, int64_t count) {
+  return with_type(dtype, [&](auto element) {
+    using T = decltype(element);
+    constexpr int kLanes = kVectorBytes / sizeof(T);
+    const T* x = static_cast<const T*>(data);
+    Amax<T> best;
+    int64_t i = 0;
+    for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
+      prefetch<4 * kVectorBytes>(x + i, kPrefetchDistance);
+      for (int v = 0; v < 4; ++v) best.add(load<Ints>(x + i + v * kLanes));
+    }
+    return larger(best.bits(dtype), portable.amax(x + i, dtype, count - i));
+  });
+}
+
+// encode() for magnitudes, except that NaN saturates.
+template <class F>
+class Encoder {
+ public:
+  explicit Encoder(float scale) : scale_(MM(set1_ps)(scale)) {}
+
+  // The codes of four vectors, as bytes in the order that two packs leave.
+  FP8K_INLINE Ints operator()(Ints a, Ints b, Ints c, Ints d) const {
+    return MM(packus_epi16)(narrow(round(a), round(b)), narrow(round(c), round(d)));
+  }
+
+ private:
+  // A float's upper half holds its exponent from bit 7, and a code holds it from kMantissaBits.
+  static constexpr int kShift = 7 - F::kMantissaBits;
+  static constexpr int kOffset = ((F::kMinNormalBits >> 23) + F::kDroppedBits) << F::kMantissaBits;
+
+  // Returns (code + kOffset) << kShift. The sum has the exponent in its upper half and the steps
+  // in its lower half, so one multiply-add of the halves joins them.
+  FP8K_INLINE Ints round(Ints magnitudes) const {
+    const Floats largest = Floats(MM(set1_epi32)(F::kMaxBits));
+    const Floats scaled = MM(min_ps)(Floats(magnitudes) * scale_, largest);
+    const Ints exponent = Ints(scaled) & MM(set1_epi32)(kExponentMask);
+    const Floats power = Floats(MM(max_epi32)(exponent, MM(set1_epi32)(F::kMinNormalBits)));
+    const Floats sum = MM(fmadd_ps)(power, MM(set1_ps)(1 << F::kDroppedBits), scaled);
+    return MM(madd_epi16)(Ints(sum), MM(set1_epi32)(1 << 16 | 1 << kShift));
+  }
+
+  static FP8K_INLINE Ints narrow(Ints a, Ints b) {
+    const Ints codes = MM(srli_epi16)(MM(packs_epi32)(a, b), kShift);
+    return MM(sub_epi16)(codes, MM(set1_epi16)(kOffset));
+  }
+
+  Floats scale_;
+};
+
+// Signed packs saturate, so they carry each input's sign into the top bit of a byte.
+FP8K_INLINE Ints with_signs(Ints codes, Ints a, Ints b) {
+  return codes | (MM(packs_epi16)(a, b) & MM(set1_epi8)(-128));
+}
+
+FP8K_INLINE Ints load_floats(const float* x) { return load<Ints>(x); }
+FP8K_INLINE Ints load_floats(const Half* x) { return Ints(MM(cvtph_ps)(load<HalfVector>(x))); }
+
+// Casts kVectorBytes elements.
+template <class F, class T>
+FP8K_INLINE Ints cast_vector(const T* x, const Encoder<F>& encoder, Amax<float>& best) {
+  const Ints a = load_floats(x), b = load_floats(x + kFloats);
+  const Ints c = load_floats(x + 2 * kFloats), d = load_floats(x + 3 * kFloats);
+  const Ints codes = encoder(best.add(a), best.add(b), best.add(c), best.add(d));
+  return reorder_packed_twice(with_signs(codes, MM(packs_epi32)(a, b), MM(packs_epi32)(c, d)));
+}
+
+// bfloat16 takes signs and magnitudes at 16 bits, and the first pack undoes the unpack's order.
+template <class F>
+FP8K_INLINE Ints cast_vector(const BFloat16* x, const Encoder<F>& encoder, Amax<BFloat16>& best) {
+  const Ints a = load<Ints>(x), b = load<Ints>(x + 2 * kFloats);
+  const Ints abs_a = best.add(a), abs_b = best.add(b), zero = {};
+  const Ints codes = encoder(MM(unpacklo_epi16)(zero, abs_a), MM(unpackhi_epi16)(zero, abs_a),
+                             MM(unpacklo_epi16)(zero, abs_b), MM(unpackhi_epi16)(zero, abs_b));
+  return reorder_packed_once(with_signs(codes, a, b));
+}
+
+// `Wide` is the type in which magnitudes are compared. The tile is at least one vector wide.
+template <class F, class T, class Wide>
+uint32_t cast_tile(const Tile tile, float scale, fp8k_dtype wide) {
+  const Encoder<F> encoder(scale);
+  // A tile of several rows is narrow, and what is read next is in the rows below.
+  const int64_t ahead = tile.rows > 1 ? 4 * tile.from_stride * sizeof(T) : kPrefetchDistance;
+  const int64_t last = tile.cols - kVectorBytes;
+  Amax<Wide> best;
+  for (int64_t row = 0; row < tile.rows; ++row) {
+    const T* x = static_cast<const T*>(tile.from) + row * tile.from_stride;
+    uint8_t* codes = tile.to + row * tile.to_stride;
+    for (int64_t col = 0; col < last; col += kVectorBytes) {
+      prefetch<kVectorBytes * sizeof(T)>(x + col, ahead);
+      store(codes + col, cast_vector(x + col, encoder, best));
+    }
+    prefetch<kVectorBytes * sizeof(T)>(x + last, ahead);
+    store(codes + last, cast_vector(x + last, encoder, best));  // may overlap the one before
+  }
+  return best.bits(wide);
+}
+
+uint32_t cast(const Tile& tile, fp8k_dtype dtype, fp8k_format format, float scale) {
+  if (tile.cols < kVectorBytes) return portable.cast(tile, dtype, format, scale);
+  const uint32_t best = with_format(format, [&](auto fp8) {
+    using F = decltype(fp8);
+    if (dtype == FP8K_FLOAT32) return cast_tile<F, float, float>(tile, scale, FP8K_FLOAT32);
+    if (dtype == FP8K_FLOAT16) return cast_tile<F, Half, float>(tile, scale, FP8K_FLOAT32);
+    return cast_tile<F, BFloat16, BFloat16>(tile, scale, FP8K_BFLOAT16);
+  });
+  // NaN is rare and shows in the amax, so the loop above spends nothing on it.
+  return is_nan(best) ? portable.cast(tile, dtype, format, scale) : best;
+}
+
+// Transposes kVectorBytes rows of 16 bytes. Each lane holds a 16 x 16 square, which four perfect
+// shuffles transpose.
+FP8K_INLINE void transpose_strip(const uint8_t* from, int64_t from_stride, uint8_t* to,
+                                 int64_t to_stride) {
+  Ints rows[16], next[16];
+  for (int i = 0; i < 16; ++i) rows[i] = load_lanes(from + i * from_stride, 16 * from_stride);
+  for (int round = 0; round < 4; ++round) {
+    for (int i = 0; i < 8; ++i) {
+      next[2 * i] = MM(unpacklo_epi8)(rows[i], rows[i + 8]);
+      next[2 * i + 1] = MM(unpackhi_epi8)(rows[i], rows[i + 8]);
+    }
+    for (int i = 0; i < 16; ++i) rows[i] = next[i];
+  }
+  for (int i = 0; i < 16; ++i) {
+    // Only into L2: rows a power of two apart would evict each other from L1.
+    prefetch<1, 2>(to, (i + 16) * to_stride);
+    store(to + i * to_stride, rows[i]);
+  }
+}
+
+void transpose(const Tile& whole) {
+  const Tile tile = whole;  // a copy, which stores of bytes cannot alias
+  if (tile.rows < kVectorBytes || tile.cols < 16) return portable.transpose(tile);
+  const auto* from = static_cast<const uint8_t*>(tile.from);
+  // The last strip in each direction overlaps the one before.
+  for (int64_t next_col = 0; next_col < tile.cols; next_col += 16) {
+    const int64_t col = smaller(next_col, tile.cols - 16);
+    for (int64_t next_row = 0; next_row < tile.rows; next_row += kVectorBytes) {
+      const int64_t row = smaller(next_row, tile.rows - kVectorBytes);
+      transpose_strip(from + row * tile.from_stride + col, tile.from_stride,
+                      tile.to + col * tile.to_stride + row, tile.to_stride);
+    }
+  }
+}
+
+FP8K_INLINE void store_pair(float* out, Floats a, Floats b) {
+  store(out, a);
+  store(out + kFloats, b);
+}
+
+FP8K_INLINE void store_pair(Half* out, Floats a, Floats b) {
+  store(out, MM(cvtps_ph)(a, _MM_FROUND_TO_NEAREST_INT));
+  store(out + kFloats, MM(cvtps_ph)(b, _MM_FROUND_TO_NEAREST_INT));
+}
+
+// The only NaNs here come from codes. Their lower half is zero, so rounding leaves them NaN.
+FP8K_INLINE void store_pair(BFloat16* out, Floats a, Floats b) {
+  const auto round = [](Floats x) {
+    using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
+    const Words bits = Words(x);
+    return Ints((bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
+  };
+  store(out, reorder_packed_once(MM(packus_epi32)(round(a), round(b))));
+}
+
+void decode(const fp8k_dequantize_args& args) {
+  const float scale_inv = *args.scale_inv;
+  const int64_t last = args.count - 2 * kFloats;
+  // Below 2^120, which NaN is not, a format's factor folds into the scale exactly.
+  if (last < 0 || magnitude_bits(scale_inv) >= magnitude_bits(0x1p120f)) {
+    return portable.decode(args);
+  }
+  with_types(args.dtype, args.format, [&](auto element, auto fp8) {
+    using F = decltype(fp8);
+    const uint8_t* codes = args.codes;
+    auto* out = static_cast<decltype(element)*>(args.out);
+    const float factor = scale_inv * F::kHalfFactor;
+    const auto decode_at = [=](int64_t i) {
+      const Shorts widened = Shorts(MM(cvtepu8_epi16)(load<HalfVector>(codes + i)));
+      const Ints halves = Ints(code_to_half<F>(widened << 8));
+      store_pair(out + i, MM(cvtph_ps)(lower_half(halves)) * factor,
+                 MM(cvtph_ps)(upper_half(halves)) * factor);
+    };
+    for (int64_t i = 0; i < last; i += 2 * kFloats) {
+      prefetch<2 * kFloats * sizeof(element)>(out + i, kPrefetchDistance);
+      decode_at(i);
+    }
+    decode_at(last);
+  });
+}
+
+}  // namespace
+
+const Kernels FP8K_KERNELS = {amax, cast, transpose, decode};
+
+}  // namespace fp8k::cpu

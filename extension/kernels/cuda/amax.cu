@@ -1,0 +1,42 @@
+#include "cuda/scaling.cuh"
+
+namespace fp8k::cuda {
+namespace {
+
+struct AmaxArgs {
+  const void* x;
+  int64_t count;
+  float* amax;
+};
+
+template <class T, bool Whole>
+__device__ __forceinline__ void amax_span(const AmaxArgs& args, int64_t span, Amax<T>& best) {
+#pragma unroll
+  for (int k = 0; k < kPacketsPerThread; ++k) {
+    const int64_t at = packet_start<T>(span, k);
+    best.add(load<16, Whole>(static_cast<const T*>(args.x), at, args.count - at));
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) amax_kernel(AmaxArgs args) {
+  const int64_t spans = ceil_div(args.count, kSpan<T>);
+  const int64_t whole = is_aligned(args.x, 16) ? args.count / kSpan<T> : 0;
+  Amax<T> best;
+  for (int64_t span = blockIdx.x; span < spans; span += gridDim.x) {
+    span < whole ? amax_span<T, true>(args, span, best) : amax_span<T, false>(args, span, best);
+  }
+  best.publish(args.amax);
+}
+
+}  // namespace
+
+cudaError_t launch_amax(const Queue& queue, const void* x, fp8k_dtype dtype, int64_t count,
+                        float* amax) {
+  return with_type(dtype, [&](auto element) {
+    using T = decltype(element);
+    return launch(queue, amax_kernel<T>, ceil_div(count, kSpan<T>), AmaxArgs{x, count, amax});
+  });
+}
+
+}  // namespace fp8k::cuda

@@ -1,0 +1,54 @@
+// The cast. With a given scale it finds the amax in the same pass.
+#include "cuda/scaling.cuh"
+
+namespace fp8k::cuda {
+namespace {
+
+template <class T, class F, bool Hardware, bool Whole>
+__device__ __forceinline__ void cast_span(const fp8k_quantize_args& args, int64_t span, float scale,
+                                          Amax<T>& best) {
+  const int64_t count = args.rows * args.cols;
+  Packet<16> x[kPacketsPerThread];
+#pragma unroll
+  for (int k = 0; k < kPacketsPerThread; ++k) {
+    const int64_t at = packet_start<T>(span, k);
+    x[k] = load<16, Whole>(static_cast<const T*>(args.x), at, count - at);
+  }
+#pragma unroll
+  for (int k = 0; k < kPacketsPerThread; ++k) {
+    const int64_t at = packet_start<T>(span, k);
+    store<Whole>(args.codes, at, count - at, encode_packet<T, F, Hardware>(x[k], scale));
+  }
+  if (args.given_scale) {
+#pragma unroll
+    for (const Packet<16>& packet : x) best.add(packet);
+  }
+}
+
+template <class T, class F, bool Hardware>
+__global__ void __launch_bounds__(kThreads) cast_kernel(fp8k_quantize_args args) {
+  const int64_t count = args.rows * args.cols, spans = ceil_div(count, kSpan<T>);
+  const bool aligned = is_aligned(args.x, 16) && is_aligned(args.codes, kPerPacket<T>);
+  const int64_t whole = aligned ? count / kSpan<T> : 0;
+  const float scale = begin_cast<F>(args);
+  Amax<T> best;
+  for (int64_t i = blockIdx.x; i < spans; i += gridDim.x) {
+    const int64_t span = piece_at(args, i, spans);
+    span < whole ? cast_span<T, F, Hardware, true>(args, span, scale, best)
+                 : cast_span<T, F, Hardware, false>(args, span, scale, best);
+  }
+  if (args.given_scale) best.publish(args.amax);
+}
+
+}  // namespace
+
+cudaError_t launch_cast(const Queue& queue, const fp8k_quantize_args& args) {
+  return with_types(args.dtype, args.format, [&](auto element, auto fp8) {
+    using T = decltype(element);
+    using F = decltype(fp8);
+    const auto kernel = queue.hardware_convert ? cast_kernel<T, F, true> : cast_kernel<T, F, false>;
+    return launch(queue, kernel, ceil_div(args.rows * args.cols, kSpan<T>), args);
+  });
+}
+
+}  // namespace fp8k::cuda
