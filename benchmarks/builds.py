@@ -1,0 +1,62 @@
+"""Measures what one more PyTorch costs to compile for, and a build that has nothing to do.
+
+Run it from the checkout, with fp8build's Python, once the matrix is built.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from fp8build import easybuild
+from fp8build.lmod import loaded_environment
+from fp8build.matrix import load_matrix
+from fp8build.prefix import Prefix
+from fp8build.testing.cell import processor
+from fp8build.workspace import Workspace
+
+
+def main() -> None:
+    chosen = os.environ.get("FP8BUILD_PREFIX")
+    prefix = Prefix.at(Path(chosen)) if chosen else Prefix.of_site(easybuild.site_config())
+    workspace = Workspace(load_matrix(Path("matrix.toml")), prefix, offline=True)
+    print(f"{processor()}\n\n| PyTorch | CPU seconds | Peak memory, MB |\n|---|--:|--:|")
+    for entry in workspace.matrix.entries:
+        stack = workspace.stack(entry)
+        modules = [stack.compiler.module, stack.tools, entry.module, *stack.libraries]
+        env = loaded_environment(workspace.lmod().program, prefix, modules)
+        with tempfile.TemporaryDirectory() as scratch:
+            source = shutil.copytree("extension", Path(scratch, "source"))
+            options = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation"]
+            command = [
+                "python",
+                "-m",
+                "pip",
+                "install",
+                *options,
+                f"--prefix={scratch}",
+                str(source),
+            ]
+            child = subprocess.Popen(command, env=env)
+            _, child.returncode, usage = os.wait4(child.pid, 0)
+        if child.returncode:
+            raise SystemExit(f"pip failed for {entry.id}")
+        seconds = usage.ru_utime + usage.ru_stime
+        print(f"| {entry.id} | {seconds:.1f} | {usage.ru_maxrss * 1024 / 1e6:.0f} |")
+
+    times = []
+    for _ in range(5):
+        start = time.perf_counter()
+        subprocess.run([sys.executable, "-m", "fp8build", "build"], check=True, capture_output=True)
+        times.append(time.perf_counter() - start)
+    print(f"\nA build with nothing to do: {statistics.median(times):.2f} s")
+
+
+if __name__ == "__main__":
+    main()

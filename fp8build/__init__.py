@@ -1,0 +1,1 @@
+"""Builds a PyTorch extension for many PyTorch releases with EasyBuild, and tests it."""

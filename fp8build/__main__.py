@@ -1,0 +1,3 @@
+from fp8build.cli import main
+
+main()

@@ -1,0 +1,66 @@
+"""Checks of built libraries that EasyBuild's own leave out."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from elftools.common.exceptions import ELFError
+from elftools.elf.dynamic import DynamicSection
+from elftools.elf.elffile import ELFFile
+
+from fp8build.cuda import Capability
+from fp8build.errors import Failed
+from fp8build.process import capture, last_words
+
+
+def _libraries(folders: Sequence[Path]) -> Iterator[tuple[Path, ELFFile]]:
+    for path in sorted(path for folder in folders for path in folder.rglob("*.so*")):
+        if path.is_file() and not path.is_symlink():
+            with path.open("rb") as file:
+                try:
+                    elf = ELFFile(file)
+                except ELFError:
+                    continue
+                yield path, elf
+
+
+def check_search_paths(folder: Path) -> None:
+    """A stub in place of the driver's library hides every GPU."""
+    for path, elf in _libraries([folder]):
+        dynamic = elf.get_section_by_name(".dynamic")
+        for tag in dynamic.iter_tags() if isinstance(dynamic, DynamicSection) else ():
+            for entry in (getattr(tag, "rpath", "") or getattr(tag, "runpath", "")).split(":"):
+                if "stubs" in Path(entry).parts:
+                    raise Failed(
+                        f"{path.name} has CUDA's stubs in its RPATH: {entry}\n"
+                        "Give that folder to the linker with -L only."
+                    )
+
+
+def device_code(
+    folders: Sequence[Path], cuobjdump: Sequence[str], wanted: Sequence[Capability]
+) -> list[str]:
+    """The architectures in the libraries under `folders`. Each with any must have all `wanted`."""
+    found: set[str] = set()
+    for path, elf in _libraries(folders):
+        if elf.get_section_by_name(".nv_fatbin") is None:
+            continue
+        result = capture([*cuobjdump, "--list-elf", path])
+        if result.returncode:
+            raise Failed(f"cuobjdump cannot read {path}: {last_words(result)}")
+        own = set(re.findall(r"\.(sm_\d+[a-z]?)\.cubin", result.stdout))
+        lacking = [str(one) for one in wanted if not {one.sm, f"{one.sm}a"} & own]
+        if lacking:
+            raise Failed(
+                f"{path.name} has code for {', '.join(sorted(own)) or 'no GPU'}, but none for "
+                f"capability {', '.join(lacking)}.\nBuild it so, or set package.capabilities."
+            )
+        found |= own
+    if not found:
+        raise Failed(
+            "The build holds no CUDA code, though its PyTorch entry names a toolkit.\n"
+            "Make the package use nvcc, or remove cuda from the entry."
+        )
+    return sorted(found, key=lambda name: (len(name), name))

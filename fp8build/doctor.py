@@ -1,0 +1,188 @@
+"""Names in seconds what would fail after minutes. It installs and writes nothing."""
+
+from __future__ import annotations
+
+import os
+import platform
+import shlex
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from packaging.version import Version
+
+from fp8build.build import installed
+from fp8build.errors import BadInput, Error, Failed, Unavailable
+from fp8build.files import is_writable, nearest_existing
+from fp8build.host.needs import Gcc, Lmod, Need, why_not_compiling
+from fp8build.matrix import Cell
+from fp8build.process import capture
+from fp8build.recipes import committed
+from fp8build.recipes.stack import Stack
+from fp8build.testing.paths import gather_tests
+from fp8build.workspace import Workspace, entries_of
+
+_UNLOCKED_GB = 9.0  # the largest release, downloaded and installed
+_SPARE_GB = 0.5  # for build folders and logs
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Literal["ok", "warning", "error"]
+    text: str
+    exit_code: int = 0
+
+    @classmethod
+    def of(cls, error: Error) -> Finding:
+        return cls("error", str(error), error.exit_code)
+
+
+def examine(workspace: Workspace, cells: Sequence[Cell]) -> list[Finding]:
+    stacks = list(filter(None, map(workspace.known_stack, entries_of(cells))))
+    needs = list(dict.fromkeys([Lmod(), *(need for stack in stacks for need in stack.needs)]))
+    return [
+        *_matrix(workspace, cells),
+        *(finding for cell in cells for finding in _gpu(workspace, cell)),
+        *_system(stacks),
+        *(_tool(workspace, need) for need in needs),
+        *_disk(workspace, cells, stacks, needs),
+    ]
+
+
+def _matrix(workspace: Workspace, cells: Sequence[Cell]) -> Iterator[Finding]:
+    matrix = workspace.matrix
+    try:
+        gather_tests(matrix)
+        stale = committed.check(workspace)
+        if stale and committed.folder(workspace).exists():
+            yield Finding("warning", "easyconfigs/ is out of date. Run fp8build recipes.")
+    except BadInput as error:
+        yield Finding.of(error)
+    for entry in entries_of(cells):
+        stack = workspace.known_stack(entry)
+        if stack is None:
+            yield Finding("warning", f"PyTorch {entry.id} has no lock yet, so it is not checked.")
+        elif stack.compiler.oldest > (stack.compiler.newest or stack.compiler.oldest):
+            message = (
+                f"PyTorch {entry.version} needs GCC {stack.compiler.oldest}, and CUDA {entry.cuda} "
+                f"takes none after {stack.compiler.newest}.\nChoose a newer toolkit."
+            )
+            yield Finding.of(matrix.mistake(["pytorch", entry.index, "cuda"], message))
+    for name in dict.fromkeys(cell.node.name for cell in cells if cell.node.sbatch is not None):
+        text = f"nodes.{name} has sbatch options. fp8build submits no jobs, so it stays incomplete."
+        yield Finding("warning", text)
+
+
+def _gpu(workspace: Workspace, cell: Cell) -> Iterator[Finding]:
+    entry, capability = cell.entry, cell.node.capability
+    stack = workspace.known_stack(entry)
+    if capability is None or stack is None:
+        return
+    torch, problem = stack.torch, None
+    limit = 'limit the node with a key such as pytorch = ">=2.0"'
+    if torch.cuda is None:
+        problem = f"PyTorch {entry.version} is built without CUDA.\nUse a CUDA build, or {limit}."
+    elif torch.architectures and not capability.runs(torch.architectures):
+        problem = (
+            f"PyTorch {entry.version} (CUDA {torch.cuda}) has no code for capability {capability}."
+            f"\nUse a PyTorch that has on this node, or {limit}."
+        )
+    elif entry.cuda is None:
+        problem = f"{entry.id} is a build for the CPU only.\nGive its entry a cuda key, or {limit}."
+    elif capability < entry.capabilities[0] or not capability.runs(
+        [
+            *(one.sm for one in entry.capabilities),
+            entry.capabilities[-1].sm.replace("sm", "compute"),
+        ]
+    ):
+        problem = f"nothing is built for capability {capability}.\nAdd it to package.capabilities."
+    if problem:
+        yield Finding.of(workspace.matrix.mistake(["nodes", cell.node.name], problem))
+    elif cell.node.sbatch is None and str(capability) not in _local_capabilities():
+        text = f"{cell.id} needs a GPU of capability {capability}, and nvidia-smi shows none here."
+        yield Finding("warning", text)
+
+
+def _local_capabilities() -> list[str]:
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    return capture(query, timeout=10).stdout.split()
+
+
+def _system(stacks: Sequence[Stack]) -> Iterator[Finding]:
+    if os.getuid() == 0:
+        yield Finding("warning", "You are root. EasyBuild is safer under an ordinary user.")
+    programs = ["bash", "tar", *(["make"] if any(stack.libraries for stack in stacks) else [])]
+    for program in programs:
+        if shutil.which(program) is None:
+            yield Finding.of(Failed(f"There is no {program} on PATH.\nInstall it."))
+    chosen = os.environ.get("CXX")
+    if chosen and (why := why_not_compiling(shlex.split(chosen))):
+        message = f"The compiler CXX={chosen} does not work: {why}\nCorrect CXX, or unset it."
+        yield Finding.of(Failed(message))
+    glibc = platform.libc_ver()[1]
+    for stack in stacks:
+        old = stack.lock and Version(stack.entry.release) < Version("1.13")
+        if old and glibc and Version(glibc) >= Version("2.41"):
+            text = (
+                f"PyTorch {stack.entry.id} wants an executable stack, which glibc {glibc} denies."
+            )
+            yield Finding("warning", text)
+
+
+def _tool(workspace: Workspace, need: Need) -> Finding:
+    name = f"compiler {need}" if isinstance(need, Gcc) else str(need)
+    tool = workspace.host.find(need)
+    if tool is None and workspace.offline:
+        message = f"This host has no {name}.\nRun fp8build fetch where there is a network."
+        return Finding.of(Unavailable(message))
+    if tool is None:
+        return Finding("warning", f"This host has no {name}. It will come from conda-forge.")
+    if isinstance(need, Gcc) and (why := why_not_compiling(tool.programs["g++"])):
+        return Finding.of(Failed(f"The compiler {tool.program} does not work: {why}\nRepair it."))
+    return Finding("ok", f"{name}: {tool.version} at {tool.program}")
+
+
+def _disk(
+    workspace: Workspace, cells: Sequence[Cell], stacks: Sequence[Stack], needs: Sequence[Need]
+) -> Iterator[Finding]:
+    prefix = workspace.prefix
+    recipes = {recipe.module: recipe for stack in stacks for recipe in stack.portable_recipes()}
+    todo = installed.outdated(prefix, recipes.values())
+    downloads = {
+        path: wheel.size
+        for recipe in todo
+        for wheel in recipe.wheels
+        if not (path := prefix.sources / recipe.module.folder / wheel.filename).exists()
+    }
+    wanted = [
+        (prefix.sources, sum(downloads.values()) / 1e9),
+        (prefix.software, sum(wheel.unpacked_size for r in todo for wheel in r.wheels) / 1e9),
+        (prefix.software, _UNLOCKED_GB * (len(entries_of(cells)) - len(stacks))),
+        (prefix.state, sum(need.gigabytes for need in needs if not workspace.host.find(need))),
+        (prefix.build, _SPARE_GB if todo else 0),
+    ]
+    disks: dict[int, tuple[Path, float]] = {}
+    for folder, gigabytes in wanted:
+        if not is_writable(folder):
+            yield Finding.of(BadInput(f"{folder}: cannot write there.\nChoose one with --prefix."))
+            return
+        device = nearest_existing(folder).stat().st_dev
+        first, total = disks.get(device, (folder.parent, 0.0))
+        disks[device] = first, total + gigabytes
+    for folder, gigabytes in disks.values():
+        free = shutil.disk_usage(nearest_existing(folder)).free / 1e9
+        text = f"disk: {gigabytes:.1f} GB needed, {free:.1f} GB free at {folder}"
+        if free < gigabytes:
+            way_out = "Make room, choose a folder with --prefix, or build fewer with --pytorch."
+            yield Finding.of(Failed(f"{text}.\n{way_out}"))
+        else:
+            yield Finding("ok", text)
+
+
+def exit_code(findings: Sequence[Finding]) -> int:
+    codes = {finding.exit_code for finding in findings}
+    return next(
+        (kind.exit_code for kind in (BadInput, Failed, Unavailable) if kind.exit_code in codes), 0
+    )

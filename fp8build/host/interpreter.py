@@ -1,0 +1,90 @@
+"""Looks at a Python, and at the torch in it, without importing that torch."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from packaging.version import Version
+
+from fp8build.files import read_text
+from fp8build.process import capture, last_words
+from fp8build.sources.torch_build import TorchBuild, read_torch_build, version_field
+
+_PROBE = """
+import importlib.util, json, os, site, sys, sysconfig
+torch = importlib.util.find_spec("torch")
+print(json.dumps({
+    "version": "%d.%d.%d" % sys.version_info[:3],
+    "base": os.path.realpath(getattr(sys, "_base_executable", sys.executable)),
+    "ensurepip": bool(importlib.util.find_spec("ensurepip")),
+    "headers": os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h")),
+    "sites": [folder for folder in site.getsitepackages() if folder in sys.path],
+    "torch": torch and torch.origin and os.path.dirname(torch.origin),
+}))
+"""
+
+
+def probe_python(program: Path) -> dict[str, Any]:
+    result = capture([program, "-I", "-B", "-c", _PROBE])
+    try:
+        facts: dict[str, Any] = json.loads(result.stdout.splitlines()[-1])
+        Version(facts["version"])
+    except (IndexError, ValueError, TypeError, KeyError):
+        raise ValueError(f"{program} does not run as Python: {last_words(result, 1)}") from None
+    return facts
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    """An environment that has torch."""
+
+    program: Path
+    python: str
+    sites: tuple[str, ...]
+    torch: Path
+    torch_version: str
+
+    def torch_build(self) -> TorchBuild:
+        return read_torch_build(
+            lambda name: path.read_bytes() if (path := self.torch / name).exists() else b""
+        )
+
+    def identity(self) -> str:
+        """Changes when another build of torch is installed, also one of the same version."""
+        commit = version_field(read_text(self.torch / "version.py"), "git_version")
+        size = sum(path.stat().st_size for path in self.torch.glob("lib/libtorch*.so"))
+        return f"{self.torch_version}, commit {commit}, libraries of {size} bytes"
+
+
+def inspect_interpreter(program: Path) -> Interpreter:
+    """Raises ValueError with the cause and the way out."""
+    way_out = "Name the bin/python of an environment that has torch, starting from this file."
+    program = Path(os.path.normpath(program))  # not resolved: a venv's python is a link
+    if not os.path.isfile(program):
+        raise ValueError(f"{program} is not a file.\n{way_out}")
+    try:
+        facts = probe_python(program)
+    except ValueError as error:
+        raise ValueError(f"{error}\n{way_out}") from None
+    python = Version(facts["version"])
+    found = facts["torch"] and version_field(
+        read_text(Path(facts["torch"], "version.py")), "__version__"
+    )
+    if not found:
+        raise ValueError(f"{program} has no torch.\n{way_out}")
+    version = Version(found)
+    if python < Version("3.9") or version.release < (1, 11):
+        raise ValueError(
+            f"{program} has Python {python} and PyTorch {version}.\n"
+            "Use an environment with Python 3.9 and PyTorch 1.11, or newer ones."
+        )
+    if not facts["ensurepip"]:
+        raise ValueError(f"{program} cannot make a venv.\nInstall the system's python3-venv.")
+    # A source build calls 2.1.0 "2.1.0a0+git1234567".
+    release = version.base_version + (f"+{version.local}" if version.local else "")
+    minor = f"{python.major}.{python.minor}"
+    return Interpreter(program, minor, tuple(facts["sites"]), Path(facts["torch"]), release)

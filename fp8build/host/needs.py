@@ -1,0 +1,254 @@
+"""The programs that builds need: where a site keeps each, and its packages in conda-forge."""
+
+from __future__ import annotations
+
+import abc
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Optional
+
+from packaging.version import Version
+from pydantic import BaseModel
+
+from fp8build.host.interpreter import probe_python
+from fp8build.module import Module
+from fp8build.process import capture, last_words
+
+
+class Tool(BaseModel):
+    """What meets a need on this host."""
+
+    version: str
+    programs: dict[str, list[str]]  # for each name, the command that it stands for
+    root: Optional[Path] = None
+
+    @property
+    def program(self) -> Path:
+        return Path(next(iter(self.programs.values()))[0])
+
+
+class Need(abc.ABC):
+    """`inspect` decides for every candidate, wherever it comes from."""
+
+    gigabytes = 0.3  # from conda-forge
+
+    @property
+    @abc.abstractmethod
+    def module(self) -> Module: ...
+
+    @abc.abstractmethod
+    def candidates(self, software: list[Path]) -> Iterable[Path]:
+        """Where the program may be. `software` holds the site's EasyBuild trees."""
+
+    @abc.abstractmethod
+    def inspect(self, program: Path) -> Tool | None: ...
+
+    @abc.abstractmethod
+    def conda(self) -> tuple[list[str], str]:
+        """The packages, and the path of the program among their files."""
+
+    def __str__(self) -> str:
+        return f"{self.module.name} {self.module.version}"
+
+
+def _on_path(*names: str) -> Iterator[Path]:
+    for name in names:
+        for folder in os.get_exec_path():
+            if os.path.isabs(folder) and (found := shutil.which(name, path=folder)):
+                yield Path(found)
+
+
+def _under(folders: Iterable[Path], pattern: str) -> Iterator[Path]:
+    for folder in folders:
+        yield from sorted(folder.glob(pattern), reverse=True)
+
+
+def _version(program: Path, option: str, pattern: str) -> Version | None:
+    result = capture([program, option])
+    match = re.search(pattern, result.stdout + result.stderr)
+    return Version(match[1]) if match and result.returncode == 0 else None
+
+
+@dataclass(frozen=True)
+class Lmod(Need):
+    @property
+    def module(self) -> Module:
+        return Module("Lmod", "8", "-host")
+
+    def candidates(self, software: list[Path]) -> Iterable[Path]:
+        yield from map(Path, filter(None, [os.environ.get("LMOD_CMD")]))
+        yield from _on_path("lmod")
+        yield from _under([Path("/usr/share"), Path("/opt/apps")], "lmod/lmod/libexec/lmod")
+
+    def inspect(self, program: Path) -> Tool | None:
+        version = _version(program, "--version", r"Version (\d+(\.\d+)+)")
+        if version is None or version.major < 8:
+            return None
+        root = program.resolve().parent.parent
+        return Tool(version=str(version), programs={"lmod": [str(program)]}, root=root)
+
+    def conda(self) -> tuple[list[str], str]:
+        return ["lmod>=8"], "lmod/lmod/libexec/lmod"
+
+
+@dataclass(frozen=True)
+class Python(Need):
+    minor: str
+
+    @property
+    def module(self) -> Module:
+        return Module("Python", self.minor, "-host")
+
+    def candidates(self, software: list[Path]) -> Iterable[Path]:
+        # The system's comes first, because every user of the module can read it.
+        yield from _under([Path("/usr/bin")], f"python{self.minor}")
+        yield from _on_path(f"python{self.minor}", "python3")
+        yield Path(sys.executable)
+
+    def inspect(self, program: Path) -> Tool | None:
+        try:
+            facts = probe_python(program)
+        except ValueError:
+            return None
+        fits = facts["version"].startswith(f"{self.minor}.")
+        if not (fits and facts["ensurepip"] and facts["headers"]):
+            return None
+        return Tool(version=facts["version"], programs={"python": [facts["base"]]})
+
+    def conda(self) -> tuple[list[str], str]:
+        return [f"python={self.minor}"], "bin/python"
+
+
+@dataclass(frozen=True)
+class CMake(Need):
+    @property
+    def module(self) -> Module:
+        return Module("CMake", "3.20", "-host")
+
+    def candidates(self, software: list[Path]) -> Iterable[Path]:
+        return [*_on_path("cmake"), *_under(software, "CMake/*/bin/cmake")]
+
+    def inspect(self, program: Path) -> Tool | None:
+        version = _version(program, "--version", r"cmake version (\d+(\.\d+)+)")
+        if version is None or version < Version(self.module.version):
+            return None
+        return Tool(version=str(version), programs={"cmake": [str(program)]})
+
+    def conda(self) -> tuple[list[str], str]:
+        return ["cmake>=3.20,<4"], "bin/cmake"
+
+    def __str__(self) -> str:
+        return f"{super().__str__()} or newer"
+
+
+def why_not_compiling(compiler: list[str]) -> str | None:
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "probe.cpp")
+        source.write_text("#include <string>\nint main() { return std::string().size(); }\n")
+        result = capture([*compiler, "-std=c++17", source, "-o", source.with_suffix("")])
+    return last_words(result) if result.returncode else None
+
+
+@dataclass(frozen=True)
+class Gcc(Need):
+    oldest: int
+    newest: int | None
+    gigabytes = 1.0
+
+    @property
+    def module(self) -> Module:
+        return Module("GCC", f"{self.oldest}-{self.newest or 'up'}", "-host")
+
+    def candidates(self, software: list[Path]) -> Iterable[Path]:
+        if chosen := shutil.which(os.environ.get("CXX", "")):
+            yield Path(chosen).absolute()
+        versions = range(self.newest or 20, self.oldest - 1, -1)
+        yield from _on_path("g++", *(f"g++-{major}" for major in versions))
+        yield from _under([Path("/opt/rh")], "gcc-toolset-*/root/usr/bin/g++")
+
+    def inspect(self, program: Path) -> Tool | None:
+        version = _version(program, "-dumpfullversion", r"^(\d+(\.\d+)+)")
+        gcc = program.with_name(program.name.replace("g++", "gcc").replace("c++", "cc"))
+        if version is None or not self.oldest <= version.major <= (self.newest or version.major):
+            return None
+        if not gcc.exists() or why_not_compiling([str(program)]):
+            return None
+        cxx, c = [str(program)], [str(gcc)]
+        if "-conda-" in program.name:  # its libstdc++ may be newer than the one that torch loads
+            cxx.append("-static-libstdc++")
+        return Tool(version=str(version), programs={"g++": cxx, "c++": cxx, "gcc": c, "cc": c})
+
+    def conda(self) -> tuple[list[str], str]:
+        major = min(max(self.oldest, 12), self.newest or 99)
+        machine = os.uname().machine
+        platform = "linux-64" if machine == "x86_64" else f"linux-{machine}"
+        return [f"gxx_impl_{platform}={major}"], f"bin/{machine}-conda-linux-gnu-g++"
+
+    def __str__(self) -> str:
+        return f"g++ {self.oldest} " + (f"to {self.newest}" if self.newest else "or newer")
+
+
+@dataclass(frozen=True)
+class Cuda(Need):
+    toolkit: str
+    gigabytes = 1.5
+
+    @property
+    def module(self) -> Module:
+        return Module("CUDA", self.toolkit, "-host")
+
+    def candidates(self, software: list[Path]) -> Iterable[Path]:
+        homes = filter(None, map(os.environ.get, ("CUDA_HOME", "EBROOTCUDA", "CUDA_PATH")))
+        yield from _under(map(Path, homes), "bin/nvcc")
+        yield from (path.resolve() for path in _on_path("nvcc"))
+        yield from _under(software, f"CUDA/{self.toolkit}*/bin/nvcc")
+        yield from _under([Path("/usr/local"), Path("/opt")], "cuda*/bin/nvcc")
+
+    def inspect(self, program: Path) -> Tool | None:
+        version = _version(program, "--version", r", V(\d+(\.\d+)+)")
+        root = program.parent.parent
+        header = "include/cuda_runtime.h"
+        if version is None or not str(version).startswith(f"{self.toolkit}."):
+            return None
+        if not (root / header).exists() and not any(root.glob(f"targets/*/{header}")):
+            return None
+        return Tool(version=str(version), programs={"nvcc": [str(program)]}, root=root)
+
+    def conda(self) -> tuple[list[str], str]:
+        packages = ["nvcc-tools", "nvcc-impl", "cudart-dev", "cudart-static", "cccl"]
+        packages += CudaReaders.PROGRAMS
+        return [f"cuda-version={self.toolkit}", *(f"cuda-{name}" for name in packages)], "bin/nvcc"
+
+
+@dataclass(frozen=True)
+class CudaReaders(Need):
+    """The programs that read device code. Some toolkits are installed without them."""
+
+    toolkit: str
+    beside: Path | None = None
+    gigabytes = 0.1
+    PROGRAMS = ("cuobjdump", "nvdisasm")
+
+    @property
+    def module(self) -> Module:
+        return Module("cuobjdump", self.toolkit, "-host")
+
+    def candidates(self, software: list[Path]) -> Iterable[Path]:
+        return [self.beside.with_name("cuobjdump")] if self.beside else []
+
+    def inspect(self, program: Path) -> Tool | None:
+        version = _version(program, "--version", r", V(\d+(\.\d+)+)")
+        paths = [program.with_name(name) for name in self.PROGRAMS]
+        if version is None or not all(path.exists() for path in paths):
+            return None
+        return Tool(version=str(version), programs={path.name: [str(path)] for path in paths})
+
+    def conda(self) -> tuple[list[str], str]:
+        packages = [f"cuda-{name}" for name in self.PROGRAMS]
+        return [f"cuda-version={max(self.toolkit, '12.0')}", *packages], "bin/cuobjdump"

@@ -1,0 +1,89 @@
+"""Chooses a tool for each need, and keeps to that choice."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from fp8build.errors import Unavailable
+from fp8build.files import read_text, write_atomically
+from fp8build.host import conda
+from fp8build.host.needs import Cuda, CudaReaders, Need, Tool
+from fp8build.prefix import Prefix
+
+
+class HostTools:
+    """Choices are recorded under the prefix, so another shell's PATH rebuilds nothing."""
+
+    def __init__(self, prefix: Prefix) -> None:
+        self._folder = prefix.state / "host"
+        self._own_software = prefix.software
+        self._found: dict[Need, Tool | None] = {}
+
+    def find(self, need: Need) -> Tool | None:
+        """The tool for `need` if the host has one. Nothing is installed or written."""
+        if need not in self._found:
+            self._found[need] = self._recorded(need) or self._search(need)
+        return self._found[need]
+
+    def require(self, need: Need) -> Tool:
+        tool = self.find(need)
+        if tool is None:
+            raise Unavailable(f"There is no {need} in {self._folder}.\nRun fp8build fetch.")
+        return tool
+
+    def provide(self, need: Need, *, offline: bool) -> Tool:
+        tool = self._recorded(need)
+        if tool:
+            return tool
+        tool = self.find(need) or self._install(need, offline)
+        if isinstance(need, Cuda):
+            readers = self.provide(CudaReaders(need.toolkit, tool.program), offline=offline)
+            tool = tool.model_copy(update={"programs": {**tool.programs, **readers.programs}})
+        write_atomically(self._record(need), tool.model_dump_json(indent=2))
+        self._found[need] = tool
+        return tool
+
+    def _record(self, need: Need) -> Path:
+        return self._folder / f"{need.module.stem}.json"
+
+    def _conda_folder(self, need: Need) -> Path:
+        return self._folder / f"{need.module.name}-{need.module.version}"
+
+    def _recorded(self, need: Need) -> Tool | None:
+        try:
+            tool = Tool.model_validate_json(read_text(self._record(need)))
+        except ValidationError:
+            return None  # only a cache
+        whole = all(os.path.exists(command[0]) for command in tool.programs.values())
+        return tool if whole else None
+
+    def _search(self, need: Need) -> Tool | None:
+        trees = [self._own_software]
+        for folder in os.environ.get("MODULEPATH", "").split(os.pathsep):
+            if folder.rstrip("/").endswith("/modules/all"):
+                trees.append(Path(folder).parent.parent / "software")
+        for program in dict.fromkeys(need.candidates(trees)):
+            is_wrapper = program.parent.parent.name.endswith("-host")
+            if not is_wrapper and (tool := need.inspect(program)):
+                return tool
+        target = self._conda_folder(need)
+        return need.inspect(target / need.conda()[1]) if conda.is_installed(target) else None
+
+    def _install(self, need: Need, offline: bool) -> Tool:
+        if offline:
+            raise Unavailable(
+                f"This host has no {need}.\nRun fp8build fetch where there is a network."
+            )
+        specs, program = need.conda()
+        target = self._conda_folder(need)
+        conda.install(str(need), specs, target)
+        tool = need.inspect(target / program)
+        if tool is None:
+            raise Unavailable(
+                f"{target / program} from conda-forge does not work as {need} here.\n"
+                f"Put one on PATH, or delete {target} to install it again."
+            )
+        return tool

@@ -1,0 +1,1 @@
+"""From a matrix's entries to EasyBuild recipes."""

@@ -1,0 +1,67 @@
+"""A folder of recipes in upstream's layout."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from fp8build.errors import BadInput
+from fp8build.files import read_text, write_atomically
+from fp8build.recipes.render import MARK, Recipe
+
+_CHECKSUMS = "checksums.json"
+
+
+def files_for(recipes: Iterable[Recipe], root: Path) -> dict[Path, str]:
+    """The content of each file. Checksums that others keep in the same folders stay."""
+    files: dict[Path, str] = {}
+    sums: dict[Path, dict[str, str]] = {}
+    for recipe in recipes:
+        path = root / recipe.module.recipe_path
+        files[path] = recipe.text
+        if recipe.tar:
+            sums.setdefault(path.with_name(_CHECKSUMS), {})[recipe.tar.filename] = recipe.tar.sha256
+    for path, own in sums.items():
+        shared = any(not is_generated(other) for other in path.parent.glob("*.eb"))
+        kept = _read_checksums(path) if shared else {}
+        files[path] = json.dumps({**kept, **own}, indent=4, sort_keys=True) + "\n"
+    return files
+
+
+def _read_checksums(path: Path) -> dict[str, str]:
+    try:
+        return dict(json.loads(read_text(path) or "{}"))
+    except (ValueError, TypeError) as error:
+        raise BadInput(f"{path}: {error}.\nCorrect the file, or delete it.") from None
+
+
+def is_generated(path: Path) -> bool:
+    return read_text(path).startswith(MARK)
+
+
+def leftovers(files: Mapping[Path, str], root: Path) -> list[Path]:
+    """Generated files that the matrix no longer asks for."""
+    recipes = set(root.glob("*/*/*.eb"))
+    old = {path for path in recipes if path not in files and is_generated(path)}
+    in_use = {path.parent for path in recipes - old} | {path.parent for path in files}
+    sums = {path.with_name(_CHECKSUMS) for path in old if path.parent not in in_use}
+    return sorted(old | {path for path in sums if path.exists()})
+
+
+def differences(files: Mapping[Path, str], root: Path) -> dict[Path, str]:
+    """For each file that is not as it should be: "missing", "stale" or "left over"."""
+    changed = {
+        path: "stale" if path.exists() else "missing"
+        for path, text in files.items()
+        if read_text(path) != text
+    }
+    return {**changed, **dict.fromkeys(leftovers(files, root), "left over")}
+
+
+def write(files: Mapping[Path, str]) -> None:
+    for path in files:
+        if path.suffix == ".eb" and path.exists() and not is_generated(path):
+            raise BadInput(f"{path} was not written by fp8build.\nMove it away first.")
+    for path, text in files.items():
+        write_atomically(path, text)

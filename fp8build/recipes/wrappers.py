@@ -1,0 +1,95 @@
+"""Recipes that make modules of what the host already has. They write nothing into it."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from pathlib import Path, PurePosixPath
+
+from fp8build.host.interpreter import Interpreter
+from fp8build.host.needs import Cuda, Gcc, Need, Python, Tool
+from fp8build.module import Module
+from fp8build.recipes.render import Recipe, render
+
+
+def wrap_tool(need: Need, tool: Tool) -> Recipe:
+    if isinstance(need, Python):
+        return wrap_python(need.module, tool.program)
+    # Scripts rather than links, because these programs find their files from their own path.
+    files = {
+        f"bin/{name}": f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n'
+        for name, command in tool.programs.items()
+    }
+    variables = {}
+    if isinstance(need, Cuda):
+        variables = {"CUDA_HOME": str(tool.root)}
+    elif isinstance(need, Gcc):
+        variables = {"CC": "gcc", "CXX": "g++"}
+    return _wrapper(
+        need.module,
+        f"{need.module.name} {tool.version} of this host",
+        files,
+        after=["chmod +x bin/*"],
+        variables=variables,
+        check=f"{next(iter(tool.programs))} --version",
+        moduleclass="devel",
+    )
+
+
+def wrap_python(module: Module, program: Path) -> Recipe:
+    """A venv, which keeps ~/.local out, and gives EasyBuild a `python` with pip."""
+    customize = resources.files(__package__).joinpath("sitecustomize.py.txt").read_text()
+    return _wrapper(
+        module,
+        f"Python {module.version} of this host",
+        {"lib/python/sitecustomize.py": customize},
+        after=[shlex.join([str(program), "-I", "-m", "venv", "."])],
+        paths={"PYTHONPATH": "lib/python"},
+        check="python -m pip --version",
+        moduleclass="lang",
+    )
+
+
+def wrap_environment(module: Module, interpreter: Interpreter, python: Module) -> Recipe:
+    lines = "".join(f"import site; site.addsitedir({folder!a})\n" for folder in interpreter.sites)
+    return _wrapper(
+        module,
+        f"PyTorch {interpreter.identity()}, from {interpreter.program}",
+        {f"lib/python{interpreter.python}/site-packages/environment.pth": lines},
+        dependencies=[python],
+        paths={"EBPYTHONPREFIXES": ""},
+        check="python -c 'import torch'",
+        moduleclass="ai",
+    )
+
+
+def _wrapper(
+    module: Module,
+    description: str,
+    files: Mapping[str, str],
+    *,
+    check: str,
+    moduleclass: str,
+    after: Sequence[str] = (),
+    dependencies: Sequence[Module] = (),
+    paths: Mapping[str, str] | None = None,
+    variables: Mapping[str, str] | None = None,
+) -> Recipe:
+    writes = [
+        f"mkdir -p {PurePosixPath(name).parent} && printf %s {shlex.quote(text)} > {name}"
+        for name, text in files.items()
+    ]
+    return render(
+        "host_files",
+        module,
+        dependencies=dependencies,
+        homepage="(none)",
+        description=description,
+        commands=[*writes, *after],
+        files=list(files),
+        paths=paths,
+        variables=variables,
+        check=check,
+        moduleclass=moduleclass,
+    )

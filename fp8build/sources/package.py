@@ -1,0 +1,148 @@
+"""The package's source: its files, its metadata, and the reproducible tars made of them."""
+
+from __future__ import annotations
+
+import configparser
+import email
+import functools
+import hashlib
+import io
+import os
+import re
+import tarfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import tomli
+from packaging.version import InvalidVersion, Version
+
+from fp8build import data
+from fp8build.sources.tree import Tree, read_archive, read_folder
+
+
+class SourceError(ValueError):
+    """A mistake at `key` in the [package] table."""
+
+    def __init__(self, message: str, *key: str | int) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+@dataclass(frozen=True, eq=False)
+class Tar:
+    """Uncompressed, since compressors do not give the same bytes everywhere."""
+
+    stem: str
+    files: Tree
+
+    @property
+    def filename(self) -> str:
+        return f"{self.stem}.tar"
+
+    @functools.cached_property
+    def content(self) -> bytes:
+        buffer = io.BytesIO()
+        with tarfile.open(fileobj=buffer, mode="w", format=tarfile.GNU_FORMAT) as archive:
+            for path, file in sorted(self.files.items()):
+                info = tarfile.TarInfo(f"{self.stem}/{path}")
+                info.size, info.mode = len(file.content), 0o755 if file.executable else 0o644
+                info.mtime = 946684800  # in 2000: a wheel cannot hold a date before 1980
+                archive.addfile(info, io.BytesIO(file.content))
+        return buffer.getvalue()
+
+    @functools.cached_property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.content).hexdigest()
+
+
+@dataclass(frozen=True)
+class PackageSource:
+    version: str
+    description: str
+    homepage: str
+    files: Tree
+    tar: Tar  # all but the libraries, so that a change in it compiles none of them
+    libraries: Mapping[str, Tar]
+
+
+def open_source(
+    name: str, source: str, version: str | None, libraries: Mapping[str, str], matrix: Path
+) -> PackageSource:
+    files = _read(source, matrix)
+    if "setup.py" not in files and "pyproject.toml" not in files:
+        message = f"{source} has no setup.py or pyproject.toml.\nName the top of a Python project."
+        raise SourceError(message, "source")
+    metadata = _metadata(files)
+    try:
+        version = str(Version(version or metadata.get("version", "")))
+    except InvalidVersion:
+        message = f'{source} does not state its version.\nWrite, for example: version = "1.0"'
+        raise SourceError(message, "version") from None
+
+    rest, tars = dict(files), {}
+    for index, (library, folder) in enumerate(libraries.items()):
+        start = f"{PurePosixPath(os.path.normpath(folder))}/"
+        own = {path[len(start) :]: rest.pop(path) for path in list(rest) if path.startswith(start)}
+        if "CMakeLists.txt" not in own:
+            message = (
+                f"{source} has no {start}CMakeLists.txt.\n"
+                "Name a folder inside the package's source that CMake can build."
+            )
+            raise SourceError(message, "libraries", index, "source")
+        tars[library] = Tar(f"{library}-{version}", own)
+    return PackageSource(
+        version=version,
+        description=metadata.get("description") or f"{name}, an extension for PyTorch",
+        homepage=metadata.get("homepage") or "(none)",
+        files=files,
+        tar=Tar(f"{name}-{version}", rest),
+        libraries=tars,
+    )
+
+
+def _read(source: str, matrix: Path) -> Tree:
+    way_out = 'Name a folder or an archive, starting from this file, or "builtin:fp8ext".'
+    kind, _, builtin = source.partition(":")
+    folder = matrix.absolute().parent
+    path = folder / os.path.expanduser(source)
+    if kind == "builtin" and builtin in data.BUILTIN_SOURCES:
+        path = data.BUILTIN_SOURCES[builtin]
+    elif kind == "pypi":
+        raise SourceError(f"fp8build does not download packages.\n{way_out}", "source")
+    try:
+        if path.is_dir():
+            # These may lie in the source, but a change in them must not change its checksum.
+            return read_folder(path, without=[matrix, folder / "easyconfigs", folder / "locks"])
+        return read_archive(path)
+    except OSError as error:
+        message = f"{error.filename}: {error.strerror}.\n{way_out}"
+        raise SourceError(message, "source") from None
+    except ValueError as error:
+        raise SourceError(f"{error}\n{way_out}", "source") from None
+
+
+def _metadata(files: Tree) -> dict[str, str]:
+    """What the project's files state plainly. None of its code is run."""
+
+    def text(path: str) -> str:
+        return files[path].content.decode("utf-8-sig", errors="replace") if path in files else ""
+
+    config = configparser.ConfigParser(interpolation=None)
+    try:
+        config.read_string(text("setup.cfg"), source="setup.cfg")
+        project = tomli.loads(text("pyproject.toml")).get("project", {})
+    except (configparser.Error, tomli.TOMLDecodeError) as error:
+        message = f"its setup.cfg or pyproject.toml cannot be read: {error}\nCorrect that file."
+        raise SourceError(message, "source") from None
+    cfg = dict(config["metadata"]) if "metadata" in config else {}
+    info = email.message_from_string(text("PKG-INFO"))
+    literal = re.search(r"""\bversion\s*=\s*["']([^"']+)["']\s*[,)]""", text("setup.py"))
+    homepage = {key.lower(): url for key, url in project.get("urls", {}).items()}.get("homepage")
+    found = {
+        "version": [project.get("version"), info["Version"], cfg.get("version")],
+        "description": [project.get("description"), info["Summary"], cfg.get("description")],
+        "homepage": [homepage, info["Home-page"], cfg.get("url")],
+    }
+    found["version"].append(literal and literal[1])
+    return {key: str(next(filter(None, values))) for key, values in found.items() if any(values)}

@@ -1,0 +1,111 @@
+"""Resolves and downloads wheels with pip, which obeys the site's index and proxy settings."""
+
+from __future__ import annotations
+
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from packaging.version import Version
+
+from fp8build import progress
+from fp8build.errors import Failed, Unavailable
+from fp8build.files import sha256
+from fp8build.process import Command, capture, last_words
+from fp8build.sources.locks import Lock, Wheel, lock_of
+
+# A lock must serve other hosts than the one that made it. This is the glibc of RHEL 8.
+_GLIBC_MINOR = 28
+
+
+def resolve(version: str, python: Path, folder: Path) -> Lock:
+    """Downloads torch and what it needs into `folder`, and returns their lock."""
+    requirements = [
+        f"torch=={version}",
+        "numpy<2" if Version(version) < Version("2.3") else "numpy",
+    ]
+    tags = [*(f"_2_{minor}" for minor in range(_GLIBC_MINOR, 4, -1)), "2014", "2010", "1"]
+    machine = platform.machine()
+    platforms = [*(f"manylinux{tag}_{machine}" for tag in tags), f"linux_{machine}"]
+    folder.mkdir(parents=True, exist_ok=True)
+    with (
+        progress.step(f"Finding the wheels of PyTorch {version}"),
+        tempfile.TemporaryDirectory(dir=folder, prefix=".partial") as name,
+    ):
+        # pip reads the conditions on dependencies for the Python that runs it.
+        scratch = Path(name)
+        result = capture([python, "-I", "-m", "venv", scratch / "venv"])
+        if result.returncode == 0:
+            options = [*(f"--platform={tag}" for tag in platforms), *requirements]
+            result = _download(scratch / "venv/bin/python", scratch, options)
+        if result.returncode:
+            raise Unavailable(
+                f"pip found no wheels of PyTorch {version} for {python}:\n{last_words(result)}\n"
+                "Check version and python in the matrix, and pip's index settings."
+            )
+        return lock_of([path.replace(folder / path.name) for path in scratch.glob("*.whl")])
+
+
+def fetch(wheels: Sequence[Wheel], python: str, folder: Path, *, offline: bool) -> None:
+    """Makes sure that `folder` holds each of `wheels`, with the right checksum."""
+    missing = [wheel for wheel in wheels if not (folder / wheel.filename).exists()]
+    if missing and offline:
+        more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+        raise Unavailable(
+            f"{folder} lacks {missing[0].filename}{more}.\n"
+            "Run fp8build fetch where there is a network."
+        )
+    for wheel in wheels:
+        path = folder / wheel.filename
+        if wheel not in missing and sha256(path) != wheel.sha256:
+            raise Failed(
+                f"{path} does not have the checksum in its lock, {wheel.sha256}.\n"
+                "Delete the file, and fetch it again."
+            )
+    if not missing:
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    megabytes = sum(wheel.size for wheel in missing) / 1e6
+    title = f"Downloading {len(missing)} wheels up to {missing[-1].name} {missing[-1].version}"
+    with progress.step(f"{title}, {megabytes:,.0f} MB") as update:
+        for number, wheel in enumerate(missing, start=1):
+            update(f"{number} of {len(missing)}, {wheel.name}")
+            _fetch_one(wheel, python, folder)
+
+
+def _fetch_one(wheel: Wheel, python: str, folder: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial") as name:
+        scratch = Path(name)
+        # The hash makes pip choose this very file where an index has several for the version.
+        requirement = scratch / "requirement.txt"
+        requirement.write_text(f"{wheel.name}==={wheel.version} --hash=sha256:{wheel.sha256}\n")
+        platforms = wheel.filename.removesuffix(".whl").split("-")[-1].split(".")
+        options = [f"--python-version={python}", *(f"--platform={tag}" for tag in platforms)]
+        result = _download(sys.executable, scratch, [*options, "--no-deps", "-r", requirement])
+        if "DO NOT MATCH THE HASHES" in result.stderr:
+            raise Failed(
+                f"The index's {wheel.filename} does not have the checksum in its lock, "
+                f"{wheel.sha256}.\nCheck pip's index settings."
+            )
+        downloaded = next(scratch.glob("*.whl"), None)
+        if result.returncode or downloaded is None:
+            raise Unavailable(
+                f"pip could not download {wheel.filename}:\n{last_words(result)}\n"
+                f"Check pip's index settings, or put the file into {folder}."
+            )
+        downloaded.replace(folder / wheel.filename)
+
+
+def _download(
+    python: str | Path, scratch: Path, arguments: Command
+) -> subprocess.CompletedProcess[str]:
+    # The lock decides the versions, so a site's constraints have no say. /tmp may be too small.
+    env = {**os.environ, "PIP_REQUIRE_VIRTUALENV": "0", "PIP_CONSTRAINT": os.devnull}
+    env["TMPDIR"] = str(scratch)
+    options = ["--quiet", "--no-input", "--no-cache-dir", "--disable-pip-version-check"]
+    command = [python, "-m", "pip", "download", "--only-binary=:all:", *options, "--dest", scratch]
+    return capture([*command, *arguments], env=env, timeout=None)

@@ -1,0 +1,118 @@
+"""Runs pytest, and appends each thing that happens to a file, as one line of JSON.
+
+A crash therefore loses nothing. The one argument is a JSON file that holds the job.
+"""
+
+from __future__ import annotations
+
+import collections
+import faulthandler
+import json
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import pytest
+
+_RANK = ["passed", "skipped", "xfailed", "failed"]
+
+
+class Recorder:
+    def __init__(self, job: dict[str, Any]) -> None:
+        self._job = job
+        self._events = os.open(job["events"], os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        self._pid = os.getpid()
+        self._ids: dict[int, str] = {}
+        self._result: dict[str, Any] = {}
+        self._roots = [os.getcwd(), *sorted(filter(None, sys.path), key=len, reverse=True)]
+
+    def emit(self, event: str, **fields: object) -> None:
+        if os.getpid() == self._pid:  # not from a child that a test forked
+            os.write(self._events, json.dumps({"event": event, **fields}).encode() + b"\n")
+
+    def _id(self, node: Any) -> str:
+        """The pytest id, with a path that is the same in every cell."""
+        path = str(getattr(node, "path", None) or node.fspath)
+        root = next((root for root in self._roots if path.startswith(root + os.sep)), "")
+        _, colons, name = str(node.nodeid).partition("::")
+        return path[len(root) :].lstrip(os.sep) + colons + name
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_make_collect_report(self, collector: Any) -> Iterator[None]:
+        outcome: Any = yield
+        report = outcome.get_result()
+        if not report.passed:
+            message = _message(report)
+            self.emit("result", id=self._id(collector), outcome=report.outcome, message=message)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[Any]) -> None:
+        seen: collections.Counter[str] = collections.Counter()
+        for item in items:
+            name = self._id(item)
+            seen[name] += 1
+            self._ids[id(item)] = name if seen[name] == 1 else f"{name} ({seen[name]})"
+        self.emit("collected", ids=[self._ids[id(item)] for item in items])
+        done = set(self._job["done"])
+        items[:] = [item for item in items if self._ids[id(item)] not in done]
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_protocol(self, item: Any) -> Iterator[None]:
+        name = self._ids[id(item)]
+        self._result = {"id": name, "outcome": "not-run", "seconds": 0.0, "digests": {}}
+        self.emit("start", id=name)
+        yield
+        self.emit("result", **self._result)
+
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        result = self._result
+        result["seconds"] = round(result["seconds"] + report.duration, 3)
+        for name, value in report.user_properties:
+            if str(name).startswith("digest:"):
+                known = result["digests"].setdefault(name[len("digest:") :], str(value))
+                if known != str(value):
+                    result.update(outcome="failed", message=f"{name} was given two values")
+            elif name == "backend":
+                result["backend"] = str(value)
+        if report.passed and report.when != "call":
+            return
+        outcome = "xfailed" if report.skipped and hasattr(report, "wasxfail") else report.outcome
+        if outcome not in _RANK:  # a plugin's own, such as "rerun"
+            outcome = "failed"
+        if result["outcome"] == "not-run" or _RANK.index(outcome) > _RANK.index(result["outcome"]):
+            result.update(outcome=outcome, message=None if report.passed else _message(report))
+
+    def check_origins(self) -> None:
+        """Reports a module that was imported from elsewhere than the installation under test."""
+        for name in self._job["installed"]:
+            origin = getattr(sys.modules.get(name), "__file__", None)
+            if origin and not os.path.realpath(origin).startswith(self._job["root"] + os.sep):
+                message = f"The tests imported {name} from {origin}, not from the loaded module."
+                self.emit("result", id=f"(import {name})", outcome="failed", message=message)
+
+
+def _message(report: Any) -> str:
+    if report.skipped and isinstance(report.longrepr, tuple):
+        return str(report.longrepr[2]).removeprefix("Skipped: ")
+    return str(getattr(report, "wasxfail", None) or report.longreprtext)[-4000:]
+
+
+def main() -> int:
+    sys.path.remove(os.path.dirname(os.path.realpath(__file__)))
+    with open(sys.argv[1], encoding="utf-8") as file:
+        job = json.load(file)
+    # These handlers are in C, so they answer even while a loop holds the GIL.
+    stack = os.open(job["stack"], os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+    faulthandler.enable(stack)
+    faulthandler.register(signal.SIGUSR1, stack)
+    recorder = Recorder(job)
+    code = int(pytest.main(job["arguments"], plugins=[recorder]))
+    recorder.check_origins()
+    recorder.emit("end", code=code)
+    return code
+
+
+if __name__ == "__main__":
+    sys.exit(main())
