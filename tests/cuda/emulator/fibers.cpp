@@ -1,0 +1,120 @@
+// The emulator's threads, barriers and shuffles.
+#include <ucontext.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <string>
+
+#include "cuda_runtime.h"
+
+namespace emulator {
+namespace {
+
+constexpr unsigned kMaxThreads = 1024, kWarp = 32;
+
+struct Barrier {
+  unsigned arrived = 0, generation = 0;
+};
+
+struct Fiber {
+  ucontext_t context;
+  bool done;
+  const Barrier* waits_at;
+  unsigned waits_in;  // the generation
+  uint32_t offered;   // to a shuffle
+  char stack[32 * 1024];
+};
+
+Fiber fibers[kMaxThreads];
+ucontext_t scheduler;
+Barrier block_barrier, warp_barriers[kMaxThreads / kWarp];
+unsigned thread_count;
+const std::function<void()>* current_kernel;
+
+[[noreturn]] void fail(const char* why) {
+  std::fprintf(stderr, "emulator: %s\n", why);
+  std::exit(2);
+}
+
+void wait(Barrier& barrier, unsigned threads) {
+  Fiber& fiber = fibers[threadIdx.x];
+  fiber.waits_at = &barrier;
+  fiber.waits_in = barrier.generation;
+  if (++barrier.arrived == threads) barrier = {0, barrier.generation + 1};
+  swapcontext(&fiber.context, &scheduler);
+}
+
+void run_thread() {
+  (*current_kernel)();
+  fibers[threadIdx.x].done = true;
+}
+
+bool can_run(const Fiber& fiber) {
+  return !fiber.done && !(fiber.waits_at && fiber.waits_at->generation == fiber.waits_in);
+}
+
+unsigned in_order(unsigned i, unsigned count) { return reverse ? count - 1 - i : i; }
+
+// Runs a warp until all of it is done or waits for other warps. Returns whether it moved.
+bool run_warp(unsigned warp) {
+  bool moved = false;
+  for (bool again = true; again;) {
+    again = false;
+    for (unsigned lane = 0; lane < kWarp; ++lane) {
+      threadIdx.x = warp * kWarp + in_order(lane, kWarp);
+      if (!can_run(fibers[threadIdx.x])) continue;
+      swapcontext(&scheduler, &fibers[threadIdx.x].context);
+      moved = again = true;
+    }
+  }
+  return moved;
+}
+
+void run_block() {
+  for (unsigned i = 0; i < thread_count; ++i) {
+    Fiber& fiber = fibers[i];
+    fiber.done = false;
+    fiber.waits_at = nullptr;
+    getcontext(&fiber.context);
+    fiber.context.uc_stack = {fiber.stack, 0, sizeof fiber.stack};
+    fiber.context.uc_link = &scheduler;
+    makecontext(&fiber.context, run_thread, 0);
+  }
+  const unsigned warps = thread_count / kWarp;
+  for (bool moved = true; moved;) {
+    moved = false;
+    for (unsigned i = 0; i < warps; ++i) moved |= run_warp(in_order(i, warps));
+  }
+  for (unsigned i = 0; i < thread_count; ++i) {
+    if (!fibers[i].done) fail("a barrier or a shuffle was not reached by all of its threads");
+  }
+}
+
+}  // namespace
+
+void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& kernel) {
+  if (!blocks || !threads || threads > kMaxThreads || threads % kWarp) fail("a bad launch shape");
+  gridDim.x = blocks;
+  thread_count = threads;
+  current_kernel = &kernel;
+  for (unsigned i = 0; i < blocks; ++i) {
+    blockIdx.x = in_order(i, blocks);
+    run_block();
+  }
+}
+
+void sync_block(const char* file, int line) {
+  if (dropped && file + (":" + std::to_string(line)) == dropped) return;
+  wait(block_barrier, thread_count);
+}
+
+uint32_t exchange(uint32_t value, unsigned from_thread) {
+  Barrier& barrier = warp_barriers[threadIdx.x / kWarp];
+  fibers[threadIdx.x].offered = value;
+  wait(barrier, kWarp);
+  value = fibers[from_thread].offered;
+  wait(barrier, kWarp);
+  return value;
+}
+
+}  // namespace emulator

@@ -1,0 +1,1 @@
+#define FP8K_WITH_CUDA 1

@@ -1,0 +1,71 @@
+"""The machine code in the built modules, from each toolkit of the matrix."""
+
+import collections
+import re
+import shlex
+
+import pytest
+
+Kernel = collections.namedtuple("Kernel", "arch name hardware format instructions")
+NAMES = {"amax", "cast", "cast_transpose", "transpose", "dequantize"}
+LIBRARY = '"$EBROOTFP8KERNELS/lib/libfp8kernels.so"'
+
+
+@pytest.fixture(scope="module")
+def cuobjdump(release):
+    return lambda *options: release.shell(f"cuobjdump {shlex.join(options)} {LIBRARY}")
+
+
+@pytest.fixture(scope="module")
+def kernels(cuobjdump):
+    found = []
+    for code in cuobjdump("-sass").split("code for ")[1:]:
+        for function in code.split("Function : ")[1:]:
+            symbol = function.split()[0]
+            name = re.search(r"\d+([a-z_]+)_kernel", symbol)[1]
+            format = "E4M3" if "FormatILi3E" in symbol else "E5M2"
+            instructions = set(re.findall(r"\*/\s+(?:@!?U?P\d +)?([A-Z][\w.]+)", function))
+            found.append(Kernel(code.split()[0], name, "ELb1E" in symbol, format, instructions))
+    # On sm_80 the hardware kernels only trap, and are never launched.
+    found = [k for k in found if k.name != "probe" and not (k.hardware and k.arch == "sm_80")]
+    assert {(k.arch, k.name) for k in found} == {
+        (arch, name) for arch in ("sm_80", "sm_89", "sm_90") for name in NAMES
+    }
+    return found
+
+
+def has(kernel, pattern):
+    return any(re.match(pattern, instruction) for instruction in kernel.instructions)
+
+
+def test_the_wide_side_moves_16_bytes_at_a_time(kernels):
+    for kernel in kernels:
+        if kernel.name != "dequantize":
+            assert has(kernel, r"LDG\.E\.128"), kernel[:4]
+        if kernel.name not in ("amax", "cast"):
+            assert has(kernel, r"STG\.E\.128"), kernel[:4]
+
+
+def test_only_the_hardware_path_uses_the_fp8_convert(kernels):
+    casts = [k for k in kernels if k.name.startswith("cast") and k.hardware]
+    assert len(casts) == 2 * 2 * 3 * 2  # architectures, kernels, input types, formats
+    for kernel in casts:
+        assert has(kernel, rf"F2FP\.SATFINITE\.{kernel.format}\.F32"), kernel[:4]
+    for kernel in kernels:
+        assert has(kernel, r"F2FP.*E[45]M[32]") == kernel.hardware, kernel[:4]
+
+
+def test_nothing_spills(kernels, cuobjdump):
+    assert [kernel[:4] for kernel in kernels if has(kernel, "LDL|STL")] == []
+    assert set(re.findall(r"(?:STACK|LOCAL):(\d+)", cuobjdump("-res-usage"))) == {"0"}
+
+
+def test_there_is_ptx_for_newer_gpus(cuobjdump):
+    assert ".sm_90.ptx" in cuobjdump("--list-ptx")
+
+
+def test_the_runtime_is_linked_in_and_hidden(release):
+    assert "libcud" not in release.shell(f"readelf -d {LIBRARY} | grep NEEDED")
+    exported = release.shell(f"nm -D --defined-only {LIBRARY}").split()[2::3]
+    assert "fp8k_quantize" in exported
+    assert [name for name in exported if "cuda" in name.lower()] == []

@@ -1,0 +1,263 @@
+"""Real eb and Lmod on a toy package, for an environment that has a real torch."""
+
+import json
+import shutil
+import signal
+import subprocess
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+
+from support import FP8BUILD, fp8build, new_shell, toy_matrix, toy_source, write_files
+
+
+class Lab:
+    """One prefix for all these tests. Each has a package of its own name in it."""
+
+    def __init__(self, folder, built, release):
+        self.prefix, self.env = folder / "prefix", folder / "the lab's env"
+        site = release.python("import torch; print(torch.__path__[0] + '/..')").strip()
+        release.shell(f'python -m venv "{self.env}"')
+        (next(self.env.glob("lib/*/site-packages")) / "torch.pth").write_text(site)
+        self.entry = f'[[pytorch]]\nfrom = "interpreter"\ninterpreter = "{self.env}/bin/python"\n'
+        # With these in place, nothing here needs a network.
+        tools = Path("sources/f/fp8build-tools")
+        shutil.copytree(built / tools, self.prefix / tools)
+        records = self.prefix / "fp8build" / "host"
+        records.mkdir(parents=True)
+        for record in (built / "fp8build" / "host").glob("*.json"):
+            shutil.copy(record, records)
+
+    def project(self, folder, name, files=None, rest="", **package):
+        toy_source(folder, name, files)
+        toy_matrix(folder, f'{self.entry}name = "lab"\n{rest}', name=name, **package)
+
+    def run(self, folder, command, *more, **options):
+        arguments = ["--prefix", self.prefix, "--run-dir", folder / "run", "--offline", *more]
+        return fp8build(command, *arguments, cwd=folder, **options)
+
+    def value(self, name):
+        setup = fp8build("env", "--prefix", self.prefix).stdout
+        code = f"import {name}; print({name}.VALUE)"
+        return new_shell(
+            f"{setup}\nmodule load {name}/1.0-PyTorch-1.11.0-lab\npython -c '{code}'"
+        ).strip()
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory, prefix, oldest):
+    return Lab(tmp_path_factory.mktemp("lab"), prefix, oldest)
+
+
+def cells(folder):
+    return json.loads((folder / "run" / "results.json").read_text())["cells"]
+
+
+def built(result):
+    return [line.split()[1] for line in result.stderr.splitlines() if line.startswith("Building")]
+
+
+def extension(name, code, link=()):
+    setup = f"""
+        from setuptools import Extension, setup
+        core = Extension("{name}.core", ["core.cpp"], extra_link_args={list(link)})
+        setup(name="{name}", version="1.0", packages=["{name}"], ext_modules=[core])
+        """
+    return {"setup.py": setup, "core.cpp": code}
+
+
+def test_a_run_sees_nothing_of_the_caller_s_shell(lab, tmp_path):
+    text = 'it\'s $HOME `id` %(name)s "100%"'
+    test = f"""
+        import os, numpy, torch, plain
+        def test_shell():
+            assert torch.__version__.startswith("1.11.0") and numpy.ndarray
+            assert plain.__file__.startswith(os.environ["EBROOTPLAIN"])
+            assert not {{"SLURM_JOB_ID", "INNOCENT"}} & set(os.environ)
+            assert os.environ["TEXT"] == {text!r}
+            assert torch.get_num_threads() <= len(os.sched_getaffinity(0))
+        """
+    setup = f"""
+        import os, setuptools
+        assert os.environ["TEXT"] == {text!r}
+        setuptools.setup(name="plain", version="1.0", packages=["plain"])
+        """
+    sanity = f"echo '%(version)s' > {tmp_path}/sanity"
+    files = {"tests/test_shell.py": test, "setup.py": setup}
+    lab.project(
+        tmp_path, "plain", files, f"[package.env]\nTEXT = {json.dumps(text)}", sanity=[sanity]
+    )
+    poison = dict.fromkeys(["torch.py", "numpy.py"], "raise SystemExit('the wrong one')")
+    write_files(tmp_path / "path", poison)
+    write_files(tmp_path / "home/.local/lib/python3.10/site-packages", poison)
+    env = {"PYTHONPATH": tmp_path / "path", "HOME": tmp_path / "home", "PIP_REQUIRE_VIRTUALENV": 1}
+    env.update(SLURM_JOB_ID=7, INNOCENT="hunter2", OMP_NUM_THREADS=128, PYTEST_ADDOPTS="-k none")
+    before = {path: path.lstat().st_mtime_ns for path in lab.env.rglob("*")}
+
+    result = lab.run(tmp_path, "run", env=env)
+
+    assert result.stdout.splitlines()[-1].split() == [
+        "lab@local",
+        "passed",
+        "2",
+        "passed",
+        "none",
+        "CPU",
+    ]
+    assert "No GPU ran" in result.stdout
+    assert cells(tmp_path)[0]["module"] == "plain/1.0-PyTorch-1.11.0-lab"
+    assert (tmp_path / "sanity").read_text() == "%(version)s\n"
+    assert (tmp_path / "run/report.md").read_text() == fp8build("report", tmp_path / "run").stdout
+    assert {path: path.lstat().st_mtime_ns for path in lab.env.rglob("*")} == before
+    assert not (tmp_path / "easyconfigs").exists()
+    for log in [*(tmp_path / "run").rglob("*.*"), *lab.prefix.glob("software/plain/*/*/*.log")]:
+        assert log.is_dir() or b"hunter2" not in log.read_bytes()
+
+
+def test_a_change_is_rebuilt_and_never_tested_stale(lab, tmp_path):
+    lab.project(tmp_path, "changing")
+    assert "is not built" in lab.run(tmp_path, "test", expect=3).stdout
+    lab.run(tmp_path, "build")
+    assert built(lab.run(tmp_path, "build")) == []
+
+    write_files(tmp_path / "src", {"changing/__init__.py": "VALUE = 2"})
+    assert "is out of date" in lab.run(tmp_path, "test", expect=3).stdout
+    result = lab.run(tmp_path, "run", expect=1)
+    assert built(result) == ["changing/1.0-PyTorch-1.11.0-lab"]
+    assert "failed: tests/test_toy.py::test_value" in result.stdout
+    assert lab.value("changing") == "2"
+
+
+def test_a_failed_build_shows_the_error_and_spares_the_rest(lab, tmp_path):
+    lab.project(tmp_path, "fragile")
+    lab.run(tmp_path, "build")
+    code = "#ifdef BREAK\nint broken() { return missing; }\nint later() { return other; }\n#endif\n"
+    files = extension("fragile", code)
+    files["setup.py"] = files["setup.py"].replace(
+        "extra_link_args", "define_macros=BREAK, extra_link_args"
+    )
+    in_lab = "import os; BREAK = [('BREAK', '1')] * os.environ['EBROOTPYTORCH'].endswith('lab')"
+    files["setup.py"] = in_lab + textwrap.dedent(files["setup.py"])
+    lab.project(tmp_path, "fragile", files, rest=lab.entry)
+
+    result = lab.run(tmp_path, "run", expect=1)
+
+    failed, passed = cells(tmp_path)
+    assert (passed["id"], passed["verdict"], failed["verdict"]) == (
+        "1.11.0@local",
+        "passed",
+        "failed",
+    )
+    for text in (result.stdout, (tmp_path / "run/report.md").read_text()):
+        assert "core.cpp:2:23: error: " in text
+        assert "other" not in text
+        assert failed["build"]["log"] in text
+    assert "core.cpp:3" in Path(failed["build"]["log"]).read_text()
+    assert lab.value("fragile") == "1"
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["int", "kill"])
+def test_a_stopped_rebuild_keeps_the_working_module(lab, tmp_path, stop):
+    name, mark = f"stopped{stop.value}", tmp_path / "started"
+    lab.project(tmp_path, name)
+    lab.run(tmp_path, "build")
+    lab.project(tmp_path, name, sanity=[f"touch {mark}; while [ -e {mark} ]; do sleep 0.1; done"])
+    command = [*FP8BUILD, "run", "--prefix", lab.prefix, "--run-dir", "run"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as process:
+        while not mark.exists():
+            assert process.poll() is None
+            time.sleep(0.1)
+        process.send_signal(stop)
+    mark.unlink()
+    assert process.returncode == (130 if stop == signal.SIGINT else -stop)
+    assert "The run has not ended" in fp8build("report", tmp_path / "run", expect=3).stdout
+
+    lab.project(tmp_path, name)
+    if stop == signal.SIGINT:
+        assert lab.value(name) == "1"
+    assert built(lab.run(tmp_path, "build")) == []
+    assert lab.value(name) == "1"
+    assert len(built(lab.run(tmp_path, "build", "--", "--rebuild"))) == 1  # no lock is in the way
+
+
+def test_eb_ending_well_is_not_yet_a_build(lab, tmp_path):
+    lab.project(tmp_path, "dry")
+    assert "did not install it" in lab.run(tmp_path, "run", "--", "--dry-run", expect=1).stdout
+
+
+def test_a_site_s_module_of_the_same_name_is_left_alone(lab, tmp_path):
+    lab.project(tmp_path, "taken")
+    file = "modules/all/taken/1.0-PyTorch-1.11.0-lab.lua"
+    write_files(lab.prefix, {file: "-- by hand"})
+    assert "did not come from fp8build" in lab.run(tmp_path, "build", expect=1).stderr
+    assert (lab.prefix / file).read_text() == "-- by hand"
+
+
+def test_a_declared_gpu_that_did_not_run_is_not_green(lab, tmp_path):
+    test = "import pytest\ndef test_cuda(): pytest.skip('no GPU')"
+    nodes = '[nodes.local]\n[nodes.h100]\ncapability = "9.0"\n[nodes.far]\nsbatch = []\n'
+    lab.project(tmp_path, "gpuless", {"tests/test_gpu.py": test}, nodes, gpu_tests="*cuda*")
+    lab.run(tmp_path, "build")
+    result = lab.run(tmp_path, "test", expect=3)
+    assert [cell["verdict"] for cell in cells(tmp_path)] == ["passed", "incomplete", "incomplete"]
+    assert "declares capability 9.0, but no GPU ran" in result.stdout
+
+
+def test_a_failing_sanity_command_fails_the_build(lab, tmp_path):
+    lab.project(tmp_path, "insane", sanity=["echo wrong bytes; false"])
+    assert "wrong bytes" in lab.run(tmp_path, "build", expect=1).stderr
+    assert not list(lab.prefix.glob("*/**/insane/1.0*.lua"))
+
+
+def test_stubs_in_an_rpath_fail_the_build(lab, tmp_path):
+    link = ["-Wl,-R,/cuda/lib64/stubs"]  # a spelling that eb's wrappers do not filter
+    lab.project(tmp_path, "stubbed", extension("stubbed", "int x;", link))
+    assert "has CUDA's stubs in its RPATH" in lab.run(tmp_path, "build", expect=1).stderr
+    assert not (lab.prefix / "software/stubbed/1.0-PyTorch-1.11.0-lab").exists()
+
+
+def test_device_code_must_be_what_was_declared(lab, tmp_path):
+    cmake = """
+        cmake_minimum_required(VERSION 3.20)
+        project(core CUDA)
+        add_library(core SHARED core.cu)
+        set_target_properties(core PROPERTIES CUDA_ARCHITECTURES 80)
+        install(TARGETS core DESTINATION lib)
+        """
+    files = {"core/CMakeLists.txt": cmake, "core/core.cu": "__global__ void kernel() {}"}
+    toolkit, library = 'cuda = "12.4"\n', '[[package.libraries]]\nname = "core"\nsource = "core"\n'
+
+    lab.project(tmp_path, "arch", files, toolkit + library, capabilities=["8.0"])
+    assert lab.run(tmp_path, "build").stdout.split()[-2:] == ["built", "sm_80"]
+    write_files(tmp_path / "src", {"arch/__init__.py": "VALUE = 2"})
+    assert built(lab.run(tmp_path, "build")) == ["arch/1.0-PyTorch-1.11.0-lab-CUDA-12.4"]
+
+    lab.project(tmp_path, "arch", files, toolkit + library, capabilities=["9.0"])
+    assert "core/1.0-CUDA-12.4 did not build" in lab.run(tmp_path, "build", expect=1).stderr
+    lab.project(tmp_path, "arch", files, toolkit)
+    assert "holds no CUDA code" in lab.run(tmp_path, "build", expect=1).stderr
+
+
+def test_stock_eb_builds_what_fetch_prepared(lab, tmp_path):
+    lab.project(tmp_path, "stock")
+    lab.run(tmp_path, "recipes")
+    lab.run(tmp_path, "fetch")
+    setup = lab.run(tmp_path, "env", "--eb").stdout
+    eb = f"eb --robot --prefix {lab.prefix} easyconfigs/s/stock/*.eb"
+    new_shell(f"{setup}\n{eb}", cwd=tmp_path)
+    assert "1 passed" in lab.run(tmp_path, "test").stdout
+
+    tar = lab.prefix / "sources/s/stock/stock-1.0.tar"
+    tar.write_bytes(tar.read_bytes().replace(b"VALUE = 1", b"VALUE = 2"))
+    error = new_shell(f"{setup}\n! {eb} --rebuild 2>&1", cwd=tmp_path)
+    assert f"Checksum verification for {tar}" in " ".join(error.split())
+
+
+def test_missing_sources_offline_are_exit_3(lab, tmp_path):
+    toy_source(tmp_path)
+    toy_matrix(tmp_path)
+    for command in ("fetch", "build", "run"):
+        assert "Run fp8build fetch" in lab.run(tmp_path, command, expect=3).stderr
+    assert cells(tmp_path)[0]["verdict"] == "incomplete"

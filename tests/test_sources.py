@@ -1,0 +1,183 @@
+"""Tars, test files, locks and downloads. The index here is a folder with a mock torch wheel."""
+
+import hashlib
+import io
+import json
+import os
+import shutil
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from fp8build.errors import BadInput, Failed, Unavailable
+from fp8build.matrix import load_matrix
+from fp8build.sources import wheels
+from fp8build.sources.locks import read_lock
+from fp8build.testing.paths import gather_tests
+from support import SAMPLES, toy_matrix, toy_source, write_files
+
+LIBRARY = '[[package.libraries]]\nname = "core"\nsource = "core"\n[[pytorch]]\nfrom = "wheel"\n'
+LIBRARY += 'version = "2.14.1"\npython = "3.11"\n'
+
+
+def checksums(matrix):
+    source = load_matrix(matrix).source
+    return source.tar.sha256, source.libraries["core"].sha256
+
+
+def test_a_tar_depends_on_content_alone(tmp_path):
+    source = toy_source(tmp_path, files={"core/CMakeLists.txt": ""})
+    matrix = toy_matrix(tmp_path, LIBRARY)
+    package, library = checksums(matrix)
+    litter = ["build/x", "toy/__pycache__/a.pyc", "toy.egg-info/b", ".git/c", "env/pyvenv.cfg"]
+    write_files(source, dict.fromkeys(litter, "litter"))
+    os.utime(source / "setup.py", (0, 0))
+    (source / "setup.py").chmod(0o600)
+    assert checksums(matrix) == (package, library)
+
+    write_files(source, {"toy/__init__.py": "VALUE = 2"})
+    assert checksums(matrix)[0] != package
+    assert checksums(matrix)[1] == library
+
+
+@pytest.mark.parametrize("kind", ["gztar", "zip"])
+def test_an_archive_is_the_same_source_as_its_folder(tmp_path, kind):
+    toy_source(tmp_path, files={"core/CMakeLists.txt": ""})
+    wanted = checksums(toy_matrix(tmp_path, LIBRARY))
+    archive = shutil.make_archive(str(tmp_path / "toy-1.0"), kind, tmp_path, "src")
+    assert checksums(toy_matrix(tmp_path, LIBRARY, source=Path(archive).name)) == wanted
+
+
+def test_an_archive_stays_inside_its_folder(tmp_path):
+    with tarfile.open(tmp_path / "toy.tar", "w") as archive:
+        archive.addfile(tarfile.TarInfo("../setup.py"), io.BytesIO())
+    with pytest.raises(BadInput, match="lies outside it"):
+        load_matrix(toy_matrix(tmp_path, source="toy.tar"))
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"pyproject.toml": '[project]\nversion = "4.2"'},
+        {"setup.cfg": "[metadata]\nversion = 4.2"},
+        {"PKG-INFO": "Version: 4.2"},
+        {"setup.py": "setup(name='toy', version='4.2')"},
+    ],
+)
+def test_the_version_is_read_without_running_anything(tmp_path, files):
+    toy_source(tmp_path, files={"setup.py": "raise SystemExit", **files})
+    assert load_matrix(toy_matrix(tmp_path)).source.version == "4.2"
+
+
+def test_a_version_that_is_computed_must_be_given(tmp_path):
+    toy_source(tmp_path, files={"setup.py": "setup(version=compute())"})
+    with pytest.raises(BadInput, match=r"package\.version: src does not state"):
+        load_matrix(toy_matrix(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("tests", "copied"),
+    [
+        (["tests", "-k", "toy"], "conftest.py tests/helper.py tests/test_toy.py"),
+        (["tests/test_toy.py::test_value"], "conftest.py tests/helper.py tests/test_toy.py"),
+        (["toy/test_own.py"], "conftest.py toy/test_own.py"),
+        (["."], "conftest.py setup.py tests/helper.py tests/test_toy.py"),
+        (["site"], "site/test_site.py"),
+        (["--pyargs", "toy"], ""),
+    ],
+)
+def test_tests_are_copied_without_the_package(tmp_path, tests, copied):
+    toy_source(
+        tmp_path, files=dict.fromkeys(["conftest.py", "tests/helper.py", "toy/test_own.py"], "")
+    )
+    write_files(tmp_path, {"site/test_site.py": ""})
+    arguments, files = gather_tests(load_matrix(toy_matrix(tmp_path, tests=tests)), ["toy"])
+    assert (arguments, sorted(files)) == (tests, copied.split())
+
+
+def test_a_lock_of_format_1_opens_whole():
+    sample = SAMPLES / "lock-1.json"
+    assert json.loads(read_lock(sample).text()) == json.loads(sample.read_text())
+
+
+def test_a_broken_lock_names_file_and_key(tmp_path):
+    path = tmp_path / "lock.json"
+    path.write_text((SAMPLES / "lock-1.json").read_text().replace('"numpy-', '"../numpy-'))
+    with pytest.raises(BadInput, match=r"lock\.json: wheels\.0\.filename"):
+        read_lock(path)
+
+
+def make_wheel(folder, name, version, files, requires=""):
+    info = f"{name}-{version}.dist-info"
+    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+        metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{requires}"
+        files = {f"{info}/METADATA": metadata, f"{info}/WHEEL": "Wheel-Version: 1.0\n", **files}
+        for path, content in files.items():
+            wheel.writestr(path, content)
+
+
+@pytest.fixture(scope="module")
+def index(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("index")
+    torch = {
+        "torch/__init__.py": "",
+        "torch/version.py": "cuda: Optional[str] = '11.7'\n",
+        "torch/lib/libtorch_python.so": b"\0sm_\0sm_70 sm_80 compute_80\0",
+        "torch/share/cmake/Torch/TorchConfig.cmake": "CXX_STANDARD 14",
+    }
+    make_wheel(folder, "torch", "1.13.1", torch, "Requires-Dist: runtime\n")
+    make_wheel(folder, "runtime", "1.0", {})
+    for version in ("1.26.0", "2.0.0"):
+        make_wheel(folder, "numpy", version, {"numpy/__init__.py": ""})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PIP_CONFIG_FILE", os.devnull)
+        patch.setenv("PIP_NO_INDEX", "1")
+        patch.setenv("PIP_FIND_LINKS", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="module")
+def lock(index, tmp_path_factory):
+    return wheels.resolve("1.13.1", Path(sys.executable), tmp_path_factory.mktemp("sources"))
+
+
+def test_a_lock_holds_what_torch_needs_and_is(lock, index):
+    found = [(wheel.name, wheel.version, wheel.imports) for wheel in lock.wheels]
+    assert found == [
+        ("numpy", "1.26.0", "numpy"),
+        ("runtime", "1.0", None),
+        ("torch", "1.13.1", "torch"),
+    ]
+    content = (index / lock.wheels[2].filename).read_bytes()
+    assert lock.wheels[2].sha256 == hashlib.sha256(content).hexdigest()
+    assert (lock.torch.cuda, lock.torch.cxx_standard) == ("11.7", 14)
+    assert lock.torch.architectures == ("sm_70", "sm_80", "compute_80")
+    assert str(index) not in lock.text()
+
+
+def test_fetch_then_offline_then_one_changed_byte(lock, tmp_path):
+    with pytest.raises(Unavailable, match=r"lacks numpy-1\.26\.0-py3-none-any\.whl and 2 more"):
+        wheels.fetch(lock.wheels, "3.10", tmp_path, offline=True)
+    wheels.fetch(lock.wheels, "3.10", tmp_path, offline=False)
+    wheels.fetch(lock.wheels, "3.10", tmp_path, offline=True)
+    assert sorted(os.listdir(tmp_path)) == [wheel.filename for wheel in lock.wheels]
+    path = tmp_path / lock.wheels[1].filename
+    path.write_bytes(b"X" + path.read_bytes()[1:])
+    with pytest.raises(Failed, match=f"{path.name} does not have the checksum"):
+        wheels.fetch(lock.wheels, "3.10", tmp_path, offline=True)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"sha256": "0" * 64}, Failed, "does not have the checksum"),
+        ({"filename": "numpy-9.0-py3-none-any.whl"}, Unavailable, "could not download numpy-9.0"),
+    ],
+)
+def test_a_download_that_goes_wrong_leaves_nothing(lock, tmp_path, change, error, message):
+    with pytest.raises(error, match=message):
+        wheels.fetch([lock.wheels[0].model_copy(update=change)], "3.10", tmp_path, offline=False)
+    assert os.listdir(tmp_path) == []
