@@ -4,6 +4,7 @@
 // because torch's headers are nearly all of its cost.
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
+#include <sys/mman.h>
 #include <torch/library.h>
 
 #include "context.h"
@@ -47,8 +48,20 @@ const float* scalar_pointer(const char* name, const Tensor& scalar, const Tensor
   return scalar.data_ptr<float>();
 }
 
+// A large block often comes fresh from the system, and faulting it in 4 KiB at a time takes several
+// times as long as the cast. This is only a hint, so its result does not matter.
+void prefer_huge_pages(const Tensor& x) {
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(x.data_ptr());
+  const uintptr_t begin = (address + kHugePage - 1) / kHugePage * kHugePage;
+  const uintptr_t end = (address + x.nbytes()) / kHugePage * kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+}
+
 Tensor allocate(at::IntArrayRef shape, at::ScalarType dtype, const Tensor& beside) {
-  return at::empty(shape, beside.options().dtype(dtype));
+  Tensor out = at::empty(shape, beside.options().dtype(dtype));
+  if (out.is_cpu()) prefer_huge_pages(out);
+  return out;
 }
 
 Tensor amax(const Tensor& input) {
