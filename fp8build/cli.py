@@ -13,7 +13,7 @@ from typing import Any, NoReturn, TypeVar
 import click
 
 from fp8build import doctor, easybuild, fetch, pipeline, progress, shell
-from fp8build.errors import Error
+from fp8build.errors import BadInput, Error
 from fp8build.host.needs import Lmod
 from fp8build.host.tools import HostTools
 from fp8build.matrix import Cell, load_matrix
@@ -22,7 +22,7 @@ from fp8build.recipes import committed
 from fp8build.report.markdown import to_markdown
 from fp8build.report.terminal import print_results, print_table
 from fp8build.results import EXIT_CODES, load_results, worst
-from fp8build.rundir import RunDir
+from fp8build.rundir import RunDir, set_aside
 from fp8build.workspace import Workspace, entries_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -41,6 +41,14 @@ class Options:
     node: tuple[str, ...]
     offline: bool
 
+    def __post_init__(self) -> None:
+        for name in ("matrix", "prefix", "run_dir"):  # a shell leaves the ~ of --prefix=~/x alone
+            if path := getattr(self, name):
+                expanded = os.path.expanduser(path)
+                if expanded.startswith("~"):
+                    raise BadInput(f"{path}: there is no such user.\nWrite the path in full.")
+                setattr(self, name, Path(expanded))
+
     def tree(self) -> Prefix:
         return Prefix.at(self.prefix) if self.prefix else Prefix.of_site(easybuild.site_config())
 
@@ -48,6 +56,22 @@ class Options:
         matrix = load_matrix(self.matrix)
         cells = matrix.select(self.pytorch, self.node)
         return Workspace(matrix, self.tree(), offline=self.offline), cells
+
+    def open_run(self) -> tuple[Workspace, list[Cell], RunDir]:
+        if self.run_dir:
+            set_aside(self.run_dir)  # first, since even a run that cannot start is not the old one
+        workspace, cells = self.open()
+        return workspace, cells, RunDir(self.run_dir, workspace.prefix)
+
+
+class PassesOn(click.Command):
+    """What follows "--" is for eb. Any other stray argument is a mistake."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        rest = super().parse_args(ctx, args[:end])
+        ctx.params["eb_args"] = args[end + 1 :]
+        return rest
 
 
 def shared_options(command: Function) -> Function:
@@ -83,13 +107,11 @@ def cli() -> None:
     """
 
 
-@cli.command("run")
+@cli.command("run", cls=PassesOn)
 @shared_options
-@click.argument("eb_args", nargs=-1)
-def run_command(eb_args: tuple[str, ...], **given: Any) -> int:
+def run_command(eb_args: list[str], **given: Any) -> int:
     """Do it all: doctor, fetch, build, test, report. eb gets what follows "--"."""
-    workspace, cells = Options(**given).open()
-    results = pipeline.run(workspace, cells, RunDir(given["run_dir"], workspace.prefix), eb_args)
+    results = pipeline.run(*Options(**given).open_run(), eb_args)
     print_results(results)
     return EXIT_CODES[results.verdict]
 
@@ -143,10 +165,9 @@ def fetch_command(**given: Any) -> int:
     return min((error.exit_code for error in errors), default=0)
 
 
-@cli.command("build")
+@cli.command("build", cls=PassesOn)
 @shared_options
-@click.argument("eb_args", nargs=-1)
-def build_command(eb_args: tuple[str, ...], **given: Any) -> int:
+def build_command(eb_args: list[str], **given: Any) -> int:
     """Build the modules that are missing or out of date. eb gets what follows "--"."""
     workspace, cells = Options(**given).open()
     builds = pipeline.build(workspace, cells, RunDir(given["run_dir"], workspace.prefix), eb_args)
@@ -162,8 +183,7 @@ def build_command(eb_args: tuple[str, ...], **given: Any) -> int:
 @shared_options
 def test_command(**given: Any) -> int:
     """Run the package's tests in the modules that are built."""
-    workspace, cells = Options(**given).open()
-    results = pipeline.test(workspace, cells, RunDir(given["run_dir"], workspace.prefix))
+    results = pipeline.test(*Options(**given).open_run())
     print_results(results)
     return EXIT_CODES[results.verdict]
 
@@ -171,6 +191,9 @@ def test_command(**given: Any) -> int:
 @cli.command("report")
 @click.argument("run_dir", type=_PATH)
 @click.option("--format", type=click.Choice(["md", "json"]), default="md", show_default=True)
+@click.option("--matrix", hidden=True, expose_value=False)  # for scripts that give these to all
+@click.option("--prefix", hidden=True, expose_value=False)
+@click.option("--offline", is_flag=True, hidden=True, expose_value=False)
 def report_command(run_dir: Path, format: str) -> int:
     """Print a stored run, and exit as it did."""
     results = load_results(run_dir)

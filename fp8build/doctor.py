@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import platform
-import shlex
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -118,7 +117,7 @@ def _system(stacks: Sequence[Stack]) -> Iterator[Finding]:
         if shutil.which(program) is None:
             yield Finding.of(Failed(f"There is no {program} on PATH.\nInstall it."))
     chosen = os.environ.get("CXX")
-    if chosen and (why := why_not_compiling(shlex.split(chosen))):
+    if chosen and (why := why_not_compiling(chosen.split())):
         message = f"The compiler CXX={chosen} does not work: {why}\nCorrect CXX, or unset it."
         yield Finding.of(Failed(message))
     glibc = platform.libc_ver()[1]

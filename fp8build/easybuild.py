@@ -12,38 +12,38 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from fp8build.cuda import Capability
 from fp8build.errors import Unavailable
 from fp8build.files import read_text
 from fp8build.prefix import Prefix
 from fp8build.process import capture, clean_environment, last_words, started
 
 _OWN = [sys.executable, "-m", "easybuild.main"]
+_PLAIN_OUTPUT = ["--disable-trace", "--output-style=no_color"]
 
-# How the recipes are meant to be built, by fp8build and by stock eb.
-SETTINGS = {
-    "EASYBUILD_CUDA_SANITY_CHECK_ERROR_ON_FAILED_CHECKS": "1",  # else it only warns
-    "EASYBUILD_PREFER_PYTHON_SEARCH_PATH": "EBPYTHONPREFIXES",
-    **({"EASYBUILD_ALLOW_USE_AS_ROOT_AND_ACCEPT_CONSEQUENCES": "1"} if os.getuid() == 0 else {}),
+# How the recipes are meant to be built, by fp8build and by stock eb. Most of these undo a site's
+# setting that would change a module's name or content, or whether it is built here and now.
+_SETTINGS = {
+    "cuda-sanity-check-error-on-failed-checks": "1",  # else it only warns
+    "prefer-python-search-path": "EBPYTHONPREFIXES",
+    "modules-tool": "Lmod",
+    "module-syntax": "Lua",
+    "module-naming-scheme": "EasyBuildMNS",
+    "suffix-modules-path": "all",
+    "repository": "FileRepository",
+    "logfile-format": "easybuild,easybuild-%(name)s-%(version)s-%(date)s.%(time)s.log",
+    "hide-deps": "",
+    "filter-deps": "",
+    **{f"disable-{key}": "1" for key in ("job", "hidden", "ignore-checksums", "skip-sanity-check")},
 }
-
-# A site's settings that would change what a module is called, or whether it is built here and now.
-_OVERRIDES = [
-    "--modules-tool=Lmod",
-    "--module-syntax=Lua",
-    "--module-naming-scheme=EasyBuildMNS",
-    "--suffix-modules-path=all",
-    "--repository=FileRepository",
-    "--disable-job",
-    "--disable-hidden",
-    "--disable-ignore-checksums",
-    "--disable-skip-sanity-check",
-    "--disable-trace",
-    "--output-style=no_color",
-]
+# As variables, which win over EasyBuild's configuration files.
+SETTINGS = {f"EASYBUILD_{key.upper().replace('-', '_')}": value for key, value in _SETTINGS.items()}
+_AS_ROOT = {"EASYBUILD_ALLOW_USE_AS_ROOT_AND_ACCEPT_CONSEQUENCES": "1"} if os.getuid() == 0 else {}
+SETTINGS.update(_AS_ROOT)
 
 
 def _environment(software: Path | None = None) -> dict[str, str]:
-    env = clean_environment(software)
+    env = clean_environment(software, libraries=True)  # eb's own Python may need them
     site = ("EASYBUILD_", "EB_PYTHON", "XDG_CONFIG_", "LMOD_CMD")
     env.update((name, value) for name, value in os.environ.items() if name.startswith(site))
     # An EasyBuild that is itself a module is found through this variable.
@@ -51,7 +51,7 @@ def _environment(software: Path | None = None) -> dict[str, str]:
     own = [folder for folder in folders if folder and Path(folder, "easybuild").is_dir()]
     if own:
         env["PYTHONPATH"] = os.pathsep.join(own)
-    return {**env, **SETTINGS}
+    return {**env, **_AS_ROOT}
 
 
 def _site_eb() -> str | None:
@@ -87,13 +87,19 @@ def build(
     prefix: Prefix,
     *,
     robot_paths: Sequence[Path],
+    capabilities: Sequence[Capability],
     lmod: Path,
     logs: Path,
     extra: Sequence[str],
     on_step: Callable[[str], None],
 ) -> int:
     """Builds `recipe`, also if it is installed. eb's output and log go into `logs`."""
-    env = _environment(prefix.software)
+    env = {**_environment(prefix.software), **SETTINGS}
+    for name in SETTINGS:
+        if "_DISABLE_" in name:
+            env.pop(name.replace("_DISABLE_", "_"), None)
+    if capabilities:  # a site's would win over the recipe's
+        env["EASYBUILD_CUDA_COMPUTE_CAPABILITIES"] = ",".join(map(str, capabilities))
     env.update(LMOD_CMD=str(lmod), MODULEPATH=str(prefix.module_path), LMOD_IGNORE_CACHE="1")
     env.update(PIP_CONFIG_FILE=os.devnull, PIP_NO_INDEX="1", PIP_NO_CACHE_DIR="1")
     env["PYTHONUNBUFFERED"] = "1"  # so that eb's steps can be followed
@@ -110,11 +116,12 @@ def build(
             "buildpath": prefix.build,
             "repositorypath": prefix.root / "ebfiles_repo",
             "robot": os.pathsep.join(map(str, robot_paths)),
+            "locks-dir": prefix.software / ".locks",
             "tmpdir": scratch,
             "tmp-logdir": logs,
         }
         options = [f"--{name}={path}" for name, path in paths.items()]
-        arguments = [*command(), str(recipe), "--rebuild", *options, *_OVERRIDES, *extra]
+        arguments = [*command(), str(recipe), "--rebuild", *options, *_PLAIN_OUTPUT, *extra]
         with started(arguments, env=env, output=file, cwd=Path(scratch)) as child:
             while True:
                 try:

@@ -21,19 +21,21 @@ def build(
 ) -> list[tuple[Entry, BuildResult]]:
     builder = Builder(workspace, run_dir.build_logs, eb_arguments)
     with workspace.prefix.locked():
-        return [(entry, builder.build(entry)) for entry in entries_of(cells)]
+        builds = [(entry, builder.build(entry)) for entry in entries_of(cells)]
+        builder.warn_of_dependents()
+    return builds
 
 
 def test(workspace: Workspace, cells: Sequence[Cell], run_dir: RunDir) -> Results:
     """Tests the modules as they are. One that is missing or out of date is not tested."""
     gather_tests(workspace.matrix)
-    return _test_each(workspace, cells, run_dir, lambda entry: verify(workspace, entry))
+    return _test_each(workspace, cells, run_dir, list)
 
 
 def run(
     workspace: Workspace, cells: Sequence[Cell], run_dir: RunDir, eb_arguments: Sequence[str] = ()
 ) -> Results:
-    """doctor, then for each entry fetch, build and test."""
+    """doctor, fetch and build, then test each cell whose build went well."""
     findings = doctor.examine(workspace, cells)
     for finding in findings:
         if finding.level == "warning":
@@ -43,16 +45,16 @@ def run(
         error = Error("\n".join(finding.text for finding in errors))
         error.exit_code = doctor.exit_code(errors)
         raise error
-    builder = Builder(workspace, run_dir.build_logs, eb_arguments)
-    with workspace.prefix.locked():
-        return _test_each(workspace, cells, run_dir, builder.build)
+    return _test_each(
+        workspace, cells, run_dir, lambda: build(workspace, cells, run_dir, eb_arguments)
+    )
 
 
 def _test_each(
     workspace: Workspace,
     cells: Sequence[Cell],
     run_dir: RunDir,
-    make_ready: Callable[[Entry], BuildResult],
+    build_first: Callable[[], list[tuple[Entry, BuildResult]]],
 ) -> Results:
     matrix = workspace.matrix
     results = Results(
@@ -70,16 +72,21 @@ def _test_each(
             for cell in cells
         ],
     )
-    builds: dict[int, BuildResult] = {}
     try:
+        run_dir.save(results)
+        builds = {entry.index: result for entry, result in build_first()}
         for cell, result in zip(cells, results.cells):
-            run_dir.save(results)
-            if cell.entry.index not in builds:
-                builds[cell.entry.index] = make_ready(cell.entry)
-            result.build = builds[cell.entry.index]
-            if result.build.verdict == "passed":
-                run_cell(workspace, cell, run_dir.cell(cell.id), result)
-            result.ended = True
+            result.build = builds.get(cell.entry.index)
+        with workspace.prefix.unchanging():
+            for cell, result in zip(cells, results.cells):
+                run_dir.save(results)
+                if result.build is None or result.build.verdict == "passed":
+                    now = verify(workspace, cell.entry)  # another fp8build may have come between
+                    if result.build is None or now.verdict != "passed":
+                        result.build = now
+                if result.build.verdict == "passed":
+                    run_cell(workspace, cell, run_dir.cell(cell.id), result)
+                result.ended = True
         results.ended = True
     finally:
         run_dir.save(results)

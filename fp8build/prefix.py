@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
-import filelock
 import platformdirs
 
 from fp8build import progress
@@ -40,7 +41,7 @@ class Prefix:
 
     @classmethod
     def at(cls, folder: Path) -> Prefix:
-        root = Path(os.path.realpath(folder.expanduser()))
+        root = Path(os.path.realpath(folder))
         return cls(root, root / "software", root / "modules", root / "sources", root / "build")
 
     @classmethod
@@ -81,18 +82,28 @@ class Prefix:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps other fp8build processes from changing the tree."""
+        """To change the tree: keeps every other fp8build out."""
         if not is_writable(self.state):
             raise BadInput(f"{self.root}: cannot write there.\nChoose a folder with --prefix.")
         self.state.mkdir(parents=True, exist_ok=True)
         (self.root / ".fp8build").touch()  # so that it is never taken for part of a source
-        lock = filelock.FileLock(self.state / "lock")
-        try:
-            lock.acquire(timeout=0)
-        except filelock.Timeout:
-            with progress.step(f"Waiting for another fp8build in {self.root}"):
-                lock.acquire()
-        try:
+        with (self.state / "lock").open("a") as file:
+            self._take(file, fcntl.LOCK_EX)
             yield
-        finally:
-            lock.release()
+
+    @contextlib.contextmanager
+    def unchanging(self) -> Iterator[None]:
+        """To use the tree, as others may at the same time. It may be read-only."""
+        path = self.state / "lock"
+        with open(path if path.exists() else os.devnull) as file:
+            self._take(file, fcntl.LOCK_SH)
+            yield
+
+    def _take(self, file: IO[str], kind: int) -> None:
+        try:
+            fcntl.flock(file, kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            with progress.step(f"Waiting for another fp8build in {self.root}"):
+                fcntl.flock(file, kind)
+        except OSError as error:  # Lustre can be mounted without locks
+            progress.say(f"warning: {self.root} cannot be locked: {error.strerror}", "yellow")

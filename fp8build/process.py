@@ -25,8 +25,12 @@ _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl
 
 
-def clean_environment(software: Path | None = None) -> dict[str, str]:
-    """The environment for builds and tests, without loaded modules from under `software`."""
+def clean_environment(software: Path | None = None, *, libraries: bool = False) -> dict[str, str]:
+    """The environment for builds and tests, without loaded modules from under `software`.
+
+    Unless `libraries` is set, only the GPU driver stays on LD_LIBRARY_PATH. What needs more than
+    that would pass its tests here, and then fail in a user's shell.
+    """
     env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     for name in ("PATH", "LD_LIBRARY_PATH"):
         folders = [
@@ -35,6 +39,7 @@ def clean_environment(software: Path | None = None) -> dict[str, str]:
             if os.path.isabs(folder)
             and not (software and Path(folder).is_relative_to(software))
             and not os.path.exists(os.path.join(folder, "libc10.so"))  # another torch
+            and (name == "PATH" or libraries or os.path.exists(f"{folder}/libcuda.so.1"))
         ]
         if folders:
             env[name] = os.pathsep.join(folders)

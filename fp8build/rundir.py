@@ -19,10 +19,10 @@ _CONTENT = (results.FILENAME, REPORT, "build", "cells")
 
 
 class RunDir:
-    """It is made when it is first used. An earlier run in it moves to a folder of its own."""
+    """It is made when it is first used."""
 
     def __init__(self, chosen: Path | None, prefix: Prefix) -> None:
-        self._chosen = chosen and chosen.expanduser().absolute()
+        self._chosen = chosen and chosen.absolute()
         self._prefix = prefix
         if self._chosen and not is_writable(self._chosen):
             raise BadInput(f"{chosen}: cannot write there.\nChoose a folder with --run-dir.")
@@ -42,10 +42,7 @@ class RunDir:
             path = _new_folder(runs if is_writable(runs) else user_folder() / "runs")
         path.mkdir(parents=True, exist_ok=True)
         (path / _MARK).touch()
-        if earlier := [name for name in _CONTENT if (path / name).exists()]:
-            kept = _new_folder(path / "earlier")
-            for name in earlier:
-                (path / name).rename(kept / name)
+        set_aside(path)
         return path
 
     def build_logs(self) -> Path:
@@ -57,6 +54,15 @@ class RunDir:
     def save(self, run: results.Results) -> None:
         run.save(self.path)
         write_atomically(self.path / REPORT, to_markdown(run))
+
+
+def set_aside(path: Path) -> None:
+    """Moves an earlier run in `path` to a folder of its own, where it passes for no new one."""
+    earlier = [name for name in _CONTENT if (path / name).exists()]
+    if earlier and (path / _MARK).exists():
+        kept = _new_folder(path / "earlier")
+        for name in earlier:
+            (path / name).rename(kept / name)
 
 
 def _new_folder(parent: Path) -> Path:

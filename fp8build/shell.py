@@ -31,6 +31,7 @@ def for_stock_eb(prefix: Prefix, lmod: Tool, recipes: Sequence[Path]) -> list[st
     lines = _lmod(lmod)
     # eb builds no module that it can see.
     lines.append(f"module unuse {quote(str(prefix.module_path))}")
+    lines.append("unset EASYBUILD_INSTALLPATH_SOFTWARE EASYBUILD_INSTALLPATH_MODULES")
     if easybuild.command()[0] == sys.executable:
         variables["EB_PYTHON"] = sys.executable
         lines.append(f'export PATH={quote(str(Path(sys.executable).parent))}:"$PATH"')

@@ -78,6 +78,7 @@ def toy_source(folder, name="toy", files=None):
     return write_files(folder / "src", {**project, **(files or {})})
 
 
+OLD_ENTRY = '[[pytorch]]\nfrom = "wheel"\nversion = "1.11.0"\npython = "3.10"\ncuda = "12.4"\n'
 WHEEL_ENTRY = '[[pytorch]]\nfrom = "wheel"\nversion = "2.14.1"\npython = "3.11"\n'
 
 

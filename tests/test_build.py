@@ -116,6 +116,35 @@ def test_a_run_sees_nothing_of_the_caller_s_shell(lab, tmp_path):
         assert log.is_dir() or b"hunter2" not in log.read_bytes()
 
 
+def test_a_site_s_easybuild_settings_do_no_harm(lab, tmp_path):
+    config = f"""
+        [config]
+        installpath = {tmp_path}/site
+        installpath-software = {tmp_path}/site
+        module-naming-scheme = HierarchicalMNS
+        [override]
+        zip-logs = gzip
+        hide-deps = GCC,Python
+        read-only-installdir = 1
+        [basic]
+        locks-dir = {tmp_path}/site
+        """
+    env = {"XDG_CONFIG_HOME": write_files(tmp_path, {"easybuild/config.cfg": config})}
+    lab.project(tmp_path, "settled")
+    lab.run(tmp_path, "build", env=env)
+    lab.run(tmp_path, "run", "--", "--rebuild", env=env)
+    assert not (tmp_path / "site").exists()
+
+
+def test_a_name_is_not_taken_from_another_environment(lab, tmp_path):
+    lab.project(tmp_path, "first")
+    lab.run(tmp_path, "build")
+    other = shutil.copytree(lab.env, tmp_path / "other", symlinks=True)
+    matrix = tmp_path / "matrix.toml"
+    matrix.write_text(matrix.read_text().replace(str(lab.env), str(other)))
+    assert "stands for another environment" in lab.run(tmp_path, "build", expect=1).stderr
+
+
 def test_a_change_is_rebuilt_and_never_tested_stale(lab, tmp_path):
     lab.project(tmp_path, "changing")
     assert "is not built" in lab.run(tmp_path, "test", expect=3).stdout
@@ -158,7 +187,7 @@ def test_a_failed_build_shows_the_error_and_spares_the_rest(lab, tmp_path):
     assert lab.value("fragile") == "1"
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["int", "kill"])
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL], ids=["term", "kill"])
 def test_a_stopped_rebuild_keeps_the_working_module(lab, tmp_path, stop):
     name, mark = f"stopped{stop.value}", tmp_path / "started"
     lab.project(tmp_path, name)
@@ -171,11 +200,11 @@ def test_a_stopped_rebuild_keeps_the_working_module(lab, tmp_path, stop):
             time.sleep(0.1)
         process.send_signal(stop)
     mark.unlink()
-    assert process.returncode == (130 if stop == signal.SIGINT else -stop)
+    assert process.returncode == (130 if stop == signal.SIGTERM else -stop)
     assert "The run has not ended" in fp8build("report", tmp_path / "run", expect=3).stdout
 
     lab.project(tmp_path, name)
-    if stop == signal.SIGINT:
+    if stop == signal.SIGTERM:
         assert lab.value(name) == "1"
     assert built(lab.run(tmp_path, "build")) == []
     assert lab.value(name) == "1"
@@ -230,9 +259,20 @@ def test_device_code_must_be_what_was_declared(lab, tmp_path):
     toolkit, library = 'cuda = "12.4"\n', '[[package.libraries]]\nname = "core"\nsource = "core"\n'
 
     lab.project(tmp_path, "arch", files, toolkit + library, capabilities=["8.0"])
-    assert lab.run(tmp_path, "build").stdout.split()[-2:] == ["built", "sm_80"]
+    site = {"EASYBUILD_CUDA_COMPUTE_CAPABILITIES": "7.0"}
+    assert lab.run(tmp_path, "build", env=site).stdout.split()[-2:] == ["built", "sm_80"]
     write_files(tmp_path / "src", {"arch/__init__.py": "VALUE = 2"})
     assert built(lab.run(tmp_path, "build")) == ["arch/1.0-PyTorch-1.11.0-lab-CUDA-12.4"]
+
+    # A library that built does not replace the old one while the package fails on it.
+    changed = {**files, "core/core.cu": "__global__ void renamed() {}"}
+    lab.project(
+        tmp_path, "arch", changed, toolkit + library, capabilities=["8.0"], sanity=["false"]
+    )
+    assert len(built(lab.run(tmp_path, "build", expect=1))) == 2
+    assert (
+        b"renamed" not in (lab.prefix / "software/core/1.0-CUDA-12.4/lib/libcore.so").read_bytes()
+    )
 
     lab.project(tmp_path, "arch", files, toolkit + library, capabilities=["9.0"])
     assert "core/1.0-CUDA-12.4 did not build" in lab.run(tmp_path, "build", expect=1).stderr

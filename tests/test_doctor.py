@@ -11,9 +11,8 @@ from fp8build.host.tools import HostTools
 from fp8build.matrix import load_matrix
 from fp8build.prefix import Prefix
 from fp8build.workspace import Workspace
-from support import WHEEL_ENTRY, fp8build, toy_matrix, toy_source, write_files
+from support import OLD_ENTRY, WHEEL_ENTRY, fp8build, toy_matrix, toy_source, write_files
 
-OLD_ENTRY = '[[pytorch]]\nfrom = "wheel"\nversion = "1.11.0"\npython = "3.10"\ncuda = "12.4"\n'
 H100 = '[nodes.h100]\ncapability = "9.0"\n'
 
 

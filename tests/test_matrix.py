@@ -170,3 +170,10 @@ def test_a_bad_interpreter(tmp_path, program, cause):
     path = toy_matrix(tmp_path, f'[[pytorch]]\nfrom = "interpreter"\ninterpreter = "{program}"\n')
     with pytest.raises(BadInput, match=rf"pytorch.interpreter \(entry 1\): .* {cause}"):
         load_matrix(path)
+
+
+@pytest.mark.parametrize(
+    "words", ["run other.toml", "build other.toml", "test --run-dir=~nobody_here/x"]
+)
+def test_a_bad_command_line(words):
+    assert fp8build(*words.split(), expect=2).stdout == ""

@@ -9,7 +9,16 @@ import pytest
 from easybuild.framework.easyconfig.easyconfig import resolve_template
 
 from fp8build.recipes.render import literal
-from support import ROOT, WHEEL_ENTRY, fp8build, new_shell, toy_matrix, toy_source, write_files
+from support import (
+    OLD_ENTRY,
+    ROOT,
+    WHEEL_ENTRY,
+    fp8build,
+    new_shell,
+    toy_matrix,
+    toy_source,
+    write_files,
+)
 
 COMMITTED = sorted((ROOT / "easyconfigs").rglob("*.eb"))
 PACKAGE = "easyconfigs/t/toy/toy-1.0-PyTorch-2.14.1-whl.eb"
@@ -101,3 +110,14 @@ def test_long_text_still_passes_check_contrib(prefix, tmp_path):
     toy_matrix(tmp_path, rest, sanity=["echo " + "'quoted' " * 30])
     fp8build("recipes", cwd=tmp_path)
     assert "All contribution checks PASSed" in check_contrib(prefix, [PACKAGE], tmp_path)
+
+
+def test_two_packages_share_a_folder(tmp_path):
+    toy_source(tmp_path)
+    toy_matrix(tmp_path, OLD_ENTRY, name="other").rename(tmp_path / "other.toml")
+    toy_matrix(tmp_path)
+    for more in ([], ["--check"]):
+        for matrix in ("other.toml", "matrix.toml"):
+            assert (
+                "removed" not in fp8build("recipes", "--matrix", matrix, *more, cwd=tmp_path).stdout
+            )

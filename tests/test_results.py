@@ -128,3 +128,15 @@ def test_a_run_folder_loses_nothing(tmp_path):
     (tmp_path / "build").mkdir()
     with pytest.raises(BadInput, match="build is not from a run"):
         RunDir(tmp_path, prefix)
+
+
+def test_a_run_that_cannot_start_does_not_leave_the_old_verdict(tmp_path):
+    RunDir(tmp_path / "run", Prefix.at(tmp_path)).save(judged(cell("passed")))
+    fp8build("run", "--run-dir", "run", cwd=tmp_path, expect=2)
+    fp8build("report", "run", "--prefix", "unused", cwd=tmp_path, expect=2)
+
+
+def test_only_digests_that_two_cells_have_count_as_compared():
+    report = to_markdown(judged(cell("passed", digest="1"), cell("passed")))
+    assert "agree" not in report
+    assert "no other confirms them" in report

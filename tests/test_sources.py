@@ -64,7 +64,7 @@ def test_an_archive_stays_inside_its_folder(tmp_path):
         {"pyproject.toml": '[project]\nversion = "4.2"'},
         {"setup.cfg": "[metadata]\nversion = 4.2"},
         {"PKG-INFO": "Version: 4.2"},
-        {"setup.py": "setup(name='toy', version='4.2')"},
+        {"setup.py": "dict(version='9.9')\nsetuptools.setup(name='toy', version='4.2')"},
     ],
 )
 def test_the_version_is_read_without_running_anything(tmp_path, files):

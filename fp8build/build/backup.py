@@ -12,42 +12,44 @@ from fp8build.module import Module
 from fp8build.prefix import Prefix
 
 
-def _backup_folder(prefix: Prefix, module: Module) -> Path:
-    return prefix.install_folder(module).with_name(f".{module.full_version}.before")
+def _beside(prefix: Prefix, module: Module, kind: str) -> Path:
+    """In the same folder, since a read-only installation cannot be moved to another."""
+    return prefix.install_folder(module).with_name(f".{module.full_version}.{kind}")
 
 
 @contextlib.contextmanager
 def replacing(prefix: Prefix, module: Module) -> Iterator[None]:
     """Moves `module` aside, and puts it back unless the block ends well."""
-    backup, folder = _backup_folder(prefix, module), prefix.install_folder(module)
+    old, folder = _beside(prefix, module, "before"), prefix.install_folder(module)
     file = prefix.module_file(module)
     try:
-        (backup / "empty").mkdir(parents=True)
+        folder.mkdir(parents=True, exist_ok=True)
         if file.exists():
-            shutil.copy2(file, backup / "module")
-        # From this rename on, restore() takes whatever is in `folder` for a half-made build.
-        (folder if folder.exists() else backup / "empty").rename(backup / "software")
+            shutil.copy2(file, _beside(prefix, module, "module"))
+        folder.rename(old)  # from here on, restore() takes what is in `folder` for half-made
         file.unlink(missing_ok=True)
         yield
-        (backup / "software").rename(backup / "replaced")
+        old.rename(_beside(prefix, module, "replaced"))
     finally:
         restore(prefix, module)
 
 
 def restore(prefix: Prefix, module: Module) -> None:
     """Undoes a build that did not end well, also one whose fp8build was killed."""
-    backup, folder = _backup_folder(prefix, module), prefix.install_folder(module)
-    old, file = backup / "software", prefix.module_file(module)
+    old, old_file = _beside(prefix, module, "before"), _beside(prefix, module, "module")
+    folder, file = prefix.install_folder(module), prefix.module_file(module)
     if old.exists():
         remove_tree(folder)
         file.unlink(missing_ok=True)
-        if (backup / "module").exists():
-            shutil.copy2(backup / "module", file)
+        if old_file.exists():
+            shutil.copy2(old_file, file)
         for link in prefix.modules.glob(f"*/{module}.lua"):  # eb links it under its class
             if not link.exists():
                 link.unlink()
-        lock = str(folder).replace("/", "_") + ".lock"
-        remove_tree(prefix.software / ".locks" / lock)
+        remove_tree(prefix.software / ".locks" / (str(folder).replace("/", "_") + ".lock"))
         if any(old.iterdir()):
             old.rename(folder)
-    remove_tree(backup)
+        else:
+            old.rmdir()
+    old_file.unlink(missing_ok=True)
+    remove_tree(_beside(prefix, module, "replaced"))

@@ -58,9 +58,4 @@ def device_code(
                 f"capability {', '.join(lacking)}.\nBuild it so, or set package.capabilities."
             )
         found |= own
-    if not found:
-        raise Failed(
-            "The build holds no CUDA code, though its PyTorch entry names a toolkit.\n"
-            "Make the package use nvcc, or remove cuda from the entry."
-        )
     return sorted(found, key=lambda name: (len(name), name))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from fp8build.module import Module
 from fp8build.recipes import tree
 from fp8build.recipes.render import Recipe
 from fp8build.recipes.stack import Stack
+from fp8build.recipes.wrappers import wraps_another
 from fp8build.results import BuildResult
 from fp8build.workspace import Workspace
 
@@ -56,25 +58,54 @@ class Builder:
             backup.restore(self._prefix, recipe.module)
             if failure := self._tried.get(recipe.module):
                 raise failure
-        todo = installed.outdated(self._prefix, recipes)
-        if {"--rebuild", "--force", "-f"} & set(self._eb_arguments):
-            todo = [r for r in recipes if r in todo or (r.tar and r.module not in self._tried)]
+        todo = self._to_build(stack, recipes)
+        fetch_sources(self._workspace, entry, todo)
+        # A module that is replaced comes back unless all that stand on it build too.
+        with contextlib.ExitStack() as backups:
+            for recipe in todo:
+                try:
+                    with contextlib.ExitStack() as own:
+                        is_new = not self._prefix.module_file(recipe.module).exists()
+                        keeper = own if is_new else backups
+                        keeper.enter_context(backup.replacing(self._prefix, recipe.module))
+                        self._install(stack, recipe)
+                except BuildFailed as error:
+                    self._tried[recipe.module] = error
+                    raise
+        self._tried.update(dict.fromkeys(recipe.module for recipe in todo))
+        architectures = _inspect(self._workspace, stack, stack.module)
+        return BuildResult(status="built" if todo else "current", architectures=architectures)
+
+    def warn_of_dependents(self) -> None:
+        rebuilt = [module for module, failure in self._tried.items() if failure is None]
+        for module in rebuilt:
+            if names := installed.left_behind(self._prefix, module):
+                text = f"warning: {module} is newer than {', '.join(names)}. Build these too."
+                progress.say(text, "yellow")
+
+    def _to_build(self, stack: Stack, recipes: list[Recipe]) -> list[Recipe]:
+        forced = bool({"--rebuild", "--force", "-f"} & set(self._eb_arguments))
+        again = [
+            recipe.module
+            for recipe in recipes
+            if recipe.tar and recipe.module not in self._tried
+            if forced or not _passes(self._workspace, stack, recipe.module)
+        ]
+        todo = installed.outdated(self._prefix, recipes, again)
         for recipe in todo:
             if installed.is_foreign(self._prefix, recipe):
                 raise Failed(
                     f"{self._prefix.module_file(recipe.module)} did not come from fp8build.\n"
                     "It is left as it is. Remove it, or choose another folder with --prefix."
                 )
-        fetch_sources(self._workspace, entry, todo)
-        for recipe in todo:
-            self._tried[recipe.module] = None
-            try:
-                self._install(stack, recipe)
-            except BuildFailed as error:
-                self._tried[recipe.module] = error
-                raise
-        architectures = _inspect(self._workspace, stack, stack.module)
-        return BuildResult(status="built" if todo else "current", architectures=architectures)
+        module, interpreter = stack.entry.module, stack.entry.interpreter
+        folder = self._prefix.install_folder(module)
+        if interpreter and not forced and wraps_another(folder, interpreter):
+            raise Failed(
+                f"{module} stands for another environment than {interpreter.program}, and others "
+                'may use it.\nGive the entry another name, or replace it with "-- --rebuild".'
+            )
+        return todo
 
     def _install(self, stack: Stack, recipe: Recipe) -> None:
         module, prefix = recipe.module, self._prefix
@@ -82,11 +113,12 @@ class Builder:
         root = prefix.host_recipes if recipe.of_host else staged
         tree.write(tree.files_for([recipe], root))
         logs = self._logs() / module.stem
-        with progress.step(f"Building {module}") as update, backup.replacing(prefix, module):
+        with progress.step(f"Building {module}") as update:
             code = easybuild.build(
                 root / module.recipe_path,
                 prefix,
                 robot_paths=[staged, prefix.host_recipes],
+                capabilities=stack.entry.capabilities,
                 lmod=self._workspace.lmod().program,
                 logs=logs,
                 extra=self._eb_arguments,
@@ -125,14 +157,29 @@ def verify(workspace: Workspace, entry: Entry) -> BuildResult:
 
 
 def _inspect(workspace: Workspace, stack: Stack, module: Module) -> list[str]:
-    """Checks `module`, and for the package returns the architectures of its device code."""
+    """Checks the package or a library, and returns the architectures of its device code."""
     folder = workspace.prefix.install_folder
     binaries.check_search_paths(folder(module))
     toolkit = stack.cuda and workspace.host.find(stack.cuda)
-    if module != stack.module or not toolkit:
+    if not toolkit:
         return []
-    folders = [folder(part) for part in (module, *stack.libraries)]
-    return binaries.device_code(folders, toolkit.programs["cuobjdump"], stack.entry.capabilities)
+    is_package = module == stack.module
+    folders = [folder(part) for part in [module, *(stack.libraries if is_package else [])]]
+    found = binaries.device_code(folders, toolkit.programs["cuobjdump"], stack.entry.capabilities)
+    if is_package and not found:
+        raise Failed(
+            "The build holds no CUDA code, though its PyTorch entry names a toolkit.\n"
+            "Make the package use nvcc, or remove cuda from the entry."
+        )
+    return found
+
+
+def _passes(workspace: Workspace, stack: Stack, module: Module) -> bool:
+    try:
+        _inspect(workspace, stack, module)
+    except Failed:
+        return False
+    return True
 
 
 def _result_of(error: Error) -> BuildResult:

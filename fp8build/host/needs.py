@@ -180,7 +180,8 @@ class Gcc(Need):
         if not gcc.exists() or why_not_compiling([str(program)]):
             return None
         cxx, c = [str(program)], [str(gcc)]
-        if "-conda-" in program.name:  # its libstdc++ may be newer than the one that torch loads
+        if not str(program.resolve()).startswith(("/usr/bin/", "/usr/lib", "/opt/rh/")):
+            # Its libstdc++ may be newer than the system's, which is the one that torch loads.
             cxx.append("-static-libstdc++")
         return Tool(version=str(version), programs={"g++": cxx, "c++": cxx, "gcc": c, "cc": c})
 

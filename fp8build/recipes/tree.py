@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from fp8build.files import read_text, write_atomically
 from fp8build.recipes.render import MARK, Recipe
 
 _CHECKSUMS = "checksums.json"
+_IS_PACKAGE = "\neasyblock = 'PythonPackage'\n"
+_DEPENDENCY = re.compile(r"^    \('(.+?)', '(.+?)'(?:, '(.+?)')?\),$", re.MULTILINE)
 
 
 def files_for(recipes: Iterable[Recipe], root: Path) -> dict[Path, str]:
@@ -41,9 +44,14 @@ def is_generated(path: Path) -> bool:
 
 
 def leftovers(files: Mapping[Path, str], root: Path) -> list[Path]:
-    """Generated files that the matrix no longer asks for."""
+    """Generated files that neither this matrix nor another package's recipes ask for."""
     recipes = set(root.glob("*/*/*.eb"))
     old = {path for path in recipes if path not in files and is_generated(path)}
+    own = {path.parent for path, text in files.items() if _IS_PACKAGE in text}
+    others = {path for path in old if path.parent not in own and _IS_PACKAGE in read_text(path)}
+    listed = "".join(map(read_text, others))
+    needed = {f"{name}-{version}{suffix}" for name, version, suffix in _DEPENDENCY.findall(listed)}
+    old = {path for path in old - others if path.stem not in needed}
     in_use = {path.parent for path in recipes - old} | {path.parent for path in files}
     sums = {path.with_name(_CHECKSUMS) for path in old if path.parent not in in_use}
     return sorted(old | {path for path in sums if path.exists()})

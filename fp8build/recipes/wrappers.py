@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path, PurePosixPath
 
+from fp8build.files import read_text
 from fp8build.host.interpreter import Interpreter
 from fp8build.host.needs import Cuda, Gcc, Need, Python, Tool
 from fp8build.module import Module
@@ -51,12 +52,21 @@ def wrap_python(module: Module, program: Path) -> Recipe:
     )
 
 
+def _link_to(interpreter: Interpreter) -> str:
+    return "".join(f"import site; site.addsitedir({folder!a})\n" for folder in interpreter.sites)
+
+
+def wraps_another(folder: Path, interpreter: Interpreter) -> bool:
+    """Whether the module in `folder` is there, and is not the wrapper of this environment."""
+    links = [read_text(path) for path in folder.glob("lib/*/site-packages/environment.pth")]
+    return folder.exists() and links != [_link_to(interpreter)]
+
+
 def wrap_environment(module: Module, interpreter: Interpreter, python: Module) -> Recipe:
-    lines = "".join(f"import site; site.addsitedir({folder!a})\n" for folder in interpreter.sites)
     return _wrapper(
         module,
         f"PyTorch {interpreter.identity()}, from {interpreter.program}",
-        {f"lib/python{interpreter.python}/site-packages/environment.pth": lines},
+        {f"lib/python{interpreter.python}/site-packages/environment.pth": _link_to(interpreter)},
         dependencies=[python],
         paths={"EBPYTHONPREFIXES": ""},
         check="python -c 'import torch'",

@@ -41,9 +41,15 @@ def remarks(results: Results) -> list[str]:
     if differing:
         said.append(f"{len(differing)} of {len(digests)} digests differ.")
     elif digests:
-        cells = sum(any(test.digests for test in cell.tests) for cell in results.cells)
-        where = f"across {cells} cells" if cells > 1 else "within the one cell that has them"
-        said.append(f"All {len(digests)} digests agree {where}.")
+        per_cell = [{name for test in c.tests for name in test.digests} for c in results.cells]
+        compared = {name for name in digests if sum(name in own for own in per_cell) > 1}
+        cells, alone = sum(bool(own & compared) for own in per_cell), len(digests) - len(compared)
+        if compared:
+            said.append(
+                f"{'' if alone else 'All '}{len(compared)} digests agree across {cells} cells."
+            )
+        if alone:
+            said.append(f"{alone} digests come from one cell each, so no other confirms them.")
     return said
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import configparser
 import email
 import functools
 import hashlib
 import io
 import os
-import re
 import tarfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -132,17 +132,26 @@ def _metadata(files: Tree) -> dict[str, str]:
     try:
         config.read_string(text("setup.cfg"), source="setup.cfg")
         project = tomli.loads(text("pyproject.toml")).get("project", {})
-    except (configparser.Error, tomli.TOMLDecodeError) as error:
+        urls = {key.lower(): url for key, url in project.get("urls", {}).items()}
+    except (configparser.Error, tomli.TOMLDecodeError, AttributeError) as error:
         message = f"its setup.cfg or pyproject.toml cannot be read: {error}\nCorrect that file."
         raise SourceError(message, "source") from None
     cfg = dict(config["metadata"]) if "metadata" in config else {}
     info = email.message_from_string(text("PKG-INFO"))
-    literal = re.search(r"""\bversion\s*=\s*["']([^"']+)["']\s*[,)]""", text("setup.py"))
-    homepage = {key.lower(): url for key, url in project.get("urls", {}).items()}.get("homepage")
     found = {
         "version": [project.get("version"), info["Version"], cfg.get("version")],
         "description": [project.get("description"), info["Summary"], cfg.get("description")],
-        "homepage": [homepage, info["Home-page"], cfg.get("url")],
+        "homepage": [urls.get("homepage"), info["Home-page"], cfg.get("url")],
     }
-    found["version"].append(literal and literal[1])
+    found["version"].append(_version_in_setup(text("setup.py")))
     return {key: str(next(filter(None, values))) for key, values in found.items() if any(values)}
+
+
+def _version_in_setup(source: str) -> str | None:
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError):
+        return None  # the build will say more
+    calls = [n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func).endswith("setup")]
+    values = [word.value for call in calls for word in call.keywords if word.arg == "version"]
+    return next((str(value.value) for value in values if isinstance(value, ast.Constant)), None)

@@ -27,7 +27,7 @@ _NOT_SOURCE = ("pyvenv.cfg", "conda-meta", ".fp8build")
 
 
 def read_folder(root: Path, *, without: Iterable[Path] = ()) -> Tree:
-    left_out = {path.resolve() for path in without}
+    left_out = {os.path.realpath(path) for path in without}
     files = {}
 
     def visit(folder: Path, above: tuple[Path, ...]) -> None:
@@ -37,7 +37,7 @@ def read_folder(root: Path, *, without: Iterable[Path] = ()) -> Tree:
             patterns = _LITTER if above else _LITTER + _TOP_LITTER
             if any(fnmatch.fnmatchcase(path.name, pattern) for pattern in patterns):
                 continue
-            if path.resolve() in left_out:
+            if os.path.realpath(path) in left_out:
                 continue
             if path.is_dir():
                 if not any((path / mark).exists() for mark in _NOT_SOURCE):

@@ -73,6 +73,10 @@ def _needed(tree: Tree, path: PurePosixPath, installed: Collection[str]) -> Tree
     folder = path.parent if is_file else path
     # A file comes with the helpers beside it, unless those are the package or the whole project.
     alone = is_file and (not folder.parts or folder.name in installed)
+    # So do the helpers of a conftest.py further up.
+    for parent in folder.parents:
+        if parent.parts and f"{parent}/conftest.py" in tree and not in_package(parent):
+            folder = parent
     needed = {}
     for name, content in tree.items():
         file = PurePosixPath(name)
