@@ -12,19 +12,20 @@ export FP8BUILD_PREFIX := $(PREFIX)
 unexport PYTHONPATH PYTHONHOME PIP_USER PIP_PREFIX PIP_TARGET
 
 BIN := $(VENV)/bin
+PEERS := $(PREFIX)/venvs/peers
 FP8BUILD := $(BIN)/fp8build
 CXX_FILES = $(shell find extension tests -name build -prune -o -regex '.*\.\(h\|cpp\|cu\|cuh\)' -print)
 NEWEST = $$($(FP8BUILD) list | awk 'END { print $$NF }')
 IN_NEWEST = eval "$$($(FP8BUILD) env)" && module load $(NEWEST) &&
 SHELL := bash
 
-.PHONY: run test test-long lint types format recipes build bench bench-build env
+.PHONY: run test test-long lint types format recipes build bench bench-linear bench-build finetune peers env
 
 run: $(VENV)/.tool  # build and test matrix.toml
 	$(FP8BUILD) run $(ARGS)
 
 test: $(VENV)/.test build  # the repository's tests
-	$(BIN)/pytest -m 'not long' $(ARGS)
+	$(BIN)/pytest -m 'not long' -n 2 --dist loadfile $(ARGS)
 
 test-long: $(VENV)/.test build  # after a change to the recipes, the host tools or the indexing
 	$(BIN)/pytest -m long $(ARGS)
@@ -37,7 +38,7 @@ lint: $(VENV)/.lint
 types: $(VENV)/.lint build  # what imports torch is checked against the newest one
 	$(BIN)/mypy fp8build extension/setup.py benchmarks/builds.py --exclude probe.py
 	$(IN_NEWEST) $(BIN)/mypy --python-executable python --cache-dir .mypy_cache/torch \
-		extension/fp8ext benchmarks/casts.py fp8build/testing/probe.py
+		extension/fp8ext $(addprefix benchmarks/,casts.py linear.py) examples fp8build/testing/probe.py
 
 format: $(VENV)/.lint
 	$(BIN)/ruff check --fix-only
@@ -49,6 +50,18 @@ recipes build: $(VENV)/.tool
 
 bench: build
 	$(IN_NEWEST) python benchmarks/casts.py $(ARGS)
+
+bench-linear: peers
+	$(IN_NEWEST) $(PEERS)/bin/python benchmarks/linear.py $(ARGS)
+
+finetune: peers  # after a change to the numerics of training
+	$(IN_NEWEST) $(PEERS)/bin/python examples/finetune.py $(ARGS)
+
+peers: build $(PEERS)/.installed  # a venv on top of the newest module
+
+$(PEERS)/.installed: tests/peers.txt | build
+	$(IN_NEWEST) python -m venv --clear $(PEERS) && $(PEERS)/bin/pip install --quiet -r $< >&2
+	@touch $@
 
 bench-build: build
 	$(BIN)/python benchmarks/builds.py

@@ -8,15 +8,11 @@ from __future__ import annotations
 
 import argparse
 import os
-import platform
-import re
-import statistics
 import tempfile
-import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import torch
+from timing import hardware, median_ms
 
 import fp8ext
 
@@ -77,31 +73,6 @@ def cases(x: torch.Tensor) -> dict[str, tuple[Work, Work]]:
             compiled(dequantize, q.as_float8(), q.scale_inv, x.dtype),
         ),
     }
-
-
-def median_ms(works: Sequence[Work], device: torch.device, rounds: int) -> list[float]:
-    def wait() -> None:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-
-    calls = 20 if device.type == "cuda" else 1  # so that waiting for the GPU does not count
-    times: list[list[float]] = [[] for _ in works]
-    for _ in range(rounds):
-        for work, taken in zip(works, times):
-            wait()
-            start = time.perf_counter()
-            for _ in range(calls):
-                work()
-            wait()
-            taken.append((time.perf_counter() - start) * 1e3 / calls)
-    return [statistics.median(taken) for taken in times]
-
-
-def hardware(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return f"{model[1] if model else platform.machine()}, {torch.get_num_threads()} threads"
 
 
 def main() -> None:

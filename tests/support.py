@@ -30,7 +30,7 @@ def fp8build(*arguments, cwd=ROOT, env=None, expect=0):
 
 def new_shell(script, cwd="/", expect=0):
     """Runs `script` as a user who has just logged in, and returns what it printed."""
-    env = {"PATH": os.defpath, "HOME": os.environ["HOME"]}
+    env = {"PATH": os.defpath, "HOME": os.environ["HOME"], "OMP_WAIT_POLICY": "PASSIVE"}
     command = ["bash", "-eo", "pipefail", "-c", script]
     result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     assert result.returncode == expect, result.stdout + result.stderr

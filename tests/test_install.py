@@ -33,6 +33,7 @@ def test_pip_builds_all_three_layers_without_nvcc(oldest, tmp_path):
     assert ("built without CUDA" in output) == (shutil.which("nvcc", path=os.defpath) is None)
 
 
+@pytest.mark.long
 def test_gpu_check_builds_with_cuda_from_a_bare_checkout(newest, tmp_path):
     setup = torch_only(newest, "GCC/11-15-host", "CUDA/13.0-host")
     output = new_shell(f"{setup}GPU_CHECK_DIR={tmp_path} {ROOT}/ci/gpu-check build")

@@ -26,9 +26,12 @@ def test_the_matrix_passes_and_says_what_ran(prefix, tmp_path):
         assert cell["build"]["architectures"] == ["sm_80", "sm_89", "sm_90"]
         assert [test["id"] for test in cell["tests"]] == [test["id"] for test in cells[0]["tests"]]
         for test in cell["tests"]:  # gpu_tests must name the GPU's tests, and no others
-            assert ("cuda" in test["id"]) == (test["backend"] or test["message"] or "").startswith(
-                "cuda"
-            )
+            if cell["gpu"] is None:
+                assert "cuda" not in test["id"] or test["outcome"] == "skipped", test["id"]
+        ran = [test for test in cell["tests"] if test["outcome"] == "passed"]
+        files = {test["id"].partition("::")[0].rpartition("test_")[2] for test in ran}
+        assert {"blocks.py", "checkpoints.py", "convert.py", "linear.py", "training.py"} <= files
+    assert "test_compile.py" in " ".join(test["id"] for test in ran)  # in the newest
     assert ("No GPU ran" in result.stdout) == any(cell["gpu"] is None for cell in cells)
 
 

@@ -38,8 +38,8 @@ inline void parallel_for(int64_t count, fp8k_task task, const void* data) {
 // Keeps `device` current while it lives.
 class Context {
  public:
-  explicit Context(c10::Device device)
-      : guard_(device), context_{path_for(device), parallel_for, device.index(), nullptr} {
+  explicit Context(c10::Device device, const uint32_t* skip = nullptr)
+      : guard_(device), context_{path_for(device), parallel_for, device.index(), nullptr, skip} {
     if (!device.is_cuda()) return;
 #if FP8EXT_WITH_CUDA
     context_.stream = c10::cuda::getCurrentCUDAStream(device.index()).stream();

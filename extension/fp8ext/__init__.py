@@ -3,9 +3,32 @@
 from importlib.metadata import version as _version
 
 from fp8ext._cast import amax, dequantize, quantize
+from fp8ext._convert import convert, invalidate, revert, step
+from fp8ext._gemm import force_gemm
+from fp8ext._linear import Linear
 from fp8ext._paths import cast_path, force_cast_path
+from fp8ext._recipe import Recipe
+from fp8ext._stats import LayerStats, Stats, TensorStats, stats
 from fp8ext._tensor import QuantizedTensor
 
 __version__ = _version("fp8ext")
 
-__all__ = ["QuantizedTensor", "amax", "cast_path", "dequantize", "force_cast_path", "quantize"]
+__all__ = [
+    "LayerStats",
+    "Linear",
+    "QuantizedTensor",
+    "Recipe",
+    "Stats",
+    "TensorStats",
+    "amax",
+    "cast_path",
+    "convert",
+    "dequantize",
+    "force_cast_path",
+    "force_gemm",
+    "invalidate",
+    "quantize",
+    "revert",
+    "stats",
+    "step",
+]

@@ -47,6 +47,17 @@ def wrong_casts(device: str) -> list[str]:
     return list(dict.fromkeys(wrong))
 
 
+def known_product(device: str, dtype: torch.dtype) -> tuple[str, bool]:
+    """The back end, and whether it gives a product in which nothing needs rounding."""
+    layer = fp8ext.Linear(32, 16, bias=False, recipe=fp8ext.Recipe(power_of_two=True))
+    x = (torch.arange(48 * 32) % 5 - 2).view(48, 32).float()
+    with torch.no_grad():
+        layer.weight.copy_((torch.arange(16 * 32) % 3 - 1).view(16, 32))
+        wanted = x @ layer.weight.t()
+        found = layer.to(device, dtype)(x.to(device, dtype))
+    return fp8ext.stats(layer).layers[0].backend, torch.equal(found.float().cpu(), wanted)
+
+
 def main() -> int:
     print(f"fp8ext {fp8ext.__version__} on PyTorch {torch.__version__}")
     failed = False
@@ -62,6 +73,13 @@ def main() -> int:
         for line in wrong:
             print(f"    {line}")
         failed |= bool(wrong)
+    for device in dict.fromkeys(
+        CAST_PATHS[path] for path in CAST_PATHS if not why_unavailable(path)
+    ):
+        for dtype in (torch.float32, torch.bfloat16):
+            backend, right = known_product(device, dtype)
+            print(f"{device:4} products of {dtype} through {backend}  {'ok' if right else 'WRONG'}")
+            failed |= not right
     return int(failed)
 
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from fp8ext import _compat, _fakes
+
 _HERE = Path(__file__).parent
 
 
@@ -56,3 +58,5 @@ def _load() -> dict[str, Any]:
 
 BUILD = _load()
 ops = torch.ops.fp8ext
+if _compat.CAN_COMPILE:
+    _fakes.register()

@@ -19,7 +19,9 @@ add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-O3;-fno-fast-math;-ffp-contract=off;-Wall;-Wextra>"
   "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--prec-div=true;--ftz=false>")
 
-add_library(fp8kernels SHARED common/api.cpp cpu/backend.cpp cpu/portable.cpp)
+add_library(fp8kernels SHARED common/api.cpp cublaslt/matmul.cpp
+  cpu/backend.cpp cpu/blocks.cpp cpu/portable.cpp cpu/training.cpp)
+target_link_libraries(fp8kernels PRIVATE ${CMAKE_DL_LIBS})
 file(STRINGS include/fp8kernels.h abi REGEX "define FP8K_ABI_VERSION")
 string(REGEX MATCH "[0-9]+$" abi "${abi}")
 set_target_properties(fp8kernels PROPERTIES SOVERSION ${abi})
@@ -53,7 +55,8 @@ if(CMAKE_CUDA_COMPILER)
     endif()
   endif()
   target_sources(fp8kernels PRIVATE
-    cuda/amax.cu cuda/backend.cu cuda/cast.cu cuda/dequantize.cu cuda/transpose.cu)
+    cuda/cast_tall.cu cuda/transpose.cu cuda/cast_rows.cu cuda/cast.cu cuda/dequantize.cu
+    cuda/amax.cu cuda/backend.cu cuda/rescale.cu cuda/training.cu)
   target_include_directories(fp8kernels PRIVATE cuda/ptx)
   set_target_properties(fp8kernels PROPERTIES
     CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_RUNTIME_LIBRARY Static)

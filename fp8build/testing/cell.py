@@ -39,6 +39,7 @@ def run_cell(workspace: Workspace, cell: Cell, folder: Path, result: CellResult)
             # What is loaded last is found first, so the tools shadow nothing that users get.
             env = loaded_environment(workspace.lmod().program, prefix, [stack.tools, stack.module])
             env["OMP_NUM_THREADS"] = str(len(os.sched_getaffinity(0)))
+            env["OMP_WAIT_POLICY"] = "PASSIVE"  # spinning threads crawl on a node that others use
             env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
             env.update(package.env)
             _find_gpu(python, env, result)

@@ -1,106 +1,43 @@
 // Holds the emulated CUDA kernels against the portable CPU kernels, byte for byte.
 //
 // Usage: compare integer|hardware forward|reverse [FILE:LINE of a barrier to leave out]
-#include <fp8kernels.h>
-
-#include <cstdio>
-#include <cstdlib>
-#include <memory>
-#include <string>
-#include <vector>
-
-#include "cuda_runtime.h"
+#include "harness.h"
 
 namespace {
 
-using Bytes = std::vector<uint8_t>;
-
-Stream stream;
-fp8k_context cpu = {FP8K_CPU_PORTABLE, nullptr, 0, nullptr}, gpu;
-int comparisons = 0;
-
-void require(bool holds, const std::string& what) {
-  if (holds) return;
-  std::printf("wrong: %s\n", what.c_str());
-  std::exit(1);
-}
-
-void check(fp8k_error error) { require(!error, error ? error : ""); }
-
-// Starts `shift` bytes after an aligned address, and ends where AddressSanitizer watches.
-class Buffer {
- public:
-  Buffer(size_t size, size_t shift) : all_(size + shift, 0xa5), shift_(shift) {}
-  Buffer(const Bytes& content, size_t shift) : Buffer(content.size(), shift) {
-    std::copy(content.begin(), content.end(), data());
-  }
-  uint8_t* data() { return all_.data() + shift_; }
-  void append_to(Bytes& out) const { out.insert(out.end(), all_.begin(), all_.end()); }
-
- private:
-  Bytes all_;
-  size_t shift_;
-};
-
-template <class Run>
-void compare(const std::string& what, Run run) {
-  const Bytes wanted = run(cpu);
-  cudaSetDevice(1 - gpu.device);  // the kernels must select their own
-  require(run(gpu) == wanted, what);
-  ++comparisons;
-}
-
-size_t size_of(fp8k_dtype dtype) { return dtype == FP8K_FLOAT32 ? 4 : 2; }
-
-template <class Bits>
-Bytes elements(int64_t count, fp8k_dtype dtype, Bits bits_at) {
-  Bytes bytes(count * size_of(dtype));
-  for (int64_t i = 0; i < count; ++i) {
-    const uint32_t bits = bits_at(i);
-    std::memcpy(&bytes[i * size_of(dtype)], &bits, size_of(dtype));
-  }
-  return bytes;
-}
-
-// Finite values of both signs. One element, a third of the way in, is larger than all others.
-Bytes mixed(int64_t count, fp8k_dtype dtype) {
-  return elements(count, dtype, [=](int64_t i) {
-    const uint32_t noise = uint32_t(i * i + i) * 2654435761u;
-    const uint32_t bits = i == count / 3 ? 0xc7000000 : (noise & 0x87ffffff) | 0x38000000;
-    return dtype == FP8K_FLOAT32 ? bits : bits >> 16;
-  });
-}
-
 enum Outputs { kCodes = 1, kTransposed = 2, kBoth = 3 };
 
-struct Case {
-  fp8k_dtype dtype;
-  fp8k_format format;
-  int64_t rows, cols;
-  int shift;  // of every buffer, in elements
-
-  std::string name() const {
-    return " of dtype " + std::to_string(dtype) + ", format " + std::to_string(format) + ", " +
-           std::to_string(rows) + " x " + std::to_string(cols) + ", shift " + std::to_string(shift);
-  }
-};
-
-void compare_quantize(const Case& c, const Bytes& input, const float* scale, Outputs outputs) {
-  compare("quantize" + c.name(), [&](const fp8k_context& context) {
-    Buffer x(input, c.shift * size_of(c.dtype)), scalars(4 * sizeof(float), 0);
+// Also surveys the cast, and shows that a skipped one changes nothing.
+void compare_quantize(const Case& c, const Bytes& input, const float* scale, Outputs outputs,
+                      bool delayed = false) {
+  compare("quantize" + c.name(), [&](fp8k_context context) {
+    Buffer x(input, c.shift * size_of(c.dtype)), grids(3 * c.blocks() * sizeof(float), 0);
     Buffer codes(c.rows * c.cols, c.shift), codes_t(c.rows * c.cols, c.shift);
-    float* out = reinterpret_cast<float*>(scalars.data());
+    Buffer scalars(Bytes((2 + FP8K_SURVEY_SIZE) * sizeof(float)), 0);
     fp8k_quantize_args args = {x.data(), c.dtype, c.format, c.rows, c.cols, scale};
     args.margin = c.rows % 3;
     args.power_of_two = c.cols % 2;
     args.codes = outputs & kCodes ? codes.data() : nullptr;
     args.codes_t = outputs & kTransposed ? codes_t.data() : nullptr;
-    args.scale = out, args.scale_inv = out + 1, args.amax = out + 2;
+    args.scale = grids.floats();
+    args.scale_inv = args.scale + c.blocks();
+    args.amax = args.scale_inv + c.blocks();
+    args.block = c.block;
+    args.delayed = delayed;
+    const auto state = [&] { return Buffer::joined({&codes, &codes_t, &grids, &scalars}); };
+
+    const Bytes untouched = state();
+    uint32_t skip = 1;
+    context.skip = &skip;
+    if (c.rows == 17) check(fp8k_quantize(&context, &args));
+    require(state() == untouched, "a skipped cast" + c.name());
+    skip = 0;
     check(fp8k_quantize(&context, &args));
-    if (outputs == kCodes) check(fp8k_amax(&context, x.data(), c.dtype, c.rows * c.cols, out + 3));
-    Bytes all;
-    for (const Buffer* buffer : {&codes, &codes_t, &scalars}) buffer->append_to(all);
-    return all;
+    float* out = scalars.floats();
+    const fp8k_observe_args observed = {args, c.block.rows ? nullptr : out + 1, out + 2};
+    check(fp8k_observe(&context, &observed));
+    if (outputs == kCodes) check(fp8k_amax(&context, x.data(), c.dtype, c.rows * c.cols, out));
+    return state();
   });
 }
 
@@ -114,8 +51,10 @@ void compare_dequantize(const Case& c, float scale_inv) {
   compare("dequantize" + c.name(), [&](const fp8k_context& context) {
     const int64_t count = c.rows * c.cols, size = size_of(c.dtype);
     Buffer codes(all_codes(count), c.shift), out(count * size, c.shift * size);
-    const fp8k_dequantize_args args = {codes.data(), c.format,   count,
-                                       &scale_inv,   out.data(), c.dtype};
+    std::vector<float> scales(c.blocks());
+    for (size_t i = 0; i < scales.size(); ++i) scales[i] = scale_inv * float(1 + i % 7);
+    const fp8k_dequantize_args args = {codes.data(),  c.format,   c.rows,  c.cols,
+                                       scales.data(), out.data(), c.dtype, c.block};
     check(fp8k_dequantize(&context, &args));
     const uint32_t infinity = size == 4 ? 0x7f800000 : c.dtype == FP8K_FLOAT16 ? 0x7c00 : 0x7f80;
     return elements(count, c.dtype, [&](int64_t i) {
@@ -130,9 +69,7 @@ void compare_transpose(const Case& c) {
   compare("transpose" + c.name(), [&](const fp8k_context& context) {
     Buffer codes(all_codes(c.rows * c.cols), c.shift), codes_t(c.rows * c.cols, c.shift);
     check(fp8k_transpose(&context, codes.data(), c.rows, c.cols, codes_t.data()));
-    Bytes all;
-    codes_t.append_to(all);
-    return all;
+    return Buffer::joined({&codes_t});
   });
 }
 
@@ -147,6 +84,21 @@ void compare_layouts(const Case& c) {
   compare_transpose(c);
 }
 
+void compare_blocks(Case c) {
+  const Bytes input = mixed(c.rows * c.cols, c.dtype);
+  const fp8k_block blocks[] = {{1, c.cols}, {c.rows, 1}, {1, 128}, {128, 1},
+                               {128, 128},  {3, 70},     {1, 3}};
+  for (const fp8k_block& block : blocks) {
+    c.block = block;
+    compare_quantize(c, input, nullptr, c.shift ? kBoth : kCodes);
+    compare_dequantize(c, 0.3f);
+  }
+  c.block = {2, 40};
+  std::vector<float> scales(c.blocks());
+  for (size_t i = 0; i < scales.size(); ++i) scales[i] = float(i % 5);  // 0 is a bad one
+  compare_quantize(c, input, scales.data(), kCodes);
+}
+
 void compare_values(fp8k_dtype dtype, fp8k_format format) {
   // For float32 the patterns fill the upper half, which holds every tie, over three lower halves.
   const int64_t rows = dtype == FP8K_FLOAT32 ? 768 : 256;
@@ -156,6 +108,14 @@ void compare_values(fp8k_dtype dtype, fp8k_format format) {
   });
   for (const float scale : {1.0f, 0.3f, 0x1p120f, 0.0f}) compare_quantize(c, input, &scale, kCodes);
   compare_quantize(c, input, nullptr, kBoth);
+  for (const float scale : {0.0f, 2.0f}) {
+    const Case small = {dtype, format, 17, 100, 0};
+    compare_quantize(small, mixed(1700, dtype), &scale, kCodes, true);
+    compare_quantize(c, input, &scale, scale ? kBoth : kCodes, true);  // with NaN and infinity
+  }
+  for (const fp8k_block block : {fp8k_block{1, 128}, {128, 128}}) {
+    compare_quantize({dtype, format, rows, 256, 0, block}, input, nullptr, kCodes);
+  }
   for (const float scale_inv : {1.0f, 77.7f, 0x1p-126f, 0x1p120f}) {
     compare_dequantize({dtype, format, 1, 256, 0}, scale_inv);
   }
@@ -174,11 +134,20 @@ int main(int argc, char** argv) {
   require(fp8k_check_path(gpu.path, 2), "a device that is not there is accepted");
 
   compare_layouts({FP8K_BFLOAT16, FP8K_E4M3, 528, 1040, 0});  // more pieces than blocks
+  compare_training();
+  for (const fp8k_block block : {fp8k_block{2, 128}, {2, 70}, {1, 2200}}) {  // and more tiles
+    const Case c = {
+        FP8K_BFLOAT16, FP8K_E4M3, block.rows == 1 ? 270 : 40, block.rows == 1 ? 2200 : 600, 0,
+        block};
+    compare_quantize(c, mixed(c.rows * c.cols, c.dtype), nullptr, kCodes);
+  }
   const int64_t shapes[][3] = {{0, 5, 0},   {1, 1, 0},     {17, 33, 0},   {1, 300, 1},
                                {300, 1, 0}, {131, 133, 0}, {128, 256, 0}, {128, 128, 1}};
   for (const fp8k_dtype dtype : {FP8K_FLOAT32, FP8K_FLOAT16, FP8K_BFLOAT16}) {
     for (const fp8k_format format : {FP8K_E4M3, FP8K_E5M2}) {
       compare_values(dtype, format);
+      compare_blocks({dtype, format, 17, 33, 1});
+      if (format == FP8K_E4M3) compare_blocks({dtype, format, 140, 264, 0});
       for (const auto& s : shapes) compare_layouts({dtype, format, s[0], s[1], int(s[2])});
     }
   }

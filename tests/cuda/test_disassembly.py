@@ -7,7 +7,9 @@ import shlex
 import pytest
 
 Kernel = collections.namedtuple("Kernel", "arch name hardware format instructions")
-NAMES = {"amax", "cast", "cast_transpose", "transpose", "dequantize"}
+WIDE_LOADS = {"amax", "cast", "cast_transpose", "cast_rows", "cast_tall", "transpose", "rescale"}
+WIDE_STORES = {"cast_transpose", "transpose", "dequantize", "dequantize_blocks", "rescale"}
+NAMES = {*WIDE_LOADS, *WIDE_STORES, "clear", "observe", "update_histories"}
 LIBRARY = '"$EBROOTFP8KERNELS/lib/libfp8kernels.so"'
 
 
@@ -40,15 +42,15 @@ def has(kernel, pattern):
 
 def test_the_wide_side_moves_16_bytes_at_a_time(kernels):
     for kernel in kernels:
-        if kernel.name != "dequantize":
+        if kernel.name in WIDE_LOADS:
             assert has(kernel, r"LDG\.E\.128"), kernel[:4]
-        if kernel.name not in ("amax", "cast"):
+        if kernel.name in WIDE_STORES:
             assert has(kernel, r"STG\.E\.128"), kernel[:4]
 
 
 def test_only_the_hardware_path_uses_the_fp8_convert(kernels):
     casts = [k for k in kernels if k.name.startswith("cast") and k.hardware]
-    assert len(casts) == 2 * 2 * 3 * 2  # architectures, kernels, input types, formats
+    assert len(casts) == 2 * 4 * 3 * 2  # architectures, kernels, input types, formats
     for kernel in casts:
         assert has(kernel, rf"F2FP\.SATFINITE\.{kernel.format}\.F32"), kernel[:4]
     for kernel in kernels:

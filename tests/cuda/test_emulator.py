@@ -26,9 +26,10 @@ BARRIERS = [
 @pytest.fixture(scope="module")
 def compare(tmp_path_factory):
     folder = tmp_path_factory.mktemp("emulator")
-    sources = [*sorted(KERNELS.glob("cuda/*.cu"), reverse=True), HERE / "compare.cpp"]
+    sources = [*sorted(KERNELS.glob("cuda/*.cu"), reverse=True), *HERE.glob("compare*.cpp")]
     sources += [
-        KERNELS / name for name in ("common/api.cpp", "cpu/backend.cpp", "cpu/portable.cpp")
+        KERNELS / "common/api.cpp",
+        *(p for p in KERNELS.glob("cpu/*.cpp") if p.stem != "simd"),
     ]
     sources.append(HERE / "emulator" / "fibers.cpp")
     objects = [folder / f"{number}.o" for number in range(len(sources))]
@@ -50,7 +51,7 @@ def compare(tmp_path_factory):
 def test_the_cuda_kernels_give_the_cpu_s_bytes(compare, path, order):
     result = compare(path, order)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert int(re.match(r"(\d+) comparisons agree", result.stdout)[1]) > 300
+    assert int(re.match(r"(\d+) comparisons agree", result.stdout)[1]) > 500
 
 
 @pytest.mark.parametrize("barrier", BARRIERS)

@@ -1,8 +1,10 @@
 """Fixtures. Only tests that need a GPU have "cuda" in their id: fp8build counts on it."""
 
 import pytest
+import torch
 
 import fp8ext
+from fp8ext import _gemm
 from fp8ext._paths import CAST_PATHS, FORCED, why_unavailable
 from fp8ext.testing.inputs import DTYPES, FORMATS
 
@@ -28,6 +30,39 @@ def device(request, record_property):
 @pytest.fixture(params=["integer", "hardware"], ids="cuda-{}".format)
 def gpu(request, record_property):
     yield from on_path(request.param, record_property)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def place(request):
+    """Each kind of device, on the paths that it takes by itself."""
+    reason = request.param == "cuda" and why_unavailable("integer")
+    if reason:
+        pytest.skip(f"cuda: {reason}")
+    torch.manual_seed(0)
+    return request.param
+
+
+@pytest.fixture(
+    params=["cpu-float32", "cpu-bfloat16", "cuda-float32", "cuda-bfloat16", "cuda-cublaslt"]
+)
+def gemm(request, record_property):
+    """Each kind of device with each back end for products."""
+    device, name = request.param.split("-")
+    if _gemm.FORCED not in (None, name):
+        pytest.skip(f"FP8EXT_GEMM forces {_gemm.FORCED}")
+    reason = device == "cuda" and why_unavailable("integer")
+    if not reason and not _gemm.FORCED:  # a forced one must run
+        reason = _gemm.why_unavailable(name, torch.empty(0, device=device).device)
+    if reason:
+        pytest.skip(f"{device} {name}: {reason}")
+    record_property("backend", f"{device}-gemm-{name}")
+    with fp8ext.force_gemm(name):
+        yield device
+
+
+@pytest.fixture(params=["current", "delayed", "rowwise", "blockwise"])
+def scaling(request):
+    return request.param
 
 
 @pytest.fixture(params=FORMATS)

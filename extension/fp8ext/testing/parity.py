@@ -7,40 +7,69 @@ import hashlib
 import math
 import struct
 from array import array
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 import fp8ext
+from fp8ext._blocks import Granularity
 from fp8ext.testing import reference
 from fp8ext.testing.inputs import integer_type
+
+
+def block_numbers(shape: Sequence[int], granularity: Granularity) -> torch.Tensor:
+    """For each element of a tensor of `shape`, the place of its scale among all the scales."""
+    cols = shape[-1] if shape else 1
+    rows = math.prod(shape[:-1])
+    named = {"tensor": (rows, cols), "row": (1, cols), "column": (rows, 1)}
+    height, width = named[granularity] if isinstance(granularity, str) else granularity
+    down = torch.tensor([row // height for row in range(rows)], dtype=torch.int64)
+    across = torch.tensor([col // width for col in range(cols)], dtype=torch.int64)
+    return (down[:, None] * math.ceil(cols / max(width, 1)) + across).reshape(tuple(shape))
+
+
+def _distinct(
+    blocks: torch.Tensor, numbers: torch.Tensor
+) -> tuple[list[int], torch.Tensor, torch.Tensor]:
+    """The distinct pairs of block and number as two columns, and each element's row in them."""
+    pairs, where = torch.unique(blocks * 2**32 + numbers.long() + 2**31, return_inverse=True)
+    return (pairs >> 32).tolist(), (pairs % 2**32 - 2**31).to(numbers.dtype), where
 
 
 def assert_quantize_matches(x: torch.Tensor, format: str, **options: Any) -> fp8ext.QuantizedTensor:
     """Calls `fp8ext.quantize`, checks every byte of the result, and returns it."""
     q = fp8ext.quantize(x, format, **options)
 
+    granularity = options.get("granularity", "tensor")
     bits = x.detach().cpu().contiguous().view(integer_type(x.dtype))
-    distinct, where = torch.unique(bits.to(torch.int32), return_inverse=True)
-    values = distinct.to(bits.dtype).view(x.dtype).float().tolist()
-    largest = reference.amax(values)
+    blocks, distinct, where = _distinct(block_numbers(x.shape, granularity), bits)
+    values = distinct.view(x.dtype).float().tolist()
+    members: list[list[float]] = [[] for _ in range(max(blocks, default=-1) + 1)]
+    for block, value in zip(blocks, values):
+        members[block].append(value)
+    if granularity == "tensor":
+        members = members or [[]]
     given = options.get("scale")
-    scale, scale_inv = reference.scales(
-        largest,
-        format,
-        scale=None if given is None else float(given),
-        margin=options.get("margin", 0),
-        power_of_two=options.get("power_of_two", False),
-    )
-    for name, wanted in (("amax", largest), ("scale", scale), ("scale_inv", scale_inv)):
-        scalar = getattr(q, name)
-        _assert_kind(name, scalar, torch.float32, (), x.device)
-        if not _same(scalar.item(), wanted):
-            raise AssertionError(f"{name} is {scalar.item()!r}, not {wanted!r}")
+    each = torch.as_tensor(given).flatten().tolist() if given is not None else [None] * len(members)
+    shaping = {name: options[name] for name in ("margin", "power_of_two") if name in options}
+    wanted = [
+        (largest, *reference.scales(largest, format, scale=scale, **shaping))
+        for largest, scale in zip(map(reference.amax, members), each)
+    ]
+    for column, name in enumerate(("amax", "scale", "scale_inv")):
+        grid = getattr(q, name)
+        _assert_kind(
+            name, grid, torch.float32, () if granularity == "tensor" else grid.shape, x.device
+        )
+        found, expected = grid.flatten().tolist(), [row[column] for row in wanted]
+        if list(map(repr, found)) != list(map(repr, expected)):
+            raise AssertionError(f"{name} is {found[:20]}, not {expected[:20]}")
 
-    codes = _reference_codes(array("d", values).tobytes(), scale, format)[where].reshape(x.shape)
+    scales = array("d", [wanted[block][1] for block in blocks]).tobytes()
+    codes = _reference_codes(array("d", values).tobytes(), scales, format)[where].reshape(x.shape)
     _assert_kind("codes", q.codes, torch.uint8, x.shape, x.device)
-    _assert_equal(f"{format} codes at scale {scale!r}", q.codes.cpu(), codes, x)
+    _assert_equal(f"{format} codes", q.codes.cpu(), codes, x)
     if options.get("transpose"):
         _assert_equal("transposed codes", q.transposed().codes.cpu(), codes.t(), x.t())
     return q
@@ -50,9 +79,11 @@ def assert_dequantize_matches(q: fp8ext.QuantizedTensor, dtype: torch.dtype) -> 
     """Calls `q.dequantize`, checks every bit of the result (any NaN is one), and returns it."""
     out = q.dequantize(dtype=dtype)
     _assert_kind("the result", out, dtype, q.shape, q.device)
-    name, scale_inv = str(dtype).split(".")[-1], q.scale_inv.item()
-    table = [reference.dequantize(code, scale_inv, q.format, name) for code in range(256)]
-    wanted = torch.tensor(table, dtype=torch.float32)[q.codes.cpu().long()]
+    blocks, codes, where = _distinct(block_numbers(q.shape, q.granularity), q.codes.cpu())
+    grid = q.scale_inv.flatten().tolist()
+    scales = array("d", [grid[block] for block in blocks]).tobytes()
+    table = _reference_values(bytes(codes.tolist()), scales, q.format, str(dtype).split(".")[-1])
+    wanted = table[where].reshape(q.shape)
     _assert_equal("float32 bits", _canonical_bits(out), _canonical_bits(wanted), q.codes)
     return out
 
@@ -72,15 +103,20 @@ def digest(*results: fp8ext.QuantizedTensor | torch.Tensor) -> str:
     return hashed.hexdigest()
 
 
-@functools.lru_cache(maxsize=64)
-def _reference_codes(doubles: bytes, scale: float, format: str) -> torch.Tensor:
-    """Takes bytes, because as floats 0.0 and -0.0 would be one key."""
-    codes = [reference.quantize(value, scale, format) for value in array("d", doubles)]
-    return torch.tensor(codes, dtype=torch.uint8)
+# These two take bytes, because as floats 0.0 and -0.0 would be one key.
 
 
-def _same(a: float, b: float) -> bool:
-    return a == b or (math.isnan(a) and math.isnan(b))
+@functools.lru_cache(maxsize=128)
+def _reference_codes(values: bytes, scales: bytes, format: str) -> torch.Tensor:
+    pairs = zip(array("d", values), array("d", scales))
+    return torch.tensor([reference.quantize(*pair, format) for pair in pairs], dtype=torch.uint8)
+
+
+@functools.lru_cache(maxsize=128)
+def _reference_values(codes: bytes, scales: bytes, format: str, dtype: str) -> torch.Tensor:
+    pairs = zip(codes, array("d", scales))
+    values = [reference.dequantize(*pair, format, dtype) for pair in pairs]
+    return torch.tensor(values, dtype=torch.float32)
 
 
 def _canonical_bits(values: torch.Tensor) -> torch.Tensor:

@@ -96,7 +96,19 @@ def test_largest_amax_with_a_margin(device, format):
 
 def test_dequantize_every_code(device, dtype, format, record_property):
     results = []
-    for scale_inv in (1.0, 0.3, 1 / 448, 77.7, 2.0**-14, 2.0**-126, 2.0**120, math.inf, math.nan):
+    for scale_inv in (
+        1.0,
+        0.3,
+        1 / 448,
+        77.7,
+        2.0**-14,
+        2.0**-100,
+        2.0**-126,
+        2.0**119,
+        2.0**120,
+        math.inf,
+        math.nan,
+    ):
         scalar = torch.tensor(scale_inv, device=device)
         for count in (256, 1027):
             codes = (torch.arange(count) % 256).to(torch.uint8).to(device)

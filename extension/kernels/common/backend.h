@@ -1,5 +1,5 @@
 // What each kind of device implements. The arguments mean what they do in fp8kernels.h, and are
-// checked already.
+// checked already. A cast with blocks leaves `codes_t` to its caller.
 #pragma once
 
 #include <fp8kernels.h>
@@ -12,6 +12,9 @@ struct Backend {
   decltype(&fp8k_quantize) quantize;
   decltype(&fp8k_dequantize) dequantize;
   decltype(&fp8k_transpose) transpose;
+  decltype(&fp8k_rescale) rescale;
+  decltype(&fp8k_observe) observe;
+  decltype(&fp8k_update_histories) update_histories;
 };
 
 const Backend& cpu_backend();

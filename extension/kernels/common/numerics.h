@@ -117,22 +117,40 @@ struct Scales {
 // Saturation must not hide an overflow, so codes without a usable scale dequantize to NaN.
 FP8K_INLINE Scales poisoned_scales() { return {1.0f, bit_cast<float>(kNanBits)}; }
 
-// The scale that a cast uses, which is always finite and above zero. Without a given scale,
-// `*args.amax` must be known.
+FP8K_INLINE bool is_finite(float x) { return magnitude_bits(x) < kExponentMask; }
+
 template <class F>
-FP8K_INLINE Scales scales_for(const fp8k_quantize_args& args) {
+FP8K_INLINE float scale_from(float amax, int margin, bool power_of_two) {
+  float scale = bit_cast<float>(F::kMaxBits) / larger(amax, 0x1p-40f);
+  if (power_of_two) scale = bit_cast<float>(bit_cast<uint32_t>(scale) & kExponentMask);
+  return scale * bit_cast<float>(uint32_t(127 - margin) << 23);
+}
+
+FP8K_INLINE bool has_scale(const fp8k_quantize_args& args) {
+  return args.given_scale && !(args.delayed && *args.given_scale == 0);
+}
+
+// The scale that a cast uses for one block, which is always finite and above zero. `amax` matters
+// only without a given scale.
+template <class F>
+FP8K_INLINE Scales scales_for(const fp8k_quantize_args& args, int64_t block, float amax) {
   float scale;
-  if (args.given_scale) {
-    scale = *args.given_scale;
+  if (has_scale(args)) {
+    scale = args.given_scale[block];
     const uint32_t sign_and_exponent = bit_cast<uint32_t>(scale) >> 23;
     if (sign_and_exponent == 0 || sign_and_exponent >= 0xff) return poisoned_scales();
   } else {
-    if (magnitude_bits(*args.amax) >= kExponentMask) return poisoned_scales();
-    scale = bit_cast<float>(F::kMaxBits) / larger(*args.amax, 0x1p-40f);
-    if (args.power_of_two) scale = bit_cast<float>(bit_cast<uint32_t>(scale) & kExponentMask);
-    scale *= bit_cast<float>(uint32_t(127 - args.margin) << 23);
+    if (!is_finite(amax)) return poisoned_scales();
+    scale = scale_from<F>(amax, args.margin, args.power_of_two);
   }
   return {scale, 1.0f / scale};
+}
+
+FP8K_INLINE bool has_blocks(const fp8k_block& block) { return block.rows != 0; }
+
+FP8K_INLINE int64_t block_count(const fp8k_quantize_args& args) {
+  if (!has_blocks(args.block)) return 1;
+  return ceil_div(args.rows, args.block.rows) * ceil_div(args.cols, args.block.cols);
 }
 
 // Calls `body` with a value of the type that the enum stands for.

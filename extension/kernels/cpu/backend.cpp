@@ -1,69 +1,16 @@
-// The CPU back end: picks the instruction set, and cuts the work into pieces for the threads.
+// The CPU back end, and its operations with one scale.
 #include "common/backend.h"
 
-#include <atomic>
-
-#include "common/numerics.h"
-#include "cpu/kernels.h"
+#include "cpu/work.h"
 
 namespace fp8k::cpu {
 namespace {
-
-// Elements in one piece of a flat array. Less than this is not worth a second thread.
-constexpr int64_t kChunk = 32768;
 
 // A tile's codes stay in a buffer between the cast and the transpose. Its padded rows keep a
 // column from falling into a single cache set, as it would in a matrix of 4096 columns.
 constexpr int64_t kTileRows = 256;
 constexpr int64_t kTileCols = 512;
 constexpr int64_t kBufferStride = kTileCols + 64;
-
-const Kernels* kernels_for(fp8k_path path) {
-#if FP8K_WITH_X86
-  // Every processor with AVX2 and FMA also has F16C, which older compilers cannot ask about.
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (path == FP8K_CPU_AVX2 && has_avx2) return &avx2;
-  if (path == FP8K_CPU_AVX512 && __builtin_cpu_supports("avx512bw")) return &avx512;
-#endif
-  return path == FP8K_CPU_PORTABLE ? &portable : nullptr;
-}
-
-const void* advance(const void* x, fp8k_dtype dtype, int64_t count) {
-  return static_cast<const char*>(x) + count * (dtype == FP8K_FLOAT32 ? 4 : 2);
-}
-
-enum class Order { kForward, kBackward };
-
-// Runs `piece(i)` for each i below `count`, and returns the largest result.
-template <class Piece>
-uint32_t run(const fp8k_context& context, int64_t count, Order order, Piece piece) {
-  std::atomic<uint32_t> overall{0};
-  const auto range = [&](int64_t begin, int64_t end) {
-    uint32_t best = 0;
-    for (int64_t i = begin; i < end; ++i) {
-      best = larger(best, piece(order == Order::kForward ? i : begin + end - 1 - i));
-    }
-    uint32_t seen = overall.load();
-    while (seen < best && !overall.compare_exchange_weak(seen, best)) {
-    }
-  };
-  if (count > 1 && context.parallel_for) {
-    const fp8k_task task = [](const void* data, int64_t begin, int64_t end) {
-      (*static_cast<decltype(&range)>(data))(begin, end);
-    };
-    context.parallel_for(count, task, &range);
-  } else {
-    range(0, count);
-  }
-  return overall.load();
-}
-
-// `chunk(start, size)` for each piece of a flat array.
-template <class Chunk>
-uint32_t run_chunks(const fp8k_context& context, int64_t count, Order order, Chunk chunk) {
-  return run(context, ceil_div(count, kChunk), order,
-             [&](int64_t i) { return chunk(i * kChunk, smaller(kChunk, count - i * kChunk)); });
-}
 
 // For each tile of a rows x cols matrix: `fill(start, tile)` puts the codes from element `start`
 // on into the buffer at `tile.to`, and they go on from there to `codes_t`.
@@ -106,18 +53,24 @@ fp8k_error amax(const fp8k_context* context, const void* x, fp8k_dtype dtype, in
 
 fp8k_error quantize(const fp8k_context* context, const fp8k_quantize_args* arguments) {
   const fp8k_quantize_args& args = *arguments;
+  if (has_blocks(args.block)) {
+    quantize_blocks(*context, args);
+    return nullptr;
+  }
   const Kernels& kernels = *kernels_for(context->path);
   const int64_t count = args.rows * args.cols;
-  if (!args.given_scale) amax(context, args.x, args.dtype, count, args.amax);
-  const Scales scales =
-      with_format(args.format, [&](auto fp8) { return scales_for<decltype(fp8)>(args); });
+  const bool one_pass = has_scale(args);
+  float largest = 0;
+  if (!one_pass) amax(context, args.x, args.dtype, count, &largest);
+  const Scales scales = with_format(
+      args.format, [&](auto fp8) { return scales_for<decltype(fp8)>(args, 0, largest); });
   const auto cast = [&](int64_t at, Tile tile) {
     tile.from = advance(args.x, args.dtype, at);
     return kernels.cast(tile, args.dtype, args.format, scales.scale);
   };
 
   // After an amax pass, each thread starts with what it read last, which is still in its cache.
-  const Order order = args.given_scale ? Order::kForward : Order::kBackward;
+  const Order order = one_pass ? Order::kForward : Order::kBackward;
   uint32_t best;
   if (args.codes_t) {
     const auto fill = [&](int64_t at, const Tile& tile) {
@@ -135,17 +88,20 @@ fp8k_error quantize(const fp8k_context* context, const fp8k_quantize_args* argum
   }
   *args.amax = bit_cast<float>(canonical(best));
   *args.scale = scales.scale;
-  *args.scale_inv = scales.scale_inv;
+  *args.scale_inv = (args.delayed && !is_finite(*args.amax) ? poisoned_scales() : scales).scale_inv;
   return nullptr;
 }
 
 fp8k_error dequantize(const fp8k_context* context, const fp8k_dequantize_args* args) {
-  run_chunks(*context, args->count, Order::kForward, [&](int64_t at, int64_t size) {
-    fp8k_dequantize_args piece = *args;
-    piece.codes += at;
-    piece.count = size;
-    piece.out = const_cast<void*>(advance(args->out, args->dtype, at));
-    kernels_for(context->path)->decode(piece);
+  if (has_blocks(args->block)) {
+    dequantize_blocks(*context, *args);
+    return nullptr;
+  }
+  const float scale_inv = args->scale_inv ? *args->scale_inv : 1.0f;
+  run_chunks(*context, args->rows * args->cols, Order::kForward, [&](int64_t at, int64_t size) {
+    void* out = const_cast<void*>(advance(args->out, args->dtype, at));
+    kernels_for(context->path)
+        ->decode({args->codes + at, args->format, size, &scale_inv, out, args->dtype});
     return 0u;
   });
   return nullptr;
@@ -165,7 +121,8 @@ fp8k_error transpose(const fp8k_context* context, const uint8_t* codes, int64_t 
 }  // namespace fp8k::cpu
 
 const fp8k::Backend& fp8k::cpu_backend() {
-  static const Backend backend = {cpu::check_path, cpu::amax, cpu::quantize, cpu::dequantize,
-                                  cpu::transpose};
+  static const Backend backend = {
+      cpu::check_path, cpu::amax,    cpu::quantize, cpu::dequantize,
+      cpu::transpose,  cpu::rescale, cpu::observe,  cpu::update_histories};
   return backend;
 }

@@ -15,12 +15,27 @@ struct Tile {
   int64_t cols;
 };
 
+// Codes in a row and where their values go. `scale_inv` is one number, or one for each code.
+struct Run {
+  const uint8_t* codes;
+  fp8k_format format;
+  int64_t count;
+  const float* scale_inv;
+  void* out;
+  fp8k_dtype dtype;
+};
+
 // amax and cast return the float32 bits of the largest magnitude that they read.
 struct Kernels {
   uint32_t (*amax)(const void* x, fp8k_dtype dtype, int64_t count);
   uint32_t (*cast)(const Tile& tile, fp8k_dtype dtype, fp8k_format format, float scale);
   void (*transpose)(const Tile& tile);
-  void (*decode)(const fp8k_dequantize_args& args);
+  void (*decode)(const Run& run);
+  // With a number for each column. column_amax raises the float32 bits in `best`.
+  void (*column_amax)(const Tile& tile, fp8k_dtype dtype, uint32_t* best);
+  void (*cast_columns)(const Tile& tile, fp8k_dtype dtype, fp8k_format format, const float* scales);
+  void (*decode_columns)(const Run& run);
+  void (*rescale_row)(const fp8k_rescale_args& args, int64_t row);
 };
 
 extern const Kernels portable;

@@ -1,7 +1,8 @@
 // Kernels for any processor, as loops that compilers vectorise. The SIMD kernels leave their
 // ragged edges to these.
+#include "common/scalar.h"
 #include "cpu/kernels.h"
-#include "cpu/scalar.h"
+#include "cpu/loops.h"
 
 namespace fp8k::cpu {
 namespace {
@@ -54,10 +55,15 @@ void transpose(const Tile& whole) {
   }
 }
 
+template <class F>
+FP8K_INLINE float value_of(uint32_t code) {
+  return to_float(Half(code_to_half<F>(code << 8))) * F::kHalfFactor;
+}
+
 template <class F, class T>
 void decode_as(const uint8_t* codes, int64_t count, float scale_inv, T* out) {
   const auto decode_one = [=](uint32_t code, T& value) {
-    assign(value, to_float(Half(code_to_half<F>(code << 8))) * F::kHalfFactor * scale_inv);
+    assign(value, value_of<F>(code) * scale_inv);
   };
   if (count <= 256) {
     for (int64_t i = 0; i < count; ++i) decode_one(codes[i], out[i]);
@@ -68,15 +74,37 @@ void decode_as(const uint8_t* codes, int64_t count, float scale_inv, T* out) {
   for (int64_t i = 0; i < count; ++i) out[i] = table[codes[i]];
 }
 
-void decode(const fp8k_dequantize_args& args) {
-  with_types(args.dtype, args.format, [&](auto element, auto fp8) {
-    auto* out = static_cast<decltype(element)*>(args.out);
-    decode_as<decltype(fp8)>(args.codes, args.count, *args.scale_inv, out);
+void decode(const Run& run) {
+  with_types(run.dtype, run.format, [&](auto element, auto fp8) {
+    auto* out = static_cast<decltype(element)*>(run.out);
+    decode_as<decltype(fp8)>(run.codes, run.count, *run.scale_inv, out);
+  });
+}
+
+void cast_columns(const Tile& whole, fp8k_dtype dtype, fp8k_format format, const float* scales) {
+  with_types(dtype, format, [tile = whole, scales](auto element, auto fp8) {
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      const auto* x = static_cast<const decltype(element)*>(tile.from) + row * tile.from_stride;
+      uint8_t* __restrict codes = tile.to + row * tile.to_stride;
+      for (int64_t i = 0; i < tile.cols; ++i) {
+        codes[i] = uint8_t(encode<decltype(fp8)>(to_float(x[i]) * scales[i]));
+      }
+    }
+  });
+}
+
+void decode_columns(const Run& whole) {
+  with_types(whole.dtype, whole.format, [run = whole](auto element, auto fp8) {
+    auto* out = static_cast<decltype(element)*>(run.out);
+    for (int64_t i = 0; i < run.count; ++i) {
+      assign(out[i], value_of<decltype(fp8)>(run.codes[i]) * run.scale_inv[i]);
+    }
   });
 }
 
 }  // namespace
 
-const Kernels portable = {amax, cast, transpose, decode};
+const Kernels portable = {amax,        cast,         transpose,      decode,
+                          column_amax, cast_columns, decode_columns, rescale_row};
 
 }  // namespace fp8k::cpu

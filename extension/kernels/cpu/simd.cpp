@@ -1,6 +1,9 @@
 // The x86 kernels, written once over a vector width and compiled for AVX2 and for AVX-512.
+#include <type_traits>
+
+#include "common/scalar.h"
 #include "cpu/kernels.h"
-#include "cpu/scalar.h"
+#include "cpu/loops.h"
 #include "cpu/vector.h"
 
 namespace fp8k::cpu {
@@ -31,10 +34,13 @@ class Amax {
     return magnitudes;
   }
 
-  uint32_t bits(fp8k_dtype dtype) const {
-    T lanes[kVectorBytes / sizeof(T)];
+  FP8K_INLINE uint32_t bits() const {
+    using Bits = std::conditional_t<sizeof(T) == 4, int32_t, int16_t>;
+    Bits lanes[kVectorBytes / sizeof(T)], best = 0;
     store(lanes, best_);
-    return portable.amax(lanes, dtype, kVectorBytes / sizeof(T));
+#pragma GCC unroll 1  // so that it is vectorised as a reduction
+    for (const Bits lane : lanes) best = larger(best, lane);
+    return magnitude_bits(to_float(bit_cast<T>(best)));
   }
 
  private:
@@ -52,7 +58,7 @@ uint32_t amax(const void* data, fp8k_dtype dtype, int64_t count) {
       prefetch<4 * kVectorBytes>(x + i, kPrefetchDistance);
       for (int v = 0; v < 4; ++v) best.add(load<Ints>(x + i + v * kLanes));
     }
-    return larger(best.bits(dtype), portable.amax(x + i, dtype, count - i));
+    return larger(best.bits(), i < count ? portable.amax(x + i, dtype, count - i) : 0);
   });
 }
 
@@ -98,14 +104,21 @@ FP8K_INLINE Ints with_signs(Ints codes, Ints a, Ints b) {
 
 FP8K_INLINE Ints load_floats(const float* x) { return load<Ints>(x); }
 FP8K_INLINE Ints load_floats(const Half* x) { return Ints(MM(cvtph_ps)(load<HalfVector>(x))); }
+FP8K_INLINE Ints load_floats(const BFloat16* x) {
+  return MM(slli_epi32)(MM(cvtepu16_epi32)(load<HalfVector>(x)), 16);
+}
 
-// Casts kVectorBytes elements.
-template <class F, class T>
-FP8K_INLINE Ints cast_vector(const T* x, const Encoder<F>& encoder, Amax<float>& best) {
-  const Ints a = load_floats(x), b = load_floats(x + kFloats);
-  const Ints c = load_floats(x + 2 * kFloats), d = load_floats(x + 3 * kFloats);
+// Casts kVectorBytes elements, which `floats(i)` gives from element `i` on.
+template <class F, class Load>
+FP8K_INLINE Ints cast_floats(Load floats, const Encoder<F>& encoder, Amax<float>& best) {
+  const Ints a = floats(0), b = floats(kFloats), c = floats(2 * kFloats), d = floats(3 * kFloats);
   const Ints codes = encoder(best.add(a), best.add(b), best.add(c), best.add(d));
   return reorder_packed_twice(with_signs(codes, MM(packs_epi32)(a, b), MM(packs_epi32)(c, d)));
+}
+
+template <class F, class T>
+FP8K_INLINE Ints cast_vector(const T* x, const Encoder<F>& encoder, Amax<float>& best) {
+  return cast_floats([=](int i) { return load_floats(x + i); }, encoder, best);
 }
 
 // bfloat16 takes signs and magnitudes at 16 bits, and the first pack undoes the unpack's order.
@@ -120,7 +133,7 @@ FP8K_INLINE Ints cast_vector(const BFloat16* x, const Encoder<F>& encoder, Amax<
 
 // `Wide` is the type in which magnitudes are compared. The tile is at least one vector wide.
 template <class F, class T, class Wide>
-uint32_t cast_tile(const Tile tile, float scale, fp8k_dtype wide) {
+uint32_t cast_tile(const Tile tile, float scale) {
   const Encoder<F> encoder(scale);
   // A tile of several rows is narrow, and what is read next is in the rows below.
   const int64_t ahead = tile.rows > 1 ? 4 * tile.from_stride * sizeof(T) : kPrefetchDistance;
@@ -136,19 +149,39 @@ uint32_t cast_tile(const Tile tile, float scale, fp8k_dtype wide) {
     prefetch<kVectorBytes * sizeof(T)>(x + last, ahead);
     store(codes + last, cast_vector(x + last, encoder, best));  // may overlap the one before
   }
-  return best.bits(wide);
+  return best.bits();
 }
 
 uint32_t cast(const Tile& tile, fp8k_dtype dtype, fp8k_format format, float scale) {
   if (tile.cols < kVectorBytes) return portable.cast(tile, dtype, format, scale);
   const uint32_t best = with_format(format, [&](auto fp8) {
     using F = decltype(fp8);
-    if (dtype == FP8K_FLOAT32) return cast_tile<F, float, float>(tile, scale, FP8K_FLOAT32);
-    if (dtype == FP8K_FLOAT16) return cast_tile<F, Half, float>(tile, scale, FP8K_FLOAT32);
-    return cast_tile<F, BFloat16, BFloat16>(tile, scale, FP8K_BFLOAT16);
+    if (dtype == FP8K_FLOAT32) return cast_tile<F, float, float>(tile, scale);
+    if (dtype == FP8K_FLOAT16) return cast_tile<F, Half, float>(tile, scale);
+    return cast_tile<F, BFloat16, BFloat16>(tile, scale);
   });
   // NaN is rare and shows in the amax, so the loop above spends nothing on it.
   return is_nan(best) ? portable.cast(tile, dtype, format, scale) : best;
+}
+
+void cast_columns(const Tile& whole, fp8k_dtype dtype, fp8k_format format, const float* scales) {
+  if (whole.cols < kVectorBytes) return portable.cast_columns(whole, dtype, format, scales);
+  const uint32_t best = with_types(dtype, format, [tile = whole, scales](auto element, auto fp8) {
+    const Encoder<decltype(fp8)> encoder(1.0f);
+    Amax<float> scaled_best;
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      const auto* x = static_cast<const decltype(element)*>(tile.from) + row * tile.from_stride;
+      for (int64_t next = 0; next < tile.cols; next += kVectorBytes) {
+        const int64_t col = smaller(next, tile.cols - kVectorBytes);
+        const auto scaled = [=](int i) {
+          return Ints(Floats(load_floats(x + col + i)) * load<Floats>(scales + col + i));
+        };
+        store(tile.to + row * tile.to_stride + col, cast_floats(scaled, encoder, scaled_best));
+      }
+    }
+    return scaled_best.bits();
+  });
+  if (is_nan(best)) portable.cast_columns(whole, dtype, format, scales);
 }
 
 // Transposes kVectorBytes rows of 16 bytes. Each lane holds a 16 x 16 square, which four perfect
@@ -196,7 +229,7 @@ FP8K_INLINE void store_pair(Half* out, Floats a, Floats b) {
   store(out + kFloats, MM(cvtps_ph)(b, _MM_FROUND_TO_NEAREST_INT));
 }
 
-// The only NaNs here come from codes. Their lower half is zero, so rounding leaves them NaN.
+// The lower half of every NaN that comes here is zero, so rounding leaves it NaN.
 FP8K_INLINE void store_pair(BFloat16* out, Floats a, Floats b) {
   const auto round = [](Floats x) {
     using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
@@ -206,34 +239,66 @@ FP8K_INLINE void store_pair(BFloat16* out, Floats a, Floats b) {
   store(out, reorder_packed_once(MM(packus_epi32)(round(a), round(b))));
 }
 
-void decode(const fp8k_dequantize_args& args) {
-  const float scale_inv = *args.scale_inv;
-  const int64_t last = args.count - 2 * kFloats;
-  // Below 2^120, which NaN is not, a format's factor folds into the scale exactly.
-  if (last < 0 || magnitude_bits(scale_inv) >= magnitude_bits(0x1p120f)) {
-    return portable.decode(args);
+// A bfloat16 for values that need no rounding.
+enum class ExactBFloat16 : uint16_t {};
+
+FP8K_INLINE void store_pair(ExactBFloat16* out, Floats a, Floats b) {
+  const Ints halves = MM(packus_epi32)(MM(srli_epi32)(Ints(a), 16), MM(srli_epi32)(Ints(b), 16));
+  store(out, reorder_packed_once(halves));
+}
+
+// `scaled(values, i)` finishes the vector from element `i` on, which holds values over kHalfFactor.
+template <class F, class T, class Scaled>
+FP8K_INLINE void decode_run(const uint8_t* codes, int64_t count, T* out, Scaled scaled) {
+  const auto decode_at = [=](int64_t i) {
+    const Shorts widened = Shorts(MM(cvtepu8_epi16)(load<HalfVector>(codes + i)));
+    const Ints halves = Ints(code_to_half<F>(widened << 8));
+    store_pair(out + i, scaled(MM(cvtph_ps)(lower_half(halves)), i),
+               scaled(MM(cvtph_ps)(upper_half(halves)), i + kFloats));
+  };
+  const int64_t last = count - 2 * kFloats;
+  for (int64_t i = 0; i < last; i += 2 * kFloats) {
+    prefetch<2 * kFloats * sizeof(T)>(out + i, kPrefetchDistance);
+    decode_at(i);
   }
-  with_types(args.dtype, args.format, [&](auto element, auto fp8) {
+  decode_at(last);
+}
+
+void decode(const Run& run) {
+  const float scale_inv = *run.scale_inv;
+  // Below 2^120, which NaN is not, a format's factor folds into the scale exactly.
+  if (run.count < 2 * kFloats || magnitude_bits(scale_inv) >= magnitude_bits(0x1p120f)) {
+    return portable.decode(run);
+  }
+  with_types(run.dtype, run.format, [&](auto element, auto fp8) {
     using F = decltype(fp8);
-    const uint8_t* codes = args.codes;
-    auto* out = static_cast<decltype(element)*>(args.out);
     const float factor = scale_inv * F::kHalfFactor;
-    const auto decode_at = [=](int64_t i) {
-      const Shorts widened = Shorts(MM(cvtepu8_epi16)(load<HalfVector>(codes + i)));
-      const Ints halves = Ints(code_to_half<F>(widened << 8));
-      store_pair(out + i, MM(cvtph_ps)(lower_half(halves)) * factor,
-                 MM(cvtph_ps)(upper_half(halves)) * factor);
-    };
-    for (int64_t i = 0; i < last; i += 2 * kFloats) {
-      prefetch<2 * kFloats * sizeof(element)>(out + i, kPrefetchDistance);
-      decode_at(i);
+    const auto scaled = [=](Floats values, int64_t) { return values * factor; };
+    // This is how products decode: without a scale, or with a power of two.
+    const bool exact = bit_cast<uint32_t>(scale_inv) << 9 == 0 && scale_inv >= 0x1p-100f;
+    if (run.dtype == FP8K_BFLOAT16 && exact) {
+      decode_run<F>(run.codes, run.count, static_cast<ExactBFloat16*>(run.out), scaled);
+    } else {
+      decode_run<F>(run.codes, run.count, static_cast<decltype(element)*>(run.out), scaled);
     }
-    decode_at(last);
+  });
+}
+
+void decode_columns(const Run& run) {
+  if (run.count < 2 * kFloats) return portable.decode_columns(run);
+  with_types(run.dtype, run.format, [&](auto element, auto fp8) {
+    using F = decltype(fp8);
+    const auto scaled = [scales = run.scale_inv](Floats values, int64_t i) {
+      const Floats product = values * float{F::kHalfFactor} * load<Floats>(scales + i);
+      return product == product ? product : Floats(MM(set1_epi32)(kNanBits));
+    };
+    decode_run<F>(run.codes, run.count, static_cast<decltype(element)*>(run.out), scaled);
   });
 }
 
 }  // namespace
 
-const Kernels FP8K_KERNELS = {amax, cast, transpose, decode};
+const Kernels FP8K_KERNELS = {amax,        cast,         transpose,      decode,
+                              column_amax, cast_columns, decode_columns, rescale_row};
 
 }  // namespace fp8k::cpu

@@ -7,7 +7,21 @@ struct AmaxArgs {
   const void* x;
   int64_t count;
   float* amax;
+  const float* unless;
 };
+
+struct ClearArgs {
+  float* amax;
+  int64_t count;
+  float* scale_inv;
+};
+
+// A kernel rather than a memset, which could not be skipped.
+__global__ void __launch_bounds__(kThreads) clear_kernel(Skip skip, ClearArgs args) {
+  if (skip) return;
+  for (int64_t i = first_item(); i < args.count; i += item_stride()) args.amax[i] = 0;
+  if (args.scale_inv && first_item() == 0) *args.scale_inv = 0;
+}
 
 template <class T, bool Whole>
 __device__ __forceinline__ void amax_span(const AmaxArgs& args, int64_t span, Amax<T>& best) {
@@ -19,7 +33,8 @@ __device__ __forceinline__ void amax_span(const AmaxArgs& args, int64_t span, Am
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) amax_kernel(AmaxArgs args) {
+__global__ void __launch_bounds__(kThreads) amax_kernel(Skip skip, AmaxArgs args) {
+  if (skip || (args.unless && *args.unless != 0)) return;
   const int64_t spans = ceil_div(args.count, kSpan<T>);
   const int64_t whole = is_aligned(args.x, 16) ? args.count / kSpan<T> : 0;
   Amax<T> best;
@@ -31,11 +46,16 @@ __global__ void __launch_bounds__(kThreads) amax_kernel(AmaxArgs args) {
 
 }  // namespace
 
+cudaError_t launch_clear(const Queue& queue, float* amax, int64_t count, float* scale_inv) {
+  return launch(queue, clear_kernel, ceil_div(count, kThreads), ClearArgs{amax, count, scale_inv});
+}
+
 cudaError_t launch_amax(const Queue& queue, const void* x, fp8k_dtype dtype, int64_t count,
-                        float* amax) {
+                        float* amax, const float* unless) {
   return with_type(dtype, [&](auto element) {
     using T = decltype(element);
-    return launch(queue, amax_kernel<T>, ceil_div(count, kSpan<T>), AmaxArgs{x, count, amax});
+    return launch(queue, amax_kernel<T>, ceil_div(count, kSpan<T>),
+                  AmaxArgs{x, count, amax, unless});
   });
 }
 

@@ -53,27 +53,29 @@ fp8k_error check_path(fp8k_path path, int32_t index) {
 
 Queue queue_of(const fp8k_context* context) {
   return {static_cast<cudaStream_t>(context->stream), devices[context->device].multiprocessors,
-          context->path == FP8K_CUDA_HARDWARE};
-}
-
-fp8k_error clear(const Queue& queue, float* amax) {
-  return message(cudaMemsetAsync(amax, 0, sizeof *amax, queue.stream));
+          context->path == FP8K_CUDA_HARDWARE, context->skip};
 }
 
 fp8k_error amax(const fp8k_context* context, const void* x, fp8k_dtype dtype, int64_t count,
                 float* out) {
   const Queue queue = queue_of(context);
-  if (fp8k_error error = clear(queue, out)) return error;
-  return message(launch_amax(queue, x, dtype, count, out));
+  if (fp8k_error error = message(launch_clear(queue, out, 1, nullptr))) return error;
+  return message(launch_amax(queue, x, dtype, count, out, nullptr));
 }
 
-fp8k_error quantize(const fp8k_context* context, const fp8k_quantize_args* args) {
+fp8k_error quantize(const fp8k_context* context, const fp8k_quantize_args* arguments) {
+  const fp8k_quantize_args& args = *arguments;
   const Queue queue = queue_of(context);
-  const fp8k_error error =
-      args->given_scale ? clear(queue, args->amax)
-                        : amax(context, args->x, args->dtype, args->rows * args->cols, args->amax);
-  if (error) return error;
-  return message(args->codes_t ? launch_cast_transpose(queue, *args) : launch_cast(queue, *args));
+  if (args.block.rows == 1) return message(launch_cast_rows(queue, args));
+  if (has_blocks(args.block)) return message(launch_cast_tall(queue, args));
+  cudaError_t status = launch_clear(queue, args.amax, 1, args.scale_inv);
+  // Only the device knows whether a delayed scale is there yet.
+  if (!status && (!args.given_scale || args.delayed)) {
+    const int64_t count = args.rows * args.cols;
+    status = launch_amax(queue, args.x, args.dtype, count, args.amax, args.given_scale);
+  }
+  if (status) return message(status);
+  return message(args.codes_t ? launch_cast_transpose(queue, args) : launch_cast(queue, args));
 }
 
 fp8k_error dequantize(const fp8k_context* context, const fp8k_dequantize_args* args) {
@@ -85,11 +87,25 @@ fp8k_error transpose(const fp8k_context* context, const uint8_t* codes, int64_t 
   return message(launch_transpose(queue_of(context), codes, rows, cols, codes_t));
 }
 
+fp8k_error rescale(const fp8k_context* context, const fp8k_rescale_args* args) {
+  return message(launch_rescale(queue_of(context), *args));
+}
+
+fp8k_error observe(const fp8k_context* context, const fp8k_observe_args* args) {
+  return message(launch_observe(queue_of(context), *args));
+}
+
+fp8k_error update_histories(const fp8k_context* context, const fp8k_history* histories,
+                            int64_t count) {
+  return message(launch_update_histories(queue_of(context), histories, count));
+}
+
 }  // namespace
 }  // namespace fp8k::cuda
 
 const fp8k::Backend& fp8k::cuda_backend() {
-  static const Backend backend = {cuda::check_path, cuda::amax, cuda::quantize, cuda::dequantize,
-                                  cuda::transpose};
+  static const Backend backend = {
+      cuda::check_path, cuda::amax,    cuda::quantize, cuda::dequantize,
+      cuda::transpose,  cuda::rescale, cuda::observe,  cuda::update_histories};
   return backend;
 }

@@ -6,7 +6,7 @@ namespace {
 
 template <class T, class F, bool Hardware, bool Whole>
 __device__ __forceinline__ void cast_span(const fp8k_quantize_args& args, int64_t span, float scale,
-                                          Amax<T>& best) {
+                                          bool one_pass, Amax<T>& best) {
   const int64_t count = args.rows * args.cols;
   Packet<16> x[kPacketsPerThread];
 #pragma unroll
@@ -19,25 +19,27 @@ __device__ __forceinline__ void cast_span(const fp8k_quantize_args& args, int64_
     const int64_t at = packet_start<T>(span, k);
     store<Whole>(args.codes, at, count - at, encode_packet<T, F, Hardware>(x[k], scale));
   }
-  if (args.given_scale) {
+  if (one_pass) {
 #pragma unroll
     for (const Packet<16>& packet : x) best.add(packet);
   }
 }
 
 template <class T, class F, bool Hardware>
-__global__ void __launch_bounds__(kThreads) cast_kernel(fp8k_quantize_args args) {
+__global__ void __launch_bounds__(kThreads) cast_kernel(Skip skip, fp8k_quantize_args args) {
+  if (skip) return;
   const int64_t count = args.rows * args.cols, spans = ceil_div(count, kSpan<T>);
   const bool aligned = is_aligned(args.x, 16) && is_aligned(args.codes, kPerPacket<T>);
   const int64_t whole = aligned ? count / kSpan<T> : 0;
+  const bool one_pass = has_scale(args);
   const float scale = begin_cast<F>(args);
   Amax<T> best;
   for (int64_t i = blockIdx.x; i < spans; i += gridDim.x) {
-    const int64_t span = piece_at(args, i, spans);
-    span < whole ? cast_span<T, F, Hardware, true>(args, span, scale, best)
-                 : cast_span<T, F, Hardware, false>(args, span, scale, best);
+    const int64_t span = piece_at(one_pass, i, spans);
+    span < whole ? cast_span<T, F, Hardware, true>(args, span, scale, one_pass, best)
+                 : cast_span<T, F, Hardware, false>(args, span, scale, one_pass, best);
   }
-  if (args.given_scale) best.publish(args.amax);
+  if (one_pass) end_cast(args, best);
 }
 
 }  // namespace

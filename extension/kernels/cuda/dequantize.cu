@@ -19,48 +19,73 @@ __device__ __forceinline__ float decode(const Packet<Bytes>& codes, int i) {
 
 template <class T, class F, bool Hardware>
 __device__ __forceinline__ Packet<16> decode_packet(const Codes<T>& codes, float scale_inv) {
-  const auto value = [&](int i) { return decode<F, Hardware>(codes, i) * scale_inv; };
-  Packet<16> out;
-#pragma unroll
-  for (int w = 0; w < 4; ++w) {
-    if constexpr (std::is_same_v<T, float>) {
-      out.word[w] = bit_cast<uint32_t>(value(w));
-    } else if constexpr (std::is_same_v<T, Half>) {
-      out.word[w] = ptx::cvt_f16x2_f32(value(2 * w + 1), value(2 * w));
-    } else {
-      out.word[w] = ptx::cvt_bf16x2_f32(value(2 * w + 1), value(2 * w));
-    }
-  }
-  return out;
+  return pack<T>([&](int i) { return decode<F, Hardware>(codes, i) * scale_inv; });
 }
 
 template <class T, class F, bool Hardware, bool Whole>
 __device__ __forceinline__ void dequantize_span(const fp8k_dequantize_args& args, int64_t span,
                                                 float scale_inv) {
+  const int64_t count = args.rows * args.cols;
   Codes<T> codes[kPacketsPerThread];
 #pragma unroll
   for (int k = 0; k < kPacketsPerThread; ++k) {
     const int64_t at = packet_start<T>(span, k);
-    codes[k] = load<kPerPacket<T>, Whole>(args.codes, at, args.count - at);
+    codes[k] = load<kPerPacket<T>, Whole>(args.codes, at, count - at);
   }
 #pragma unroll
   for (int k = 0; k < kPacketsPerThread; ++k) {
     const int64_t at = packet_start<T>(span, k);
-    store<Whole>(static_cast<T*>(args.out), at, args.count - at,
+    store<Whole>(static_cast<T*>(args.out), at, count - at,
                  decode_packet<T, F, Hardware>(codes[k], scale_inv));
   }
 }
 
 template <class T, class F, bool Hardware>
-__global__ void __launch_bounds__(kThreads) dequantize_kernel(fp8k_dequantize_args args) {
-  const int64_t spans = ceil_div(args.count, kSpan<T>);
+__global__ void __launch_bounds__(kThreads)
+    dequantize_kernel(Skip skip, fp8k_dequantize_args args) {
+  if (skip) return;
+  const int64_t count = args.rows * args.cols, spans = ceil_div(count, kSpan<T>);
   const bool aligned = is_aligned(args.out, 16) && is_aligned(args.codes, kPerPacket<T>);
-  const int64_t whole = aligned ? args.count / kSpan<T> : 0;
-  const float scale_inv = *args.scale_inv;
+  const int64_t whole = aligned ? count / kSpan<T> : 0;
+  const float scale_inv = args.scale_inv ? *args.scale_inv : 1.0f;
   for (int64_t span = blockIdx.x; span < spans; span += gridDim.x) {
     span < whole ? dequantize_span<T, F, Hardware, true>(args, span, scale_inv)
                  : dequantize_span<T, F, Hardware, false>(args, span, scale_inv);
   }
+}
+
+// A thread takes one packet of a row at a time.
+template <class T, class F, bool Hardware>
+__global__ void __launch_bounds__(kThreads)
+    dequantize_blocks_kernel(Skip skip, fp8k_dequantize_args args) {
+  if (skip) return;
+  const int64_t packets = ceil_div(args.cols, kPerPacket<T>);
+  const int64_t across = ceil_div(args.cols, args.block.cols);
+  for (int64_t item = first_item(); item < args.rows * packets; item += item_stride()) {
+    const int64_t row = item / packets, col = item % packets * kPerPacket<T>;
+    const int64_t at = row * args.cols + col, valid = args.cols - col;
+    const Codes<T> codes = load<kPerPacket<T>, false>(args.codes, at, valid);
+    const float* next = args.scale_inv + row / args.block.rows * across + col / args.block.cols;
+    int64_t left_in_block = args.block.cols - col % args.block.cols;
+    float scales[kPerPacket<T>], current = __ldg(next);
+#pragma unroll
+    for (int i = 0; i < kPerPacket<T>; ++i, --left_in_block) {
+      if (left_in_block == 0 && i < valid) {
+        current = __ldg(++next);
+        left_in_block = args.block.cols;
+      }
+      scales[i] = current;
+    }
+    store<false>(static_cast<T*>(args.out), at, valid,
+                 pack<T>([&](int i) { return decode<F, Hardware>(codes, i) * scales[i]; }));
+  }
+}
+
+template <class T, class F, bool Hardware>
+cudaError_t launch_as(const Queue& queue, const fp8k_dequantize_args& args) {
+  const int64_t spans = ceil_div(args.rows * args.cols, kSpan<T>);
+  if (!has_blocks(args.block)) return launch(queue, dequantize_kernel<T, F, Hardware>, spans, args);
+  return launch(queue, dequantize_blocks_kernel<T, F, Hardware>, spans * kPacketsPerThread, args);
 }
 
 }  // namespace
@@ -70,9 +95,8 @@ cudaError_t launch_dequantize(const Queue& queue, const fp8k_dequantize_args& ar
     using T = decltype(element);
     using F = decltype(fp8);
     constexpr bool kCanUseHardware = std::is_same_v<F, E4M3>;  // E5M2 needs only a shift
-    const auto kernel = queue.hardware_convert ? dequantize_kernel<T, F, kCanUseHardware>
-                                               : dequantize_kernel<T, F, false>;
-    return launch(queue, kernel, ceil_div(args.count, kSpan<T>), args);
+    return queue.hardware_convert ? launch_as<T, F, kCanUseHardware>(queue, args)
+                                  : launch_as<T, F, false>(queue, args);
   });
 }
 

@@ -93,16 +93,39 @@ __device__ __forceinline__ uint32_t encode_word(float a, float b, float c, float
   }
 }
 
-template <class T, class F, bool Hardware>
-__device__ __forceinline__ Codes<T> encode_packet(const Packet<16>& x, float scale) {
+// `scale(i)` is that of element `i`.
+template <class T, class F, bool Hardware, class Scale>
+__device__ __forceinline__ Codes<T> encode_each(const Packet<16>& x, Scale scale) {
+  const auto scaled = [&](int i) { return element<T>(x, i) * scale(i); };
   Codes<T> codes;
 #pragma unroll
   for (int i = 0; i < kPerPacket<T>; i += 4) {
     codes.word[i / 4] =
-        encode_word<F, Hardware>(element<T>(x, i) * scale, element<T>(x, i + 1) * scale,
-                                 element<T>(x, i + 2) * scale, element<T>(x, i + 3) * scale);
+        encode_word<F, Hardware>(scaled(i), scaled(i + 1), scaled(i + 2), scaled(i + 3));
   }
   return codes;
+}
+
+template <class T, class F, bool Hardware>
+__device__ __forceinline__ Codes<T> encode_packet(const Packet<16>& x, float scale) {
+  return encode_each<T, F, Hardware>(x, [=](int) { return scale; });
+}
+
+// A packet of T whose element `i` is `value(i)`, rounded to nearest even.
+template <class T, class Value>
+__device__ __forceinline__ Packet<16> pack(Value value) {
+  Packet<16> out;
+#pragma unroll
+  for (int w = 0; w < 4; ++w) {
+    if constexpr (std::is_same_v<T, float>) {
+      out.word[w] = bit_cast<uint32_t>(value(w));
+    } else if constexpr (std::is_same_v<T, Half>) {
+      out.word[w] = ptx::cvt_f16x2_f32(value(2 * w + 1), value(2 * w));
+    } else {
+      out.word[w] = ptx::cvt_bf16x2_f32(value(2 * w + 1), value(2 * w));
+    }
+  }
+  return out;
 }
 
 }  // namespace

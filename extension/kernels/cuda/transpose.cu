@@ -11,9 +11,6 @@ namespace {
 constexpr int kTile = 128;
 constexpr int kQuads = kTile / 4;  // groups of four rows; as many as shared memory has banks
 
-// Left alone, nvcc spends 128 registers on the ragged tiles, and too few loads are in flight.
-constexpr int kResidentBlocks = 3;
-
 struct TransposeArgs {
   const void* x;
   int64_t rows;
@@ -113,21 +110,25 @@ __device__ __forceinline__ void transpose_tile(const TransposeArgs& args, int64_
 
 template <class T, class F, bool Hardware>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    cast_transpose_kernel(fp8k_quantize_args args) {
+    cast_transpose_kernel(Skip skip, fp8k_quantize_args args) {
+  if (skip) return;
   const TransposeArgs matrix = {args.x, args.rows, args.cols, args.codes, args.codes_t};
   const int64_t tiles = tile_count(args.rows, args.cols);
+  const bool one_pass = has_scale(args);
   const float scale = begin_cast<F>(args);
   Amax<T> best;
   for (int64_t i = blockIdx.x; i < tiles; i += gridDim.x) {
-    transpose_tile<T>(matrix, piece_at(args, i, tiles), [&](const Packet<16>& x) {
+    transpose_tile<T>(matrix, piece_at(one_pass, i, tiles), [&](const Packet<16>& x) {
       best.add(x);
       return encode_packet<T, F, Hardware>(x, scale);
     });
   }
-  if (args.given_scale) best.publish(args.amax);
+  if (one_pass) end_cast(args, best);
 }
 
-__global__ void __launch_bounds__(kThreads, kResidentBlocks) transpose_kernel(TransposeArgs args) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    transpose_kernel(Skip skip, TransposeArgs args) {
+  if (skip) return;
   for (int64_t tile = blockIdx.x; tile < tile_count(args.rows, args.cols); tile += gridDim.x) {
     transpose_tile<uint8_t>(args, tile, [](const Packet<16>& codes) { return codes; });
   }

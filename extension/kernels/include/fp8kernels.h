@@ -1,4 +1,4 @@
-/* FP8 casts on CPU and CUDA behind a C ABI. Nothing here knows of PyTorch.
+/* FP8 casts and products on CPU and CUDA behind a C ABI. Nothing here knows of PyTorch.
  *
  * Data is dense and row-major, aligned to its element size, and lives where the context's path
  * runs. Inputs and outputs must not overlap. CUDA calls only enqueue work on the context's stream.
@@ -45,7 +45,17 @@ typedef struct {
   /* CUDA: the device, which the call makes current, and a cudaStream_t of that device. */
   int32_t device;
   void* stream;
+  /* NULL, or a flag where the path runs. While any of its bits is set, a call changes nothing, so a
+   * CUDA graph can hold work that only some replays need. fp8k_matmul does not take one. */
+  const uint32_t* skip;
 } fp8k_context;
+
+/* The shape of the blocks that share a scale; those at the edges may be smaller. Scales and amaxes
+ * are row-major grids with one number for each block. 0 x 0 means one scale for all. */
+typedef struct {
+  int64_t rows;
+  int64_t cols;
+} fp8k_block;
 
 typedef struct {
   const void* x; /* rows x cols */
@@ -58,21 +68,101 @@ typedef struct {
   const float* given_scale;
   int32_t margin;
   int32_t power_of_two;
-  uint8_t* codes;   /* rows x cols; may be NULL if codes_t is not */
+  uint8_t* codes;   /* rows x cols; with one scale, may be NULL if codes_t is not */
   uint8_t* codes_t; /* cols x rows, or NULL */
   float* scale;
   float* scale_inv;
   float* amax;
+  fp8k_block block;
+  /* With one scale only. A given scale of 0 then counts as none, and an amax that is not finite
+   * makes scale_inv NaN under a given scale too. */
+  int32_t delayed;
 } fp8k_quantize_args;
 
 typedef struct {
   const uint8_t* codes;
   fp8k_format format;
-  int64_t count;
-  const float* scale_inv;
+  int64_t rows;
+  int64_t cols;
+  const float* scale_inv; /* with one scale, NULL means 1 */
   void* out;
   fp8k_dtype dtype;
+  fp8k_block block;
 } fp8k_dequantize_args;
+
+/* out = x * row_scale * col_scale + bias, in float32 and in that order. */
+typedef struct {
+  const void* x; /* rows x cols */
+  fp8k_dtype dtype;
+  int64_t rows;
+  int64_t cols;
+  const float* row_scale; /* NULL for 1 */
+  const float* col_scale;
+  int32_t scale_each_row; /* else the scale is one number */
+  int32_t scale_each_col;
+  const float* bias; /* for each column, or NULL */
+  void* out;         /* on the CPU it may be x, if the types are equal */
+  fp8k_dtype out_dtype;
+} fp8k_rescale_args;
+
+/* What a sample of a cast looks like. */
+enum {
+  FP8K_SURVEY_AMAX,
+  FP8K_SURVEY_SCALE, /* the smallest */
+  FP8K_SURVEY_SATURATED,
+  FP8K_SURVEY_FLUSHED,
+  FP8K_SURVEY_SIZE
+};
+
+typedef struct {
+  fp8k_quantize_args cast; /* one that has run; its codes and scale_inv are not read */
+  float* pending;          /* NULL, or raised to the cast's one amax if that is finite */
+  float* survey;           /* NULL, or FP8K_SURVEY_SIZE numbers */
+} fp8k_observe_args;
+
+/* The state of delayed scaling has a row each for a layer's input, weight and gradient. A row holds
+ * these fields, then a ring of past amaxes in which the cursor marks the oldest. */
+enum {
+  FP8K_STATE_VERSION,
+  FP8K_STATE_CURSOR,
+  FP8K_STATE_SCALE,
+  FP8K_STATE_PENDING,
+  FP8K_STATE_RING
+};
+#define FP8K_STATE_ROWS 3
+
+typedef struct {
+  float* state;
+  int32_t length;          /* of each ring */
+  uint8_t gradient_format; /* the other two are E4M3 */
+  uint8_t margin;
+  uint8_t power_of_two;
+} fp8k_history;
+
+/* The layouts of inverse scales that cuBLASLt takes. With L = depth / 128, 1X128 is L x rows, and
+ * 128X128 is (rows / 128) x (L rounded up to a multiple of 4). */
+typedef enum { FP8K_PER_TENSOR, FP8K_PER_ROW, FP8K_PER_1X128, FP8K_PER_128X128 } fp8k_scaling;
+
+typedef struct {
+  const uint8_t* codes; /* rows x depth */
+  fp8k_format format;
+  int64_t rows;
+  const float* scale_inv;
+  fp8k_scaling scaling;
+} fp8k_operand;
+
+/* out = a * transpose(b) + bias. Sizes are multiples of 16, and addresses of 256. */
+typedef struct {
+  fp8k_operand a;
+  fp8k_operand b;
+  int64_t depth;
+  const void* bias; /* NULL, or b.rows numbers of `dtype`, which must then have 16 bits */
+  void* out;
+  fp8k_dtype dtype;
+  int32_t fast_accumulation;
+  void* workspace;
+  int64_t workspace_bytes;
+} fp8k_matmul_args;
 
 FP8K_API int32_t fp8k_abi_version(void);
 
@@ -89,6 +179,23 @@ FP8K_API fp8k_error fp8k_dequantize(const fp8k_context* context, const fp8k_dequ
 
 FP8K_API fp8k_error fp8k_transpose(const fp8k_context* context, const uint8_t* codes, int64_t rows,
                                    int64_t cols, uint8_t* codes_t);
+
+FP8K_API fp8k_error fp8k_rescale(const fp8k_context* context, const fp8k_rescale_args* args);
+
+FP8K_API fp8k_error fp8k_observe(const fp8k_context* context, const fp8k_observe_args* args);
+
+/* Ends a step. A pending amax above 0 replaces the oldest in its ring, and each scale then comes
+ * from its ring's maximum, or is 0 if that is. `histories` itself is in host memory. */
+FP8K_API fp8k_error fp8k_update_histories(const fp8k_context* context,
+                                          const fp8k_history* histories, int64_t count);
+
+/* Makes fp8k_matmul use the cuBLASLt at `path`, and gives its version, such as 120901. The first
+ * call that succeeds decides. One that is too old for FP8 is refused. */
+FP8K_API fp8k_error fp8k_load_cublaslt(const char* path, int64_t* version);
+
+/* `*supported` becomes 0, and nothing is done, if cuBLASLt has no kernel for these arguments. */
+FP8K_API fp8k_error fp8k_matmul(const fp8k_context* context, const fp8k_matmul_args* args,
+                                int32_t* supported);
 
 #ifdef __cplusplus
 }

@@ -102,14 +102,10 @@ inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*
   return cudaSuccess;
 }
 
-inline cudaError_t cudaMemsetAsync(void* address, int value, size_t bytes, cudaStream_t stream) {
-  std::memset(address, value, bytes);
-  return emulator::check(stream);
-}
-
-template <class Args>
-void call_kernel(void (*kernel)(Args), void** parameters) {
-  kernel(*static_cast<Args*>(parameters[0]));
+template <class First, class Second>
+void call_kernel(void (*kernel)(First, Second), void** parameters) {
+  static_assert(sizeof(First) + sizeof(Second) <= 4096, "too many bytes of parameters");
+  kernel(*static_cast<First*>(parameters[0]), *static_cast<Second*>(parameters[1]));
 }
 
 template <class Kernel>

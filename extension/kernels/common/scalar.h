@@ -3,7 +3,7 @@
 
 #include "common/numerics.h"
 
-namespace fp8k::cpu {
+namespace fp8k {
 namespace {
 
 FP8K_INLINE float to_float(float x) { return x; }
@@ -36,4 +36,4 @@ FP8K_INLINE void assign(Half& out, float x) {
 }
 
 }  // namespace
-}  // namespace fp8k::cpu
+}  // namespace fp8k

@@ -1,0 +1,116 @@
+// The casts. fp8ext/_fakes.py states the shapes of their results once more, for torch.compile.
+#pragma once
+
+#include "context.h"
+#include "tensors.h"
+
+namespace fp8ext {
+namespace {
+
+Tensor amax(const Tensor& input) {
+  const fp8k_dtype dtype = kernel_dtype(input.scalar_type());
+  const Context context(input.device());
+  const Tensor x = input.is_non_overlapping_and_dense() ? input : input.contiguous();
+  Tensor out = allocate({}, at::kFloat, x);
+  context.call(fp8k_amax, x.data_ptr(), dtype, x.numel(), out.data_ptr<float>());
+  return out;
+}
+
+// codes, transposed codes, scale, scale_inv, amax
+enum Output { kCodes, kCodesT, kScale, kScaleInv, kAmax, kOutputs };
+
+// A matrix such as x.t() is cast as it lies, with the two outputs exchanged.
+bool is_column_major(const Tensor& x) {
+  return x.dim() == 2 && !x.is_contiguous() && x.stride(0) == 1 && x.stride(1) == x.size(0);
+}
+
+// Codes that are not wanted have no elements.
+void quantize_into(const Tensor& input, int64_t format, at::IntArrayRef block, int64_t margin,
+                   bool power_of_two, const MaybeTensor& scale, bool delayed,
+                   const MaybeTensor& skip, at::TensorList out) {
+  TORCH_CHECK_VALUE(out.size() == kOutputs, "expected ", int(kOutputs), " outputs");
+  TORCH_CHECK_VALUE(margin >= 0 && margin <= FP8K_MAX_MARGIN, "margin must be from 0 to ",
+                    FP8K_MAX_MARGIN, ", not ", margin);
+  const Layout layout(input, block);
+  const MaybeTensor given = contiguous(scale);
+  const auto wanted = [&](int i) { return out[i].numel() ? MaybeTensor(out[i]) : MaybeTensor(); };
+  fp8k_quantize_args args = {};
+  args.dtype = kernel_dtype(input.scalar_type());
+  args.format = kernel_format(format);
+  args.rows = layout.rows;
+  args.cols = layout.cols;
+  args.block = layout.block;
+  args.given_scale = floats("scale", given, layout.scale_count, input);
+  args.margin = int32_t(margin);
+  args.power_of_two = power_of_two;
+  args.delayed = delayed;
+  args.codes = bytes("out.codes", wanted(kCodes), input);
+  args.codes_t = bytes("the transposed codes", wanted(kCodesT), input);
+  args.scale = floats("out.scale", out[kScale], layout.scale_count, input);
+  args.scale_inv = floats("out.scale_inv", out[kScaleInv], layout.scale_count, input);
+  args.amax = floats("out.amax", out[kAmax], layout.scale_count, input);
+
+  const Context context(input.device(),
+                        reinterpret_cast<uint32_t*>(floats("skip", skip, 1, input)));
+  const bool exchange = !layout.block.rows && is_column_major(input);
+  const Tensor x = exchange ? input : input.contiguous();
+  args.x = x.data_ptr();
+  if (exchange) {
+    std::swap(args.rows, args.cols);
+    std::swap(args.codes, args.codes_t);
+  }
+  context.call(fp8k_quantize, &args);
+}
+
+std::vector<Tensor> quantize(const Tensor& x, int64_t format, at::IntArrayRef block, int64_t margin,
+                             bool power_of_two, const MaybeTensor& scale, bool delayed,
+                             const MaybeTensor& skip, bool codes, bool transpose) {
+  if (transpose) check_matrix(x);
+  const Layout layout(x, block);
+  std::vector<Tensor> out = {
+      codes || layout.block.rows ? allocate(x.sizes(), at::kByte, x) : allocate({0}, at::kByte, x),
+      transpose ? allocate({x.size(1), x.size(0)}, at::kByte, x) : allocate({0}, at::kByte, x)};
+  while (out.size() < kOutputs) out.push_back(allocate(layout.scale_shape, at::kFloat, x));
+  quantize_into(x, format, block, margin, power_of_two, scale, delayed, skip, out);
+  return out;
+}
+
+void dequantize_into(const Tensor& input, int64_t format, at::IntArrayRef block,
+                     const MaybeTensor& scale_inv, const Tensor& out) {
+  check_codes(input);
+  const Layout layout(input, block);
+  const Context context(input.device());
+  const Tensor codes = input.contiguous();
+  const MaybeTensor scales = contiguous(scale_inv);
+  fp8k_dequantize_args args = {};
+  args.codes = codes.data_ptr<uint8_t>();
+  args.format = kernel_format(format);
+  args.rows = layout.rows;
+  args.cols = layout.cols;
+  args.block = layout.block;
+  args.scale_inv = floats("scale_inv", scales, layout.scale_count, input);
+  args.dtype = kernel_dtype(out.scalar_type());
+  args.out = checked("out", out, out.scalar_type(), codes.numel(), codes);
+  context.call(fp8k_dequantize, &args);
+}
+
+Tensor dequantize(const Tensor& codes, int64_t format, at::IntArrayRef block,
+                  const MaybeTensor& scale_inv, at::ScalarType dtype) {
+  Tensor out = allocate(codes.sizes(), dtype, codes);
+  dequantize_into(codes, format, block, scale_inv, out);
+  return out;
+}
+
+Tensor transpose(const Tensor& input) {
+  check_codes(input);
+  check_matrix(input);
+  const Context context(input.device());
+  const Tensor codes = input.contiguous();
+  Tensor out = allocate({codes.size(1), codes.size(0)}, at::kByte, codes);
+  context.call(fp8k_transpose, codes.data_ptr<uint8_t>(), codes.size(0), codes.size(1),
+               out.data_ptr<uint8_t>());
+  return out;
+}
+
+}  // namespace
+}  // namespace fp8ext

@@ -1,0 +1,256 @@
+"""One layer's FP8 work: its three products, and the state that its casts read and write."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fp8ext import _compat, _gemm, _history, _step
+from fp8ext._blocks import granularity_of
+from fp8ext._cast import Method, cast
+from fp8ext._formats import format_number
+from fp8ext._gemm import Operand, Options
+from fp8ext._library import ops
+from fp8ext._recipe import Recipe, Role
+from fp8ext._tensor import QuantizedTensor
+from fp8ext._weight_cache import WeightCache
+
+SURVEY_SIZE = 4  # amax, smallest scale, saturated share, flushed share
+
+_numbers = itertools.count()
+_engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
+
+
+class Engine:
+    """All matrices here are plain ones without gradients: tokens x features, or the weight."""
+
+    def __init__(self, recipe: Recipe, in_axis: int) -> None:
+        self.recipe = recipe
+        self.in_axis = in_axis  # the weight's axis of input features
+        self.is_stateful = recipe.scaling == "delayed" or recipe.cache_weights
+        self.backend: str | None = None  # of the last forward pass
+        self.adapter: weakref.ref[torch.nn.Module] | None = None  # a PEFT layer around this one
+        self._merged: tuple[str, ...] = ()
+        self.state: torch.Tensor | None = None
+        self.cache: WeightCache | None = None
+        number = next(_numbers)
+        _engines[number] = self
+        with torch.inference_mode(False):
+            # A tensor, so that torch.compile takes it as an input, and one graph serves all layers.
+            self.handle = torch.tensor(number, device="cpu")
+            if recipe.scaling == "delayed":
+                self.state = _history.new_state(recipe)
+        self._settle(torch.device("cpu"))
+        if self.is_stateful:
+            _step.watch_optimizers()
+            _watch_adapters()
+
+    @staticmethod
+    def of(handle: torch.Tensor) -> Engine:
+        engine = _engines.get(int(handle))
+        if engine is None:
+            raise RuntimeError("the FP8 layer that this graph was made with no longer exists")
+        return engine
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Engine, (self.recipe, self.in_axis), {"state": self.state}
+
+    def __setstate__(self, saved: dict[str, Any]) -> None:
+        if saved["state"] is not None:
+            self.load(saved["state"])
+
+    def move_to(self, device: torch.device) -> None:
+        """On the meta device nothing could be kept, so the state stays where it is."""
+        if device != self.device and device.type in ("cpu", "cuda"):
+            self._settle(device)
+
+    def _settle(self, device: torch.device) -> None:
+        self.device = device
+        with torch.inference_mode(False):
+            self.surveys = torch.zeros(len(Role), SURVEY_SIZE, dtype=torch.float32, device=device)
+            self._surveys = self.surveys.unbind()
+            scales: Sequence[torch.Tensor | None] = [None] * len(Role)
+            self._pending: Sequence[torch.Tensor | None] = [None] * len(Role)
+            if self.state is not None:
+                self.state = self.state.to(device)
+                scales = self.state[:, _history.SCALE].unbind()
+                self._pending = self.state[:, _history.PENDING].unbind()
+            # For each role, the cast for a product along each axis.
+            self._methods = [
+                [_method(self.recipe, role, axis, scales[role]) for axis in (0, 1)] for role in Role
+            ]
+            if self.recipe.cache_weights:
+                self.cache = WeightCache({one.block for one in self._methods[Role.WEIGHT]}, device)
+
+    def load(self, saved: object | None) -> None:
+        """Takes a saved state, or with None starts anew. A CUDA graph keeps its addresses."""
+        if self.state is not None:
+            new = (
+                _history.new_state(self.recipe)
+                if saved is None
+                else _history.restored(saved, self.recipe)
+            )
+            self.state.copy_(new)
+            _step.note_run(self)  # it may have been saved within a step
+
+    def invalidate(self) -> None:
+        if self.cache:
+            self.cache.invalidate()
+
+    def forward(
+        self,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        dtype: torch.dtype,
+        learn: bool,
+        keep_input: bool,
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The output, and the flat codes and inverse scales that `backward` needs of the input.
+
+        With `learn`, the amaxes count for delayed scaling.
+        """
+        self._begin(weight)
+        inputs = self._cast(x.contiguous(), Role.INPUT, (1, 0) if keep_input else (1,), learn)
+        w = self._weight(weight, self.in_axis, learn)
+        options = Options(dtype, self.recipe.power_of_two, fast=True)
+        out, backend = _gemm.product(inputs[0], w, bias, dtype, options)
+        self.backend = backend or self.backend
+        if not keep_input:
+            return out, x.new_empty(0, dtype=torch.uint8), x.new_empty(0, dtype=torch.float32)
+        return out, inputs[1].q.codes.view(-1), inputs[1].q.scale_inv.reshape(-1)
+
+    def backward(
+        self,
+        grad: torch.Tensor,
+        codes: torch.Tensor,
+        scale_inv: torch.Tensor,
+        weight: torch.Tensor,
+        x_dtype: torch.dtype,
+        wanted: Sequence[bool],
+    ) -> list[torch.Tensor | None]:
+        """The gradients of input, weight and bias, as far as they are `wanted`."""
+        self._begin(weight)
+        grad = grad.contiguous()
+        axes = [axis for axis, is_wanted in zip((1, 0), wanted) if is_wanted]
+        along = dict(zip(axes, self._cast(grad, Role.GRADIENT, axes, True)))
+        options = Options(grad.dtype, self.recipe.power_of_two)
+        gradients: list[torch.Tensor | None] = [None] * 3
+        if wanted[0]:
+            # Cast again rather than saved, which would cost a byte for each parameter.
+            w = self._weight(weight, 1 - self.in_axis, False)
+            gradients[0] = _gemm.product(along[1], w, None, x_dtype, options)[0]
+        if wanted[1]:
+            x = self._kept_input(codes, scale_inv, len(grad), weight.shape[self.in_axis])
+            a, b = (along[0], x) if self.in_axis else (x, along[0])
+            gradients[1] = _gemm.product(a, b, None, weight.dtype, options)[0]
+        if wanted[2]:
+            gradients[2] = torch.sum(grad, 0, dtype=weight.dtype)
+        return gradients
+
+    def survey_weight(self, weight: torch.Tensor) -> None:
+        self.move_to(weight.device)
+        weight = weight.detach().contiguous()
+        method = self._methods[Role.WEIGHT][self.in_axis]
+        self._observe(weight, method, cast(weight, method), None, self._surveys[Role.WEIGHT])
+
+    def _begin(self, weight: torch.Tensor) -> None:
+        self.move_to(weight.device)
+        if not self.is_stateful:
+            return
+        _step.note_run(self)
+        if self.adapter is not None:
+            self._follow_merges(self.adapter())
+
+    def _follow_merges(self, adapter: torch.nn.Module | None) -> None:
+        """PEFT merges through `.data`, into a weight that neither cache nor history knows."""
+        unloaded = self._merged or ("unloaded",)
+        merged = unloaded if adapter is None else tuple(getattr(adapter, "merged_adapters", ()))
+        if merged != self._merged:
+            self._merged = merged
+            self.invalidate()
+            if self.state is not None:
+                self.state[Role.WEIGHT, _history.CURSOR :] = 0
+
+    def _cast(self, x: torch.Tensor, role: Role, axes: Sequence[int], learn: bool) -> list[Operand]:
+        """An operand for a product along each of `axes`. Those with equal blocks share one cast."""
+        operands: list[Operand] = []
+        methods = self._methods[role]
+        shared = bool(axes) and methods[0].block == methods[1].block
+        for group in [axes] if shared else [[axis] for axis in axes]:
+            transpose = 0 in group and _gemm.prefers_transposed(x.device)
+            plain = 1 in group or not transpose
+            method = methods[group[0]]
+            q = cast(x, method, transpose=transpose, codes=plain)
+            if not operands:
+                survey = None if role == Role.WEIGHT else self._surveys[role]
+                pending = self._pending[role] if learn else None
+                self._observe(x, method, q, pending, survey, transposed=not plain)
+            decoded: dict[torch.dtype, torch.Tensor] = {}
+            for axis in group:
+                if axis == 0 and transpose:
+                    operands.append(Operand(q.transposed() if plain else q, 1, role))
+                else:
+                    operands.append(Operand(q, axis, role, decoded))
+        return operands
+
+    def _weight(self, weight: torch.Tensor, axis: int, learn: bool) -> Operand:
+        if self.cache is None:
+            return self._cast(weight, Role.WEIGHT, [axis], learn)[0]
+        method = self._methods[Role.WEIGHT][axis]
+        shared = self._methods[Role.WEIGHT][0].block == method.block
+        transposed = shared and _gemm.prefers_transposed(weight.device)
+        q = self.cache.get(weight, method, transposed=transposed)
+        self._observe(weight, method, q, self._pending[Role.WEIGHT] if learn else None, None)
+        return Operand(q, axis, Role.WEIGHT)
+
+    def _kept_input(
+        self, codes: torch.Tensor, scale_inv: torch.Tensor, tokens: int, features: int
+    ) -> Operand:
+        """The second operand that `_cast` gave `forward`, from its flat parts."""
+        block = self.recipe.block_of(Role.INPUT, 0)
+        shape, scale_shape = (tokens, features), (scale_inv.numel() // max(features, 1), features)
+        transposed = _gemm.prefers_transposed(codes.device)
+        if transposed:
+            block, shape, scale_shape = (block[1], block[0]), shape[::-1], scale_shape[::-1]
+        scale_inv = scale_inv.view(scale_shape if any(block) else ())
+        # Products read only the inverse scale.
+        q = QuantizedTensor(
+            codes.view(shape), scale_inv, scale_inv, "e4m3", granularity=granularity_of(block)
+        )
+        return Operand(q, int(transposed), Role.INPUT)
+
+    @staticmethod
+    def _observe(
+        x: torch.Tensor,
+        method: Method,
+        q: QuantizedTensor,
+        pending: torch.Tensor | None,
+        survey: torch.Tensor | None,
+        *,
+        transposed: bool = False,
+    ) -> None:
+        if q.amax is not None and (pending is not None or survey is not None):
+            scale, amax = (q.scale.t(), q.amax.t()) if transposed else (q.scale, q.amax)
+            ops.observe(x, format_number(q.format), method.block, scale, amax, pending, survey)
+
+
+def _method(recipe: Recipe, role: Role, axis: int, scale: torch.Tensor | None) -> Method:
+    block, format = recipe.block_of(role, axis), recipe.format_of(role)
+    return Method(format, block, recipe.margin, recipe.power_of_two, scale, scale is not None)
+
+
+def note_adapter(parent: torch.nn.Module, name: str, child: object) -> None:
+    engine = getattr(child, "_fp8", None)
+    if name == "base_layer" and engine is not None:
+        engine.adapter = weakref.ref(parent)
+
+
+@functools.cache
+def _watch_adapters() -> None:
+    _compat.after_every_adoption(note_adapter)

@@ -1,0 +1,79 @@
+"""torch.compile, on the releases that have register_fake."""
+
+import pytest
+import torch
+
+import fp8ext
+from fp8ext import _compat
+from fp8ext.testing import digest
+from fp8ext.testing.models import assert_same_state, batch, mlp, train
+
+pytestmark = pytest.mark.skipif(not _compat.CAN_COMPILE, reason="needs PyTorch 2.4")
+
+
+@pytest.fixture(autouse=True)
+def _forget_graphs():
+    torch.compiler.reset()
+
+
+@pytest.mark.parametrize("cache_weights", [False, True])
+def test_compiled_training_equals_eager(place, scaling, cache_weights):
+    eager, model = (mlp(scaling, place, cache_weights=cache_weights) for _ in range(2))
+    # Inductor takes a C++ compiler's time, so it gets the recipe with the most state.
+    backend = "inductor" if (scaling, cache_weights) == ("delayed", True) else "aot_eager"
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
+    losses = [
+        train(one, torch.optim.SGD(one.parameters(), lr=0.01), range(3), run=run, micro_batches=2)
+        for one, run in ((eager, eager), (model, compiled))
+    ]
+    assert losses[0] == losses[1]
+    assert_same_state(eager, model)
+
+
+def test_one_graph_serves_all_layers_and_sizes(place, scaling):
+    graphs = []
+    backend = torch._dynamo.lookup_backend("aot_eager")
+    compile_once = torch.compile(
+        fullgraph=True, dynamic=True, backend=lambda *given: graphs.append(1) or backend(*given)
+    )
+    run = compile_once(lambda layer, x: layer(x))
+    for tokens in (20, 130, 300):
+        layer, x = mlp(scaling, place)[0], batch([2, tokens, 32], place)
+        with torch.autocast(place, dtype=torch.bfloat16):
+            outputs = [run(layer, x), layer(x)]
+        assert torch.equal(*outputs)
+        assert torch.equal(*(torch.autograd.grad(out.sum(), layer.weight)[0] for out in outputs))
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("granularity", ["tensor", "row", (1, 128)], ids=str)
+def test_compiled_casts_equal_eager(place, granularity):
+    def work(x):
+        q = fp8ext.quantize(x, "e5m2", granularity=granularity, transpose=True)
+        return q.codes, q.scale, q.scale_inv, q.transposed().dequantize(), fp8ext.amax(x)
+
+    x = batch([40, 300], place, dtype=torch.bfloat16)
+    assert digest(*torch.compile(work, fullgraph=True, backend="aot_eager")(x)) == digest(*work(x))
+
+
+def test_opcheck_on_the_casts(place):
+    ops, x = torch.ops.fp8ext, batch([6, 200], place)
+    for block in ([0, 0], [1, 0], [0, 1], [4, 128]):
+        arguments = (x, 0, block, 0, False, None, False, None)
+        torch.library.opcheck(ops.quantize.default, (*arguments, True, True))
+        out = ops.quantize(*arguments, True, True)
+        torch.library.opcheck(ops.quantize_into.default, (*arguments, out))
+        torch.library.opcheck(ops.dequantize.default, (out[0], 0, block, out[3], torch.bfloat16))
+    torch.library.opcheck(ops.transpose.default, (out[0],))
+    torch.library.opcheck(ops.amax.default, (x,))
+
+
+def test_opcheck_on_the_layer(place, scaling):
+    layer, x = mlp(scaling, place)[0], batch([130, 32], place).requires_grad_()
+    handle, ops = layer._fp8.handle, torch.ops.fp8ext
+    arguments = (x, layer.weight, layer.bias, handle, x.dtype, True, True, 1, scaling)
+    torch.library.opcheck(ops.linear.default, arguments)
+    out, codes, scales = (one.detach() for one in ops.linear(*arguments))
+    for wanted in ([True, True, True], [True, False, False]):
+        arguments = (out, codes, scales, layer.weight.detach(), handle, x.dtype, wanted, 1)
+        torch.library.opcheck(ops.linear_backward.default, arguments)

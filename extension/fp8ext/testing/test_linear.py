@@ -1,0 +1,169 @@
+"""The three products of a layer, on each back end."""
+
+import math
+
+import pytest
+import torch
+
+import fp8ext
+from fp8ext.testing import assert_layer_matches, digest
+from fp8ext.testing.models import Conv1D, batch, mlp
+
+# tokens, inputs, outputs
+SHAPES = [(1, 32, 32), (17, 33, 5), (0, 16, 16), (256, 128, 256), (140, 300, 130), (7, 1, 1)]
+
+
+def layer_of(scaling, inputs, outputs, device, dtype=torch.float32, bias=True, **options):
+    torch.manual_seed(0)
+    recipe = fp8ext.Recipe(scaling, **options)
+    return fp8ext.Linear(inputs, outputs, bias, recipe=recipe).to(device, dtype)
+
+
+def check(layer, tokens, device, dtype, outputs):
+    inputs = layer.weight.numel() // outputs
+    x, grad = (
+        batch([*tokens, inputs], device, 1, dtype),
+        batch([*tokens, outputs], device, 2, dtype),
+    )
+    return assert_layer_matches(layer, x, grad)
+
+
+def test_any_shape(gemm, scaling, dtype):
+    for number, (tokens, inputs, outputs) in enumerate(SHAPES):
+        layer = layer_of(scaling, inputs, outputs, gemm, dtype, bias=number % 3 != 0)
+        assert check(layer, [tokens], gemm, dtype, outputs).dtype == dtype
+
+
+def test_options_and_leading_dimensions(gemm, scaling):
+    flipped = scaling in ("current", "delayed")
+    options = {"power_of_two": flipped, "format": "e4m3" if flipped else "hybrid", "margin": 1}
+    layer = layer_of(scaling, 144, 160, gemm, torch.bfloat16, cache_weights=True, **options)
+    for tokens in ([], [2, 3, 23]):
+        assert check(layer, tokens, gemm, torch.bfloat16, 160).shape == (*tokens, 160)
+
+
+@pytest.mark.parametrize("cache_weights", [False, True])
+def test_a_transposed_weight(gemm, scaling, cache_weights):
+    layer = fp8ext.convert(Conv1D(130, 200), fp8ext.Recipe(scaling, cache_weights=cache_weights))
+    check(layer.to(gemm, torch.bfloat16), [150], gemm, torch.bfloat16, 130)
+
+
+def test_autocast(gemm, scaling):
+    layer = layer_of(scaling, 64, 48, gemm)
+    x, grad = batch([40, 64], gemm), batch([40, 48], gemm, dtype=torch.bfloat16)
+    assert assert_layer_matches(under_autocast(layer, gemm), x, grad).dtype == torch.bfloat16
+
+
+def under_autocast(layer, device):
+    """The layer runs under autocast, while the reference does not."""
+    layer.forward = torch.autocast(device, dtype=torch.bfloat16)(layer.forward)
+    return layer
+
+
+def test_zeros_give_exact_zeros(gemm, scaling):
+    layer = layer_of(scaling, 32, 16, gemm, bias=False)
+    x = batch([20, 32], gemm)
+    x[3] = 0
+    assert not layer(x)[3].any()
+    assert not layer(torch.zeros_like(x)).any()
+    layer(x.requires_grad_()).backward(torch.zeros(20, 16, device=gemm))
+    assert not x.grad.any()
+    assert not layer.weight.grad.any()
+
+
+def test_float16_sums_do_not_overflow(gemm):
+    layer = layer_of("current", 512, 16, gemm, torch.float16, bias=False)
+    torch.nn.init.constant_(layer.weight, 0.125)
+    assert layer(
+        torch.ones(16, 512, device=gemm, dtype=torch.float16)
+    ).float().unique().tolist() == [64]
+
+
+@pytest.mark.parametrize("special", [math.inf, math.nan])
+def test_an_overflow_reaches_the_gradients(gemm, scaling, special):
+    layer = layer_of(scaling, 32, 16, gemm, bias=False)
+    x, grad = batch([20, 32], gemm).requires_grad_(), batch([20, 16], gemm)
+    layer(x).backward(grad)
+    fp8ext.step(layer)
+    grad[5, 5] = special
+    for gradient in torch.autograd.grad(layer(x), [x, layer.weight], grad):
+        assert gradient[5].isnan().all()
+
+
+def test_a_broadcast_gradient_and_a_strided_input(gemm, scaling):
+    layer = layer_of(scaling, 32, 16, gemm)
+    one = torch.ones((), device=gemm)
+    assert_layer_matches(layer, batch([64, 20], gemm).t()[:, ::2], one.expand(20, 16))
+
+
+def saved_bytes(layer, x):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        layer(x)
+    return sum(
+        t.numel() * t.element_size() for t in saved if t.data_ptr() != layer.weight.data_ptr()
+    )
+
+
+def test_only_fp8_is_saved_for_backward(place, scaling):
+    layer = layer_of(scaling, 256, 256, place, torch.bfloat16)
+    x = batch([512, 256], place, dtype=torch.bfloat16).requires_grad_()
+    assert 0.5 <= saved_bytes(layer, x) / (2 * x.numel()) <= 0.52
+    assert saved_bytes(layer.requires_grad_(False), x) == 0
+
+
+def test_what_is_saved_is_the_same_everywhere(place, scaling, record_property):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        mlp(scaling, place)[0](batch([200, 32], place))
+    # Tensor cores keep the same codes transposed.
+    codes, scales = (tensor.cpu().float().sort()[0] for tensor in saved[:2])
+    assert len(codes) == 200 * 32
+    record_property(f"digest:saved-{scaling}", digest(codes, scales))
+
+
+def test_a_changed_weight_is_noticed_in_backward():
+    layer = layer_of("current", 8, 8, "cpu")
+    out = layer(torch.ones(2, 8, requires_grad=True))
+    with torch.no_grad():
+        layer.weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
+def test_bad_inputs():
+    layer = layer_of("current", 8, 4, "cpu")
+    for x, error, message in [
+        (torch.ones(2, 9), ValueError, r"shape is \(2, 9\), but the layer takes 8 features"),
+        (torch.ones(2, 8).double(), TypeError, "not torch.float64"),
+        (torch.ones(2, 8).bfloat16(), TypeError, "input is torch.bfloat16, but the weight is"),
+        (torch.ones(2, 8, device="meta"), ValueError, "input is on meta, but the weight is on cpu"),
+        ([1.0] * 8, TypeError, "not list"),
+    ]:
+        with pytest.raises(error, match=message):
+            layer(x)
+
+
+def test_a_back_end_that_cannot_run_is_refused():
+    with pytest.raises(RuntimeError, match="cpu has no FP8 tensor"), fp8ext.force_gemm("cublaslt"):
+        layer_of("current", 8, 4, "cpu")(torch.ones(2, 8))
+    with pytest.raises(ValueError, match="unknown matrix product 'x'"), fp8ext.force_gemm("x"):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("options", "error"),
+    [
+        ({"scaling": "late"}, ValueError),
+        ({"format": "e5m2"}, ValueError),
+        ({"margin": -1}, ValueError),
+        ({"history": 0}, ValueError),
+        ({"history": 1.5}, TypeError),
+        ({"cache_weights": "no"}, TypeError),
+        ({"power_of_two": 1}, TypeError),
+    ],
+)
+def test_a_bad_recipe_names_its_option(options, error):
+    ((name, value),) = options.items()
+    with pytest.raises(error, match=f"{name} must be .*, not {value!r}"):
+        fp8ext.Recipe(**options)

@@ -1,0 +1,207 @@
+"""Steps, delayed scales and cached weights, under the loops that people write."""
+
+import copy
+import inspect
+import math
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import fp8ext
+from fp8ext import _compat
+from fp8ext._history import PENDING, RING, SCALE
+from fp8ext.testing import assert_layer_matches, digest, reference
+from fp8ext.testing.models import assert_same_state, batch, mlp, plain_mlp, train
+
+
+def sgd(model, lr=0.01):
+    return torch.optim.SGD(model.parameters(), lr=lr)
+
+
+def delayed(device, **options):
+    return fp8ext.Linear(32, 16, recipe=fp8ext.Recipe("delayed", **options)).to(device)
+
+
+def test_training_follows_the_unconverted_model(place, scaling):
+    losses = [
+        train(model, torch.optim.Adam(model.parameters(), lr=3e-3), range(41))[::40]
+        for model in (plain_mlp(place), mlp(scaling, place, margin=2))
+    ]
+    (start, end), (_, fp8_end) = losses
+    assert end < 0.2 * start
+    assert start - fp8_end > 0.9 * (start - end)
+
+
+@pytest.mark.parametrize("options", [{}, {"margin": 2, "power_of_two": True}], ids=str)
+def test_a_delayed_scale_comes_from_the_history(device, options, record_property):
+    layer, amaxes, used = delayed(device, history=3, **options), [1, 8, 3, 0.5, 0.25, 0.3, 9], {}
+    with torch.no_grad():
+        layer.weight.copy_(batch([16, 32]))
+    optimizer = sgd(layer, lr=0)
+    for step, size in enumerate(amaxes):
+        x, grad = batch([20, 32], device) * size, batch([20, 16], device) * 1e-7 * size
+        x[0, 0], grad[0, 0] = size, 1e-6 * size
+        assert_layer_matches(layer, x, grad, scales=used)
+        optimizer.step()
+        recent = max(amaxes[max(step - 2, 0) : step + 1])
+        peaks = [recent, layer.weight.abs().max().item(), 1e-6 * recent]
+        used = {
+            role: reference.scales(reference.round_to(peak, "float32"), format, **options)[0]
+            for role, peak, format in zip(
+                ["input", "weight", "gradient"], peaks, ["e4m3", "e4m3", "e5m2"]
+            )
+        }
+        assert layer.fp8_state[:, SCALE].tolist() == list(used.values())
+    record_property(f"digest:history-{options}", digest(layer.fp8_state))
+
+
+def test_tiny_gradients_survive_the_first_delayed_step(place):
+    layer, x = delayed(place), batch([20, 32], place)
+    layer(x).backward(torch.full((20, 16), 1e-7, device=place))
+    wanted = 1e-7 * x.sum(0).expand(16, -1)
+    assert (layer.weight.grad - wanted).norm() < 0.1 * wanted.norm()
+
+
+def test_scales_change_only_when_a_step_ends(place):
+    layer, x = delayed(place), batch([20, 32], place)
+    layer(x)
+    fp8ext.step(layer)
+    before, first = layer.fp8_state.clone(), layer(x)
+    layer(x * 3)
+    layer(x * 2)
+    with torch.no_grad():
+        layer(x * 100)  # evaluation leaves no trace
+    layer(x * math.inf)  # nor does an overflow
+    assert torch.equal(layer(x), first)
+    assert layer.fp8_state[0, PENDING] == (x * 3).abs().max()
+    assert torch.equal(layer.fp8_state[:, RING:], before[:, RING:])
+    for _ in range(2):  # a second optimizer does not end a second step
+        sgd(layer).step()
+    assert layer.fp8_state[0, RING : RING + 3].tolist() == [x.abs().max(), (x * 3).abs().max(), 0]
+
+
+def test_an_optimizer_and_scheduler_from_before_the_conversion():
+    model = plain_mlp()
+    optimizer = sgd(model)
+    torch.optim.lr_scheduler.StepLR(optimizer, 10)
+    train(fp8ext.convert(model, fp8ext.Recipe("delayed")), optimizer, range(1))
+    assert model[0].fp8_state[:, SCALE].all()
+
+
+def test_one_kernel_call_updates_many_layers(place, monkeypatch):
+    layers = torch.nn.ModuleList(delayed(place, history=2) for _ in range(260))
+    for size, layer in enumerate(layers, start=1):
+        layer(torch.full((16, 32), float(size), device=place))
+    calls, advance = [], fp8ext._history.advance
+    monkeypatch.setattr(fp8ext._history, "advance", lambda *a: calls.append(advance(*a)))
+    fp8ext.step(layers)
+    assert len(calls) == 1
+    scales = [layer.fp8_state[0, SCALE].item() for layer in layers]
+    assert scales == [reference.scales(size, "e4m3")[0] for size in range(1, 261)]
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("cache_weights", [False, True])
+def test_activation_checkpointing_changes_nothing(place, scaling, reentrant, cache_weights):
+    plain, saving = (mlp(scaling, place, cache_weights=cache_weights) for _ in range(2))
+
+    def in_segments(x):
+        hidden = checkpoint(saving[:2], x, use_reentrant=reentrant)
+        return checkpoint(saving[2], hidden, use_reentrant=reentrant)
+
+    losses = train(plain, sgd(plain), range(3), micro_batches=2)
+    assert train(saving, sgd(saving), range(3), run=in_segments, micro_batches=2) == losses
+    assert_same_state(plain, saving)
+
+
+def test_a_frozen_base_in_eval_still_follows_its_inputs(place, monkeypatch):
+    base = delayed(place).requires_grad_(False).eval()
+    adapter = torch.nn.Linear(32, 32).to(place)
+    products, product = [], fp8ext._gemm.product
+    monkeypatch.setattr(fp8ext._gemm, "product", lambda *a: products.append(1) or product(*a))
+    train(adapter, sgd(adapter), range(2), run=lambda x: base(adapter(x)))
+    assert len(products) == 2 * 2  # none for the weight's gradient
+    assert base.fp8_state[:, RING : RING + 2].all()
+
+
+def test_a_grad_scaler_skips_the_overflowed_step(place, scaling):
+    model = mlp(scaling, place)
+    optimizer, x = sgd(model), batch([24, 32], place)
+    train(model, optimizer, range(1))
+    if hasattr(getattr(torch, "amp", None), "GradScaler"):
+        scaler = torch.amp.GradScaler(place, init_scale=4.0)
+    else:
+        scaler = torch.cuda.amp.GradScaler(init_scale=4.0, enabled=place == "cuda")
+
+    def step(factor):
+        optimizer.zero_grad()
+        scaler.scale(model(x).square().mean() * factor).backward()
+        finite = all(layer.weight.grad.isfinite().all() for layer in model[::2])
+        if scaler.is_enabled() or finite:  # old releases have no scaler for the CPU
+            scaler.step(optimizer)
+            scaler.update()
+        return finite
+
+    before = model[0].weight.clone()
+    assert not step(math.inf)
+    assert torch.equal(model[0].weight, before)
+    assert step(1.0)
+    assert not torch.equal(model[0].weight, before)
+    assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
+
+
+def adamw(model):
+    """Fused where torch has that for the device, since it then bumps no version counter."""
+    device = next(model.parameters()).device.type
+    fused = "fused" in inspect.signature(torch.optim.AdamW).parameters
+    fused = fused and (device == "cuda" or hasattr(torch, "_fused_adagrad_"))
+    return torch.optim.AdamW(model.parameters(), lr=0.01, **({"fused": True} if fused else {}))
+
+
+@pytest.mark.parametrize("capturing", [False, True], ids=["host decides", "device decides"])
+def test_cached_weights_change_no_result(place, scaling, capturing, monkeypatch):
+    monkeypatch.setattr(_compat, "is_capturing", lambda _: capturing)  # a mock of a capture
+    plain, cached = mlp(scaling, place), mlp(scaling, place, cache_weights=True)
+    losses = [train(model, adamw(model), range(3), micro_batches=5) for model in (plain, cached)]
+    assert losses[0] == losses[1]
+    assert_same_state(plain, cached)
+
+
+def test_five_micro_batches_cast_the_weight_once(place, scaling):
+    model = mlp(scaling, place, cache_weights=True)
+    train(model, adamw(model), range(2), micro_batches=5)
+    # Row scales differ between the two products that read the weight.
+    assert model[0]._fp8.cache.casts == 2 * (2 if scaling == "rowwise" else 1)
+
+
+@pytest.mark.parametrize("capturing", [False, True], ids=["host decides", "device decides"])
+def test_what_drops_a_cached_weight(place, capturing, monkeypatch):
+    monkeypatch.setattr(_compat, "is_capturing", lambda _: capturing)
+    layer = fp8ext.Linear(32, 16, False, place, recipe=fp8ext.Recipe(cache_weights=True))
+    x = batch([16, 32], place)
+    with torch.inference_mode():
+        first = layer(x).clone()
+    layer.weight.data.mul_(2)
+    assert torch.equal(layer(x), first)
+    changes = [
+        lambda: fp8ext.invalidate(layer),
+        lambda: (layer.weight.data.mul_(2), fp8ext.step(layer)),
+        lambda: layer.weight.detach().mul_(2),
+        lambda: setattr(layer.weight, "data", layer.weight.data * 2),
+        lambda: setattr(layer, "weight", torch.nn.Parameter(layer.weight * 2)),
+        lambda: layer.load_state_dict({"weight": layer.weight * 2}),
+    ]
+    for power, change in enumerate(changes, start=1):
+        change()
+        assert torch.equal(layer(x), first * 2**power)
+
+
+def test_a_copy_trains_on_its_own(place):
+    model = mlp("delayed", place, cache_weights=True)
+    train(model, sgd(model), range(2))
+    twin, before = copy.deepcopy(model), model[0].fp8_state.clone()
+    losses = train(twin, sgd(twin), range(2, 4))
+    assert torch.equal(model[0].fp8_state, before)
+    assert train(model, sgd(model), range(2, 4)) == losses
+    assert_same_state(model, twin)

@@ -1,0 +1,97 @@
+// Surveys and histories, in shares: the CPU takes the only share, and on a GPU each thread has one.
+#pragma once
+
+#include "common/scalar.h"
+
+namespace fp8k {
+namespace {
+
+// A survey reads this many runs of elements, evenly spread, and at most so many scales.
+constexpr int kSampleRuns = 256, kSampleRunLength = 16, kSampleBlocks = 16384;
+
+struct Tally {
+  uint32_t amax = 0;
+  uint32_t inverted_scale = 0;  // of its bits, so that the maximum is the smallest scale
+  uint32_t seen = 0, saturated = 0, flushed = 0;
+};
+
+template <class T, class F>
+FP8K_INLINE Tally tally(const fp8k_quantize_args& cast, int share, int shares) {
+  Tally found;
+  const int64_t blocks = block_count(cast), step = ceil_div(blocks, kSampleBlocks);
+  for (int64_t block = share * step; block < blocks; block += shares * step) {
+    found.amax = larger(found.amax, magnitude_bits(cast.amax[block]));
+    found.inverted_scale = larger(found.inverted_scale, ~bit_cast<uint32_t>(cast.scale[block]));
+  }
+  const int64_t count = cast.rows * cast.cols;
+  const int64_t gap = larger<int64_t>(count / kSampleRuns, kSampleRunLength);
+  for (int run = share; run < kSampleRuns; run += shares) {
+    // The offset keeps the runs from all lying in the same columns.
+    const int64_t start = run * gap + run * 7919 % (gap - kSampleRunLength + 1);
+    for (int64_t at = start; at < smaller(start + kSampleRunLength, count); ++at) {
+      int64_t block = 0;
+      if (has_blocks(cast.block)) {
+        block = at / cast.cols / cast.block.rows * ceil_div(cast.cols, cast.block.cols) +
+                at % cast.cols / cast.block.cols;
+      }
+      const float x = to_float(static_cast<const T*>(cast.x)[at]), scaled = x * cast.scale[block];
+      found.seen += 1;
+      // Rounding may put the amax itself a few last places above the largest value.
+      found.saturated += magnitude_bits(scaled) > F::kMaxBits + 4;
+      found.flushed += x != 0 && encode<F>(scaled) % 128 == 0;
+    }
+  }
+  return found;
+}
+
+FP8K_INLINE void write_survey(const Tally& all, float* survey) {
+  survey[FP8K_SURVEY_AMAX] = bit_cast<float>(all.amax);
+  survey[FP8K_SURVEY_SCALE] = bit_cast<float>(~all.inverted_scale);
+  survey[FP8K_SURVEY_SATURATED] = float(all.saturated) / float(all.seen);
+  survey[FP8K_SURVEY_FLUSHED] = float(all.flushed) / float(all.seen);
+}
+
+// One row of a layer's state at the end of a step.
+class Ring {
+ public:
+  FP8K_INLINE Ring(const fp8k_history& history, int row)
+      : history_(history),
+        fields_(history.state + int64_t{row} * (FP8K_STATE_RING + history.length)),
+        pending_(fields_[FP8K_STATE_PENDING]),
+        is_e5m2_(row == FP8K_STATE_ROWS - 1 && history.gradient_format == FP8K_E5M2) {
+    const float cursor = fields_[FP8K_STATE_CURSOR];  // from a file, perhaps
+    cursor_ = cursor >= 0 && cursor < float(history.length) ? int(cursor) : 0;
+  }
+
+  // The bits of the largest amax in a share of the ring, as it will be after advance().
+  FP8K_INLINE uint32_t peak(int share, int shares) const {
+    uint32_t best = 0;
+    for (int i = share; i < history_.length; i += shares) {
+      const float amax = i == cursor_ && pending_ > 0 ? pending_ : fields_[FP8K_STATE_RING + i];
+      if (is_finite(amax)) best = larger(best, magnitude_bits(amax));
+    }
+    return best;
+  }
+
+  FP8K_INLINE void advance(uint32_t peak_bits) {
+    if (pending_ > 0) {
+      fields_[FP8K_STATE_RING + cursor_] = pending_;
+      fields_[FP8K_STATE_CURSOR] = float((cursor_ + 1) % history_.length);
+    }
+    const float amax = bit_cast<float>(peak_bits);
+    const float scale = is_e5m2_ ? scale_from<E5M2>(amax, history_.margin, history_.power_of_two)
+                                 : scale_from<E4M3>(amax, history_.margin, history_.power_of_two);
+    fields_[FP8K_STATE_SCALE] = peak_bits ? scale : 0;
+    fields_[FP8K_STATE_PENDING] = 0;
+  }
+
+ private:
+  fp8k_history history_;
+  float* fields_;
+  float pending_;
+  bool is_e5m2_;
+  int cursor_;
+};
+
+}  // namespace
+}  // namespace fp8k

@@ -1,0 +1,92 @@
+// Casts with a scale for each row, column or block. A band is one row of blocks.
+#include "cpu/work.h"
+
+namespace fp8k::cpu {
+namespace {
+
+// The columns of a band that are read for their amaxes and then cast, while they are in the cache.
+constexpr int64_t kStrip = 512;
+
+// Stores all that belongs to one block but its codes.
+void settle(const fp8k_quantize_args& args, int64_t block, uint32_t amax_bits) {
+  const float amax = bit_cast<float>(canonical(amax_bits));
+  const Scales scales = with_format(
+      args.format, [&](auto fp8) { return scales_for<decltype(fp8)>(args, block, amax); });
+  args.amax[block] = amax;
+  args.scale[block] = scales.scale;
+  args.scale_inv[block] = scales.scale_inv;
+}
+
+// `block` is the first one in `strip`.
+void cast_columns(const Kernels& kernels, const fp8k_quantize_args& args, Tile strip,
+                  int64_t block) {
+  uint32_t best[kStrip] = {};
+  kernels.column_amax(strip, args.dtype, best);
+  for (int64_t i = 0; i < strip.cols; ++i) settle(args, block + i, best[i]);
+  kernels.cast_columns(strip, args.dtype, args.format, args.scale + block);
+}
+
+void cast_blocks(const Kernels& kernels, const fp8k_quantize_args& args, Tile strip,
+                 int64_t block) {
+  const int64_t width = args.block.cols, count = ceil_div(strip.cols, width);
+  const auto part = [&](int64_t i) {
+    Tile tile = strip;
+    tile.from = advance(strip.from, args.dtype, i * width);
+    tile.to += i * width;
+    tile.cols = smaller(width, strip.cols - i * width);
+    return tile;
+  };
+  // All the scales first, so that no cast waits for a division.
+  for (int64_t i = 0; i < count; ++i) {
+    const Tile tile = part(i);
+    uint32_t best = 0;
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      const void* x = advance(tile.from, args.dtype, row * tile.from_stride);
+      best = larger(best, kernels.amax(x, args.dtype, tile.cols));
+    }
+    settle(args, block + i, best);
+  }
+  for (int64_t i = 0; i < count; ++i) {
+    kernels.cast(part(i), args.dtype, args.format, args.scale[block + i]);
+  }
+}
+
+}  // namespace
+
+void quantize_blocks(const fp8k_context& context, const fp8k_quantize_args& args) {
+  const Kernels& kernels = *kernels_for(context.path);
+  const int64_t height = smaller(args.block.rows, args.rows);
+  const int64_t across = ceil_div(args.cols, args.block.cols);
+  const int64_t per_strip = ceil_div(kStrip, args.block.cols), strips = ceil_div(across, per_strip);
+  const int64_t width = smaller(per_strip * args.block.cols, args.cols);
+  run_items(context, ceil_div(args.rows, height) * strips, height * width, [&](int64_t i) {
+    const int64_t band = i / strips, top = band * height, left = i % strips * width;
+    const int64_t at = top * args.cols + left;
+    const Tile strip = {advance(args.x, args.dtype, at),
+                        args.cols,
+                        args.codes + at,
+                        args.cols,
+                        smaller(height, args.rows - top),
+                        smaller(width, args.cols - left)};
+    const auto cast = args.block.cols == 1 ? cast_columns : cast_blocks;
+    cast(kernels, args, strip, band * across + i % strips * per_strip);
+  });
+}
+
+void dequantize_blocks(const fp8k_context& context, const fp8k_dequantize_args& args) {
+  const Kernels& kernels = *kernels_for(context.path);
+  const int64_t across = ceil_div(args.cols, args.block.cols);
+  const bool columns = args.block.cols == 1;
+  const int64_t width = columns ? args.cols : args.block.cols;
+  run_items(context, args.rows, args.cols, [&](int64_t row) {
+    const float* scale_inv = args.scale_inv + row / args.block.rows * across;
+    for (int64_t left = 0; left < args.cols; left += width, ++scale_inv) {
+      const int64_t at = row * args.cols + left, count = smaller(width, args.cols - left);
+      void* out = const_cast<void*>(advance(args.out, args.dtype, at));
+      const auto decode = columns ? kernels.decode_columns : kernels.decode;
+      decode({args.codes + at, args.format, count, scale_inv, out, args.dtype});
+    }
+  });
+}
+
+}  // namespace fp8k::cpu

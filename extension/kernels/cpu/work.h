@@ -1,0 +1,82 @@
+// Picks the instruction set, and cuts work into pieces for the threads.
+#pragma once
+
+#include <atomic>
+
+#include "common/numerics.h"
+#include "cpu/kernels.h"
+
+namespace fp8k::cpu {
+
+// The parts of the back end that have files of their own.
+void quantize_blocks(const fp8k_context& context, const fp8k_quantize_args& args);
+void dequantize_blocks(const fp8k_context& context, const fp8k_dequantize_args& args);
+fp8k_error rescale(const fp8k_context* context, const fp8k_rescale_args* args);
+fp8k_error observe(const fp8k_context* context, const fp8k_observe_args* args);
+fp8k_error update_histories(const fp8k_context* context, const fp8k_history* histories,
+                            int64_t count);
+
+namespace {
+
+// Elements in one piece of work. Less than this is not worth a second thread.
+constexpr int64_t kChunk = 32768;
+
+inline const Kernels* kernels_for(fp8k_path path) {
+#if FP8K_WITH_X86
+  // Every processor with AVX2 and FMA also has F16C, which older compilers cannot ask about.
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (path == FP8K_CPU_AVX2 && has_avx2) return &avx2;
+  if (path == FP8K_CPU_AVX512 && __builtin_cpu_supports("avx512bw")) return &avx512;
+#endif
+  return path == FP8K_CPU_PORTABLE ? &portable : nullptr;
+}
+
+inline const void* advance(const void* x, fp8k_dtype dtype, int64_t count) {
+  return static_cast<const char*>(x) + count * (dtype == FP8K_FLOAT32 ? 4 : 2);
+}
+
+enum class Order { kForward, kBackward };
+
+// Runs `piece(i)` for each i below `count`, and returns the largest result.
+template <class Piece>
+uint32_t run(const fp8k_context& context, int64_t count, Order order, Piece piece) {
+  std::atomic<uint32_t> overall{0};
+  const auto range = [&](int64_t begin, int64_t end) {
+    uint32_t best = 0;
+    for (int64_t i = begin; i < end; ++i) {
+      best = larger(best, piece(order == Order::kForward ? i : begin + end - 1 - i));
+    }
+    uint32_t seen = overall.load();
+    while (seen < best && !overall.compare_exchange_weak(seen, best)) {
+    }
+  };
+  if (count > 1 && context.parallel_for) {
+    const fp8k_task task = [](const void* data, int64_t begin, int64_t end) {
+      (*static_cast<decltype(&range)>(data))(begin, end);
+    };
+    context.parallel_for(count, task, &range);
+  } else {
+    range(0, count);
+  }
+  return overall.load();
+}
+
+// `chunk(start, size)` for each piece of a flat array.
+template <class Chunk>
+uint32_t run_chunks(const fp8k_context& context, int64_t count, Order order, Chunk chunk) {
+  return run(context, ceil_div(count, kChunk), order,
+             [&](int64_t i) { return chunk(i * kChunk, smaller(kChunk, count - i * kChunk)); });
+}
+
+// `item(i)` for each i below `count`, where an item has about `elements` elements.
+template <class Item>
+void run_items(const fp8k_context& context, int64_t count, int64_t elements, Item item) {
+  const int64_t batch = ceil_div(kChunk, larger<int64_t>(elements, 1));
+  run(context, ceil_div(count, batch), Order::kForward, [&](int64_t piece) {
+    for (int64_t i = piece * batch; i < smaller(count, (piece + 1) * batch); ++i) item(i);
+    return 0u;
+  });
+}
+
+}  // namespace
+}  // namespace fp8k::cpu

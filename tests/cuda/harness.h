@@ -1,0 +1,99 @@
+// Runs one piece of work on the portable CPU path and on the emulated GPU, and compares the bytes.
+#pragma once
+
+#include <fp8kernels.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "cuda_runtime.h"
+
+using Bytes = std::vector<uint8_t>;
+
+inline Stream stream;
+inline fp8k_context cpu = {FP8K_CPU_PORTABLE, nullptr, 0, nullptr}, gpu;
+inline int comparisons = 0;
+
+inline void require(bool holds, const std::string& what) {
+  if (holds) return;
+  std::printf("wrong: %s\n", what.c_str());
+  std::exit(1);
+}
+
+inline void check(fp8k_error error) { require(!error, error ? error : ""); }
+
+// Starts `shift` bytes after an aligned address, and ends where AddressSanitizer watches.
+class Buffer {
+ public:
+  Buffer(size_t size, size_t shift) : all_(size + shift, 0xa5), shift_(shift) {}
+  Buffer(const Bytes& content, size_t shift) : Buffer(content.size(), shift) {
+    std::copy(content.begin(), content.end(), data());
+  }
+  float* floats() { return reinterpret_cast<float*>(data()); }
+  uint8_t* data() { return all_.data() + shift_; }
+
+  static Bytes joined(std::initializer_list<const Buffer*> buffers) {
+    Bytes out;
+    for (const Buffer* buffer : buffers)
+      out.insert(out.end(), buffer->all_.begin(), buffer->all_.end());
+    return out;
+  }
+
+ private:
+  Bytes all_;
+  size_t shift_;
+};
+
+template <class Run>
+void compare(const std::string& what, Run run) {
+  const Bytes wanted = run(cpu);
+  cudaSetDevice(1 - gpu.device);  // the kernels must select their own
+  require(run(gpu) == wanted, what);
+  ++comparisons;
+}
+
+inline size_t size_of(fp8k_dtype dtype) { return dtype == FP8K_FLOAT32 ? 4 : 2; }
+
+template <class Bits>
+Bytes elements(int64_t count, fp8k_dtype dtype, Bits bits_at) {
+  Bytes bytes(count * size_of(dtype));
+  for (int64_t i = 0; i < count; ++i) {
+    const uint32_t bits = bits_at(i);
+    std::memcpy(&bytes[i * size_of(dtype)], &bits, size_of(dtype));
+  }
+  return bytes;
+}
+
+// Finite values of both signs. One element, a third of the way in, is larger than all others.
+inline Bytes mixed(int64_t count, fp8k_dtype dtype) {
+  return elements(count, dtype, [=](int64_t i) {
+    const uint32_t noise = uint32_t(i * i + i) * 2654435761u;
+    const uint32_t bits = i == count / 3 ? 0xc7000000 : (noise & 0x87ffffff) | 0x38000000;
+    return dtype == FP8K_FLOAT32 ? bits : bits >> 16;
+  });
+}
+
+struct Case {
+  fp8k_dtype dtype;
+  fp8k_format format;
+  int64_t rows, cols;
+  int shift;  // of every buffer, in elements
+  fp8k_block block = {};
+
+  int64_t blocks() const {
+    if (!block.rows) return 1;
+    return (rows + block.rows - 1) / block.rows * ((cols + block.cols - 1) / block.cols);
+  }
+
+  std::string name() const {
+    return " of dtype " + std::to_string(dtype) + ", format " + std::to_string(format) + ", " +
+           std::to_string(rows) + " x " + std::to_string(cols) + ", shift " +
+           std::to_string(shift) + ", block " + std::to_string(block.rows) + " x " +
+           std::to_string(block.cols);
+  }
+};
+
+void compare_training();
