@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import types
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -70,13 +71,22 @@ def convert(
 
 def revert(model: Model) -> Model:
     """Undoes `convert`, in place."""
-    for module in checked_model(model).modules():
+    for name, module in checked_model(model).named_modules():
+        if isinstance(module, Fp8Layer) and type(module) is not fp8_class(module._fp8_original):
+            raise ValueError(
+                f"{name or 'the model'} is a {type(module).__name__}, which is built on an FP8 "
+                "layer and so cannot be reverted. If it is parametrized, remove that first."
+            )
+    for module in model.modules():
         attributes = vars(module)
         attributes.pop(LEFT_ALONE, None)
         attributes.update(attributes.pop(_SWITCHED_OFF, {}))
-        if isinstance(module, Fp8Layer) and type(module) is fp8_class(module._fp8_original):
+        if isinstance(module, Fp8Layer):
             _set_class(module, module._fp8_original)
             del attributes["_fp8"]
+            for key, value in attributes.items():  # accelerate's hooks keep the bound method
+                if getattr(value, "__func__", None) is Fp8Layer.forward:
+                    attributes[key] = types.MethodType(type(module).forward, module)
     return model
 
 

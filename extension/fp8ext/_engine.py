@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import secrets
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -18,11 +19,12 @@ from fp8ext._gemm import Operand, Options
 from fp8ext._library import ops
 from fp8ext._recipe import Recipe, Role
 from fp8ext._tensor import QuantizedTensor
-from fp8ext._weight_cache import WeightCache
+from fp8ext._weight_cache import WeightCache, version_of
 
 SURVEY_SIZE = 4  # amax, smallest scale, saturated share, flushed share
 
-_numbers = itertools.count()
+# A graph that was exported from another process must not find a layer of this one.
+_numbers = itertools.count(secrets.randbits(62))
 _engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
 
 
@@ -36,6 +38,9 @@ class Engine:
         self.backend: str | None = None  # of the last forward pass
         self.adapter: weakref.ref[torch.nn.Module] | None = None  # a PEFT layer around this one
         self._merged: tuple[str, ...] = ()
+        # The version of the weight that the history describes; None for whichever comes next.
+        self.known_version: int | None = None
+        self.has_learnt = False  # since it was made or copied
         self.state: torch.Tensor | None = None
         self.cache: WeightCache | None = None
         number = next(_numbers)
@@ -54,13 +59,21 @@ class Engine:
     def of(handle: torch.Tensor) -> Engine:
         engine = _engines.get(int(handle))
         if engine is None:
-            raise RuntimeError("the FP8 layer that this graph was made with no longer exists")
+            raise RuntimeError("the FP8 layer that this graph was made with is not in this process")
         return engine
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Engine, (self.recipe, self.in_axis), {"state": self.state}
+        self.follow_merges()
+        saved = {
+            "state": self.state,
+            "adapter": self.adapter and self.adapter(),
+            "merged": self._merged,
+        }
+        return Engine, (self.recipe, self.in_axis), saved
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
+        self.adapter = None if saved["adapter"] is None else weakref.ref(saved["adapter"])
+        self._merged = saved["merged"]
         if saved["state"] is not None:
             self.load(saved["state"])
 
@@ -84,6 +97,9 @@ class Engine:
             self._methods = [
                 [_method(self.recipe, role, axis, scales[role]) for axis in (0, 1)] for role in Role
             ]
+            self._current = [
+                [_method(self.recipe, role, axis, None) for axis in (0, 1)] for role in Role
+            ]
             if self.recipe.cache_weights:
                 self.cache = WeightCache({one.block for one in self._methods[Role.WEIGHT]}, device)
 
@@ -96,7 +112,8 @@ class Engine:
                 else _history.restored(saved, self.recipe)
             )
             self.state.copy_(new)
-            _step.note_run(self)  # it may have been saved within a step
+            if new[:, _history.PENDING].any():
+                _step.note_run(self)  # it was saved within a step
 
     def invalidate(self) -> None:
         if self.cache:
@@ -116,8 +133,14 @@ class Engine:
         With `learn`, the amaxes count for delayed scaling.
         """
         self._begin(weight)
-        inputs = self._cast(x.contiguous(), Role.INPUT, (1, 0) if keep_input else (1,), learn)
-        w = self._weight(weight, self.in_axis, learn)
+        if learn or self.known_version is None:
+            self.known_version = version_of(weight)
+        self.has_learnt |= learn
+        # A weight that moves without ever learning, as in an averaged copy, outgrows its history.
+        methods = self._methods if self.known_version == version_of(weight) else self._current
+        axes = (1, 0) if keep_input else (1,)
+        inputs = self._cast(x.contiguous(), Role.INPUT, axes, learn, methods[Role.INPUT])
+        w = self._weight(weight, self.in_axis, learn, methods[Role.WEIGHT])
         options = Options(dtype, self.recipe.power_of_two, fast=True)
         out, backend = _gemm.product(inputs[0], w, bias, dtype, options)
         self.backend = backend or self.backend
@@ -138,12 +161,14 @@ class Engine:
         self._begin(weight)
         grad = grad.contiguous()
         axes = [axis for axis, is_wanted in zip((1, 0), wanted) if is_wanted]
-        along = dict(zip(axes, self._cast(grad, Role.GRADIENT, axes, True)))
+        along = dict(
+            zip(axes, self._cast(grad, Role.GRADIENT, axes, True, self._methods[Role.GRADIENT]))
+        )
         options = Options(grad.dtype, self.recipe.power_of_two)
         gradients: list[torch.Tensor | None] = [None] * 3
         if wanted[0]:
             # Cast again rather than saved, which would cost a byte for each parameter.
-            w = self._weight(weight, 1 - self.in_axis, False)
+            w = self._weight(weight, 1 - self.in_axis, False, self._methods[Role.WEIGHT])
             gradients[0] = _gemm.product(along[1], w, None, x_dtype, options)[0]
         if wanted[1]:
             x = self._kept_input(codes, scale_inv, len(grad), weight.shape[self.in_axis])
@@ -155,20 +180,22 @@ class Engine:
 
     def survey_weight(self, weight: torch.Tensor) -> None:
         self.move_to(weight.device)
+        self.follow_merges()
         weight = weight.detach().contiguous()
         method = self._methods[Role.WEIGHT][self.in_axis]
         self._observe(weight, method, cast(weight, method), None, self._surveys[Role.WEIGHT])
 
     def _begin(self, weight: torch.Tensor) -> None:
         self.move_to(weight.device)
-        if not self.is_stateful:
-            return
-        _step.note_run(self)
-        if self.adapter is not None:
-            self._follow_merges(self.adapter())
+        if self.is_stateful:
+            _step.note_run(self)
+            self.follow_merges()
 
-    def _follow_merges(self, adapter: torch.nn.Module | None) -> None:
+    def follow_merges(self) -> None:
         """PEFT merges through `.data`, into a weight that neither cache nor history knows."""
+        if self.adapter is None:
+            return
+        adapter = self.adapter()
         unloaded = self._merged or ("unloaded",)
         merged = unloaded if adapter is None else tuple(getattr(adapter, "merged_adapters", ()))
         if merged != self._merged:
@@ -177,10 +204,16 @@ class Engine:
             if self.state is not None:
                 self.state[Role.WEIGHT, _history.CURSOR :] = 0
 
-    def _cast(self, x: torch.Tensor, role: Role, axes: Sequence[int], learn: bool) -> list[Operand]:
+    def _cast(
+        self,
+        x: torch.Tensor,
+        role: Role,
+        axes: Sequence[int],
+        learn: bool,
+        methods: Sequence[Method],
+    ) -> list[Operand]:
         """An operand for a product along each of `axes`. Those with equal blocks share one cast."""
         operands: list[Operand] = []
-        methods = self._methods[role]
         shared = bool(axes) and methods[0].block == methods[1].block
         for group in [axes] if shared else [[axis] for axis in axes]:
             transpose = 0 in group and _gemm.prefers_transposed(x.device)
@@ -199,11 +232,13 @@ class Engine:
                     operands.append(Operand(q, axis, role, decoded))
         return operands
 
-    def _weight(self, weight: torch.Tensor, axis: int, learn: bool) -> Operand:
+    def _weight(
+        self, weight: torch.Tensor, axis: int, learn: bool, methods: Sequence[Method]
+    ) -> Operand:
         if self.cache is None:
-            return self._cast(weight, Role.WEIGHT, [axis], learn)[0]
-        method = self._methods[Role.WEIGHT][axis]
-        shared = self._methods[Role.WEIGHT][0].block == method.block
+            return self._cast(weight, Role.WEIGHT, [axis], learn, methods)[0]
+        method = methods[axis]
+        shared = methods[0].block == methods[1].block
         transposed = shared and _gemm.prefers_transposed(weight.device)
         q = self.cache.get(weight, method, transposed=transposed)
         self._observe(weight, method, q, self._pending[Role.WEIGHT] if learn else None, None)

@@ -43,8 +43,12 @@ class _Linear(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():  # it would silently come out as zero
+            raise RuntimeError(
+                "an FP8 layer has no second derivative, so create_graph=True cannot pass through "
+                "it. Leave the layer out with convert's filter."
+            )
         wanted = ctx.needs_input_grad[:3]
         gradients = ctx.engine.backward(grad, *ctx.saved_tensors, ctx.x_dtype, wanted)
         return (*gradients, None, None, None, None)

@@ -50,6 +50,7 @@ def restored(saved: object, recipe: Recipe) -> torch.Tensor:
         )
     if saved.dim() != 2 or saved.shape[0] != len(Role) or saved.shape[1] <= RING:
         raise ValueError(f"its shape is {tuple(saved.shape)}, not (3, {RING} + history)")
+    saved = saved.index_fill(1, torch.tensor([SCALE], device="cpu"), 0)  # it is worked out again
     if not bool((saved.isfinite() & (saved >= 0)).all()):
         raise ValueError("it holds a negative number, an infinity or a NaN")
     if saved.shape == state.shape:

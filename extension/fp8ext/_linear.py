@@ -13,6 +13,7 @@ from fp8ext._cast import DTYPES
 from fp8ext._engine import Engine
 from fp8ext._function import linear
 from fp8ext._recipe import Recipe, checked_recipe
+from fp8ext._weight_cache import version_of
 
 STATE_KEY = "fp8_state"
 
@@ -35,6 +36,11 @@ class Fp8Layer(nn.Module):
         if self._fp8.state is None:
             raise AttributeError(STATE_KEY)
         return self._fp8.state
+
+    @fp8_state.setter
+    def fp8_state(self, saved: torch.Tensor) -> None:
+        self._fp8.load(saved)
+        self._fp8.invalidate()
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         engine, weight = self._fp8, self.weight
@@ -66,6 +72,7 @@ class Fp8Layer(nn.Module):
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        self._fp8.follow_merges()
         if self._fp8.state is not None:
             destination[prefix + STATE_KEY] = self._fp8.state.detach()
 
@@ -76,6 +83,7 @@ class Fp8Layer(nn.Module):
         self._fp8.invalidate()
         # Another weight needs another history, but loading only an adapter or a bias does not.
         if saved is not None or prefix + "weight" in state_dict:
+            self._fp8.known_version = version_of(self.weight)
             try:
                 self._fp8.load(saved)
             except ValueError as error:
@@ -90,6 +98,11 @@ class Fp8Layer(nn.Module):
         replica = super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
         replica._fp8 = Engine(self.recipe, self._fp8.in_axis)
         return replica
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "weight" in self._parameters:
+            self._fp8.known_version = version_of(self.weight)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle cannot name a class that was made at run time, so it gets the original one."""

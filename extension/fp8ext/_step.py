@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 # Layers with state that have run since the last step, and those that a CUDA graph may have run.
 _ran: weakref.WeakSet[Engine] = weakref.WeakSet()
 _captured: weakref.WeakSet[Engine] = weakref.WeakSet()
+# A graph that ends steps writes to these on every replay, even after their model is gone.
+_in_graphs: dict[int, torch.Tensor] = {}
 
 
 def note_run(engine: Engine) -> None:
@@ -31,6 +33,8 @@ def end_step(engines: Iterable[Engine]) -> None:
     for engine in engines:
         _ran.discard(engine)
         engine.invalidate()
+        if engine.has_learnt:
+            engine.known_version = None  # a step may move the weight
         if engine.state is not None:
             delayed[engine.device].append(engine)
     for group in delayed.values():
@@ -39,9 +43,12 @@ def end_step(engines: Iterable[Engine]) -> None:
 
 
 def _after_optimizer_step() -> None:
-    # A graph gets only the layers that ran for it: another model's may be freed before a replay.
-    replayed = [engine for engine in _captured if not _compat.is_capturing(engine.device)]
-    end_step({*_ran, *replayed})
+    engines = {*_ran, *_captured}
+    for engine in engines:
+        if _compat.is_capturing(engine.device):
+            written = [engine.state, *(engine.cache.flags if engine.cache else ())]
+            _in_graphs.update((id(one), one) for one in written if one is not None)
+    end_step(engines)
 
 
 @functools.cache

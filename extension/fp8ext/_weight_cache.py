@@ -31,9 +31,13 @@ class WeightCache:
         self._source: object = None
         self._held: torch.Tensor | None = None  # so that no other weight can get its address
 
+    @property
+    def flags(self) -> list[torch.Tensor]:
+        return [entry.flag for entry in self._entries.values()]
+
     def get(self, weight: torch.Tensor, method: Method, *, transposed: bool) -> QuantizedTensor:
         """With `transposed`, a product may ask for the transpose."""
-        source = (weight.data_ptr(), _version(weight), weight.dtype, weight.stride())
+        source = (weight.data_ptr(), version_of(weight), weight.dtype, weight.stride())
         if source != self._source:
             self.invalidate()
             self._source, self._held = source, weight.detach()
@@ -62,5 +66,5 @@ class WeightCache:
                 entry.flag.zero_()
 
 
-def _version(weight: torch.Tensor) -> int:
+def version_of(weight: torch.Tensor) -> int:
     return 0 if weight.is_inference() else weight._version

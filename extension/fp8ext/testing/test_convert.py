@@ -175,3 +175,14 @@ def test_stats_sample_a_large_tensor(device, scaling):
     found = fp8ext.stats(layer).layers[0].input
     assert (found.amax, found.saturated) == (2, 0)
     assert found.flushed == pytest.approx(0.25, abs=0.05)
+
+
+def test_revert_leaves_no_layer_half_done():
+    model = mlp()
+    model[0].kept_forward = model[0].forward
+    nn.utils.parametrize.register_parametrization(model[2], "weight", nn.Identity())
+    with pytest.raises(ValueError, match="2 is a ParametrizedLinear"):
+        fp8ext.revert(model)
+    nn.utils.parametrize.remove_parametrizations(model[2], "weight")
+    x = batch([4, 32])
+    assert torch.equal(fp8ext.revert(model)[0].kept_forward(x), plain_mlp()[0](x))

@@ -167,3 +167,9 @@ def test_a_bad_recipe_names_its_option(options, error):
     ((name, value),) = options.items()
     with pytest.raises(error, match=f"{name} must be .*, not {value!r}"):
         fp8ext.Recipe(**options)
+
+
+def test_a_second_derivative_is_refused():
+    x = torch.ones(2, 8, requires_grad=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(layer_of("current", 8, 4, "cpu")(x).sum(), x, create_graph=True)

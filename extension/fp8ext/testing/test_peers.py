@@ -1,5 +1,7 @@
 """With transformers, PEFT, safetensors and torchao, where they are installed."""
 
+import copy
+
 import pytest
 import torch
 
@@ -125,6 +127,9 @@ def test_lora_trains_resumes_and_merges(place, tmp_path, order):
     tokens = TOKENS[:8].to(place)
     with torch.no_grad():
         loss = model.eval()(input_ids=tokens, labels=tokens).loss
-        merged = model.merge_and_unload()
-        assert abs(merged(tokens, labels=tokens).loss - loss) < 0.1 * gain
-    assert [layer.weight.saturated for layer in fp8ext.stats(merged).layers] == [0] * 8
+        twin, reloaded = copy.deepcopy(model), fp8ext.convert(gpt2(), RECIPE).to(place).eval()
+        twin(input_ids=tokens)
+        reloaded.load_state_dict(copy.deepcopy(model).merge_and_unload().state_dict())
+        for merged in (model.merge_and_unload(), twin.merge_and_unload(), reloaded):
+            assert abs(merged(tokens, labels=tokens).loss - loss) < 0.1 * gain
+            assert [layer.weight.saturated for layer in fp8ext.stats(merged).layers] == [0] * 8

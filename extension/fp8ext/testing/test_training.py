@@ -205,3 +205,26 @@ def test_a_copy_trains_on_its_own(place):
     assert torch.equal(model[0].fp8_state, before)
     assert train(model, sgd(model), range(2, 4)) == losses
     assert_same_state(model, twin)
+
+
+def test_a_copy_that_moves_without_learning_does_not_saturate(place):
+    model, x = mlp("delayed", place), batch([24, 32], place)
+    optimizer = sgd(model)
+    train(model, optimizer, range(2))
+    average = copy.deepcopy(model)
+    with torch.no_grad():
+        assert torch.equal(average(x), model(x))
+        for parameter in average.parameters():
+            parameter.mul_(30)
+        optimizer.step()
+        assert torch.equal(average(x), fp8ext.convert(copy.deepcopy(average), fp8ext.Recipe())(x))
+
+
+def test_a_captured_optimizer_ends_the_step_of_captured_layers(monkeypatch):
+    monkeypatch.setattr(_compat, "is_capturing", lambda _: True)  # a mock of two captures
+    layer = delayed("cpu")
+    layer(batch([16, 32]))
+    sgd(layer).step()
+    layer.fp8_state[0, PENDING] = 7  # as a replay would, unseen by the host
+    sgd(layer).step()
+    assert layer.fp8_state[0, SCALE] == 64
