@@ -31,7 +31,7 @@ void quantize_into(const Tensor& input, int64_t format, at::IntArrayRef block, i
   TORCH_CHECK_VALUE(out.size() == kOutputs, "expected ", int(kOutputs), " outputs");
   TORCH_CHECK_VALUE(margin >= 0 && margin <= FP8K_MAX_MARGIN, "margin must be from 0 to ",
                     FP8K_MAX_MARGIN, ", not ", margin);
-  const Layout layout(input, block);
+  const Layout layout(input.sizes(), block);
   const MaybeTensor given = contiguous(scale);
   const auto wanted = [&](int i) { return out[i].numel() ? MaybeTensor(out[i]) : MaybeTensor(); };
   fp8k_quantize_args args = {};
@@ -66,7 +66,7 @@ std::vector<Tensor> quantize(const Tensor& x, int64_t format, at::IntArrayRef bl
                              bool power_of_two, const MaybeTensor& scale, bool delayed,
                              const MaybeTensor& skip, bool codes, bool transpose) {
   if (transpose) check_matrix(x);
-  const Layout layout(x, block);
+  const Layout layout(x.sizes(), block);
   std::vector<Tensor> out = {
       codes || layout.block.rows ? allocate(x.sizes(), at::kByte, x) : allocate({0}, at::kByte, x),
       transpose ? allocate({x.size(1), x.size(0)}, at::kByte, x) : allocate({0}, at::kByte, x)};
@@ -78,7 +78,7 @@ std::vector<Tensor> quantize(const Tensor& x, int64_t format, at::IntArrayRef bl
 void dequantize_into(const Tensor& input, int64_t format, at::IntArrayRef block,
                      const MaybeTensor& scale_inv, const Tensor& out) {
   check_codes(input);
-  const Layout layout(input, block);
+  const Layout layout(input.sizes(), block);
   const Context context(input.device());
   const Tensor codes = input.contiguous();
   const MaybeTensor scales = contiguous(scale_inv);

@@ -5,6 +5,8 @@
 #include <torch/library.h>
 
 #include "casts.h"
+#include "layer.h"
+#include "stored.h"
 #include "training.h"
 
 namespace fp8ext {
@@ -59,10 +61,6 @@ TORCH_LIBRARY(fp8ext, m) {
   define(m, "dequantize_into" + decode + "Tensor(a!) out) -> ()", dequantize_into);
   define(m, "transpose(Tensor codes) -> Tensor", transpose);
   define(m,
-         "rescale(Tensor(a!) x, Tensor? row_scale, Tensor? col_scale, Tensor? bias, ScalarType "
-         "dtype) -> Tensor",
-         rescale);
-  define(m,
          "observe(Tensor x, int format, int[] block, Tensor scale, Tensor amax, Tensor(a!)? "
          "pending, Tensor(b!)? survey) -> ()",
          observe);
@@ -70,6 +68,30 @@ TORCH_LIBRARY(fp8ext, m) {
   define(m,
          "cublaslt_matmul(Tensor[] operands, int[] settings, Tensor? bias, Tensor(a!) out) -> bool",
          cublaslt_matmul);
+  define(m,
+         "decoded_product(Tensor[] operands, int[] settings, Tensor? bias, ScalarType dtype, bool "
+         "narrow) -> (Tensor, int)",
+         decoded_product);
+  const std::string layer =
+      "Tensor(a!)? state, Tensor(b!) surveys, Tensor plan, ScalarType dtype, ";
+  define(m,
+         "forward_pass(Tensor x, Tensor weight, Tensor? weight_scale_inv, Tensor? bias, " + layer +
+             "bool narrow, bool learn, bool keep_input) -> (Tensor, Tensor, Tensor, int)",
+         forward_pass);
+  define(m,
+         "backward_pass(Tensor grad, Tensor codes, Tensor scale_inv, Tensor weight, Tensor? "
+         "weight_scale_inv, " +
+             layer +
+             "ScalarType weight_dtype, bool narrow, int wanted) -> (Tensor, Tensor, Tensor)",
+         backward_pass);
+  define(m,
+         "multiply(Tensor x, Tensor codes, int[] block, Tensor scale_inv, Tensor? bias) -> Tensor",
+         multiply);
+  // Their callers see to the gradients, and torch's fallback would look through every argument.
+  for (const char* name : {"forward_pass", "backward_pass", "multiply"}) {
+    m.impl(name,
+           torch::dispatch(c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough()));
+  }
   m.def("load_cublaslt", load_cublaslt);
   m.def("path_error", path_error);
   m.def("current_path", current_path);

@@ -66,11 +66,11 @@ struct Layout {
   at::DimVector scale_shape;
   int64_t scale_count = 1;
 
-  Layout(const Tensor& x, at::IntArrayRef sizes) {
+  Layout(at::IntArrayRef shape, at::IntArrayRef sizes) {
     TORCH_CHECK_VALUE(sizes.size() == 2 && sizes[0] >= 0 && sizes[1] >= 0, "a bad block: ", sizes);
-    const at::IntArrayRef leading = x.sizes().slice(0, std::max<int64_t>(x.dim(), 1) - 1);
+    const at::IntArrayRef leading = shape.slice(0, std::max<size_t>(shape.size(), 1) - 1);
     for (const int64_t size : leading) rows *= size;
-    if (x.dim() > 0) cols = x.size(-1);
+    if (!shape.empty()) cols = shape.back();
     if (sizes[0] == 0 && sizes[1] == 0) return;
     const auto fit = [](int64_t size, int64_t all) {
       return std::max<int64_t>(1, size ? std::min(size, all) : all);

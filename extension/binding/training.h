@@ -7,32 +7,9 @@
 namespace fp8ext {
 namespace {
 
-// May use the memory of `x` for the result.
-Tensor rescale(const Tensor& x, const MaybeTensor& row_scale, const MaybeTensor& col_scale,
-               const MaybeTensor& bias, at::ScalarType dtype) {
-  check_matrix(x);
-  fp8k_rescale_args args = {};
-  args.x = checked("the product", x, x.scalar_type(), x.numel(), x);
-  args.dtype = kernel_dtype(x.scalar_type());
-  args.rows = x.size(0);
-  args.cols = x.size(1);
-  args.scale_each_row = row_scale && row_scale->numel() != 1;
-  args.scale_each_col = col_scale && col_scale->numel() != 1;
-  args.row_scale = floats("row_scale", row_scale, args.scale_each_row ? args.rows : 1, x);
-  args.col_scale = floats("col_scale", col_scale, args.scale_each_col ? args.cols : 1, x);
-  args.bias = floats("bias", bias, args.cols, x);
-  args.out_dtype = kernel_dtype(dtype);
-  const Context context(x.device());
-  // A GPU reads through a cache that is only for data that the kernel does not write.
-  Tensor out = x.is_cpu() && dtype == x.scalar_type() ? x : allocate(x.sizes(), dtype, x);
-  args.out = out.data_ptr();
-  context.call(fp8k_rescale, &args);
-  return out;
-}
-
 void observe(const Tensor& input, int64_t format, at::IntArrayRef block, const Tensor& scale,
              const Tensor& amax, const MaybeTensor& pending, const MaybeTensor& survey) {
-  const Layout layout(input, block);
+  const Layout layout(input.sizes(), block);
   const Context context(input.device());
   const Tensor x = survey ? input.contiguous() : input;
   fp8k_observe_args args = {};

@@ -162,8 +162,8 @@ def _scale_tensor(scale: float | torch.Tensor, x: torch.Tensor, block: Block) ->
     if isinstance(scale, torch.Tensor):
         # Reading a scale on a GPU would wait for it. There a bad one shows as a NaN scale_inv.
         if scale.device.type == "cpu" and not is_compiling() and scale.numel():
-            _check_scale(scale.min().item())
-            _check_scale(scale.max().item())
+            for extreme in (scale,) if scale.numel() == 1 else (scale.min(), scale.max()):
+                _check_scale(extreme.item())
         return scale.detach()
     if isinstance(scale, bool) or not isinstance(scale, numbers.Real):
         raise TypeError(f"scale must be a float or a tensor, not {type(scale).__name__}")

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Callable
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
+
+RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
+CPU = torch.device("cpu")
 
 _library = getattr(torch, "library", None)
+_increment_version = getattr(torch.autograd.graph, "increment_version", None)  # from 2.1
 CAN_COMPILE = hasattr(_library, "register_fake")  # from 2.4
 
 if CAN_COMPILE:
@@ -20,18 +28,24 @@ else:
         return False
 
 
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    """None where autocast is off."""
+def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
+    """None where autocast is off for that tensor's device."""
     if CAN_COMPILE:
-        on = torch.is_autocast_enabled(device.type)
-        return torch.get_autocast_dtype(device.type) if on else None
-    if device.type == "cuda":
+        kind = "cuda" if x.is_cuda else "cpu"  # a device takes long to name its type
+        return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    if x.is_cuda:
         return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
     return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
 
 
+def is_dense(x: torch.Tensor) -> bool:
+    return x.layout == torch.strided and not (RELEASE >= (1, 12) and x.is_nested)
+
+
 def is_capturing(device: torch.device) -> bool:
     """Whether work for `device` goes into a CUDA graph. Before 1.12, PyTorch does not tell."""
+    if device == CPU:
+        return False
     ask = getattr(torch.cuda, "is_current_stream_capturing", None)
     return device.type == "cuda" and ask is not None and bool(ask())
 
@@ -43,9 +57,30 @@ def onednn_has_bfloat16() -> bool:
         return bool(torch.backends.mkldnn.is_available())
 
 
+def compiles_without_vectors() -> bool:
+    """Whether Inductor has given up on this processor's vectors, which it does without a word."""
+    module = "cpu_vec_isa" if RELEASE >= (2, 5) else "codecache"
+    found = importlib.import_module(f"torch._inductor.{module}").pick_vec_isa()
+    return not found and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+def direct(op: Any) -> Any:
+    """An op of the binding, without the Python around it that picks an overload."""
+    return getattr(getattr(op, "default", None), "_op", op)
+
+
+def direct_apply(function: Any) -> Any:
+    """That of an autograd function, without the Python around it that serves torch.func."""
+    return super(torch.autograd.Function, function).apply
+
+
 def bump_version(x: torch.Tensor) -> None:
     """Tells autograd and the transpose cache of a write that torch has not made."""
-    if not x.is_inference():
+    if x.is_inference():
+        return
+    if _increment_version:
+        _increment_version(x)
+    else:
         x.view(-1)[:0].zero_()  # a view shares the counter
 
 
@@ -54,10 +89,10 @@ def outside_compile(function: Callable[..., Any]) -> Callable[..., Any]:
     return disable(function) if disable else function
 
 
-def after_every_optimizer_step(callback: Callable[[], None]) -> None:
+def after_every_optimizer_step(callback: Callable[[Any], None]) -> None:
     module = importlib.import_module("torch.optim.optimizer")
     if hasattr(module, "register_optimizer_step_post_hook"):  # from 2.0
-        module.register_optimizer_step_post_hook(outside_compile(lambda *_: callback()))
+        module.register_optimizer_step_post_hook(outside_compile(lambda one, *_: callback(one)))
         return
     # Older releases have no hook, but run every step() inside a profiler range. Wrapping step()
     # itself would miss each optimizer whose scheduler has already taken hold of it.
@@ -67,7 +102,7 @@ def after_every_optimizer_step(callback: Callable[[], None]) -> None:
     @functools.wraps(leave)
     def leave_and_call(self: Any, error: Any, *rest: Any) -> Any:
         if error is None and self.name.startswith("Optimizer.step#"):
-            callback()
+            callback(sys._getframe(1).f_locals["args"][0])  # of the wrapper around step()
         return leave(self, error, *rest)
 
     scope.__exit__ = leave_and_call
@@ -78,3 +113,80 @@ def after_every_adoption(callback: Callable[[torch.nn.Module, str, Any], None]) 
     register = getattr(torch.nn.modules.module, "register_module_module_registration_hook", None)
     if register:
         register(callback)
+
+
+def is_within_another_step() -> bool:
+    """Whether the optimizer that has just stepped was called by one around it, as in ZeRO."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    places = [(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in frames]
+    return places.count(("torch.optim.optimizer", "wrapper")) > 1
+
+
+def is_asked_by_checkpointing() -> bool:
+    """Whether the caller's caller is the code that gets and sets distributed state dicts."""
+    return sys._getframe(2).f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict"
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+@contextlib.contextmanager
+def for_every_new_parameter(replace: Callable[..., Any]) -> Iterator[None]:
+    """Not before 2.0."""
+    register = getattr(torch.nn.modules.module, "register_module_parameter_registration_hook", None)
+    with register(replace) if register else contextlib.nullcontext():
+        yield
+
+
+def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    if targets and hasattr(torch, "_foreach_copy_"):  # from 2.1
+        torch._foreach_copy_(list(targets), list(sources))
+    else:
+        for target, source in zip(targets, sources):
+            target.copy_(source)
+
+
+def global_rank(group: Any, rank: int) -> int:
+    if group is dist.group.WORLD:
+        return rank
+    find = getattr(dist, "get_global_rank", None)  # from 1.13
+    return int((find or dist.distributed_c10d._get_global_rank)(group, rank))
+
+
+def sends_from(group: Any, device_type: str) -> bool:
+    """Whether `group` can send tensors on such a device to one other rank. gloo cannot on a GPU."""
+    backends = str(getattr(dist, "get_backend_config", dist.get_backend)(group))
+    if ":" not in backends:  # before 2.0 a group has one
+        backends = f"{'cuda' if backends == 'nccl' else 'cpu'}:{backends}"
+    return f"{device_type}:" in backends.replace("cuda:gloo", "")
+
+
+def why_no_fp8_gather() -> str | None:
+    """The private FSDP2 of 2.4 and 2.5 does not tell its hooks which type it works in."""
+    if RELEASE >= (2, 6):
+        return None
+    return f"FP8 all-gather needs FSDP2 of PyTorch 2.6 or newer, and this is {torch.__version__}"
+
+
+def reshards_to_fewer_ranks(
+    model: torch.nn.Module | None, chosen: Callable[[torch.Tensor], bool]
+) -> bool:
+    """Whether FSDP2 has a number as reshard_after_forward for a shard that is `chosen`."""
+    for module in model.modules() if model else ():
+        state = getattr(module, "_get_fsdp_state", lambda: None)()
+        groups = getattr(state, "_fsdp_param_groups", None)
+        for group in groups or [getattr(state, "_fsdp_param_group", None)]:
+            if getattr(group, "_use_post_forward_mesh", False) and any(
+                chosen(one._sharded_local_tensor) for one in getattr(group, "fsdp_params", ())
+            ):
+                return True
+    return False
+
+
+def has_fused_attention(device: torch.device) -> bool:
+    """Whether torch's flash attention gives its log-sum-exp, and takes a scale."""
+    if device.type == "cpu":
+        return RELEASE >= (2, 3)
+    built = getattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
+    return RELEASE >= (2, 2) and built() and torch.cuda.get_device_capability(device) >= (8, 0)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fp8ext import _compat
 from fp8ext._engine import Engine
+from fp8ext._fsdp import codes_of, is_sharded
 from fp8ext._recipe import BLOCK
 
 
@@ -27,17 +28,21 @@ def linear(
     if _compat.is_compiling():
         layout = (engine.in_axis, engine.recipe.scaling)
         out = _forward_op(x, weight, bias, engine.handle, dtype, learn, keep_input, *layout)[0]
+    elif type(weight) is not torch.nn.Parameter and is_sharded(weight):
+        raise RuntimeError(
+            "the weight of this FP8 layer is a DTensor. Under FSDP2, call the module that "
+            "fully_shard was given. Tensor parallelism is not supported."
+        )
     else:
-        out = _Linear.apply(x, weight, bias, engine, dtype, learn, keep_input)
+        out = _apply(x, weight, bias, (engine, dtype, learn, keep_input))
     return out
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, engine: Engine, *options: Any
-    ) -> Tensor:
-        out, codes, scale_inv = engine.forward(x, weight, bias, *options)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rest: Any) -> Tensor:
+        engine: Engine = rest[0]
+        out, codes, scale_inv = engine.forward(x, codes_of(weight), bias, *rest[1:])
         ctx.save_for_backward(codes, scale_inv, weight)
         ctx.engine, ctx.x_dtype = engine, x.dtype
         return out
@@ -49,9 +54,20 @@ class _Linear(torch.autograd.Function):
                 "an FP8 layer has no second derivative, so create_graph=True cannot pass through "
                 "it. Leave the layer out with convert's filter."
             )
-        wanted = ctx.needs_input_grad[:3]
-        gradients = ctx.engine.backward(grad, *ctx.saved_tensors, ctx.x_dtype, wanted)
-        return (*gradients, None, None, None, None)
+        codes, scale_inv, weight = ctx.saved_tensors
+        of_x, of_weight, of_bias = ctx.engine.backward(
+            grad,
+            codes,
+            scale_inv,
+            codes_of(weight),
+            ctx.x_dtype,
+            weight.dtype,
+            ctx.needs_input_grad,
+        )
+        return of_x, of_weight, of_bias, None
+
+
+_apply = _compat.direct_apply(_Linear)
 
 
 def _forward(
@@ -77,35 +93,43 @@ def _fake_forward(
     )
 
 
+def _completed(options: Sequence[Any], weight: Tensor) -> Sequence[Any]:
+    """The backward op's options. Its last one may be left out."""
+    return (*options, weight.dtype)[:4]
+
+
 def _backward(
     grad: Tensor, codes: Tensor, scale_inv: Tensor, weight: Tensor, handle: Tensor, *options: Any
 ) -> list[Tensor]:
-    gradients = Engine.of(handle).backward(grad, codes, scale_inv, weight, *options[:2])
+    x_dtype, wanted, _, weight_dtype = _completed(options, weight)
+    engine = Engine.of(handle)
+    gradients = engine.backward(grad, codes, scale_inv, weight, x_dtype, weight_dtype, wanted)
     return [grad.new_empty(0) if one is None else one for one in gradients]
 
 
 def _fake_backward(
     grad: Tensor, codes: Tensor, scale_inv: Tensor, weight: Tensor, handle: Tensor, *options: Any
 ) -> list[Tensor]:
-    x_dtype, wanted, in_axis = options
+    x_dtype, wanted, in_axis, weight_dtype = _completed(options, weight)
     gradients = [
         grad.new_empty((grad.shape[0], weight.shape[in_axis]), dtype=x_dtype),
-        weight.new_empty(weight.shape),
-        weight.new_empty(grad.shape[1]),
+        grad.new_empty(weight.shape, dtype=weight_dtype),
+        grad.new_empty(grad.shape[1], dtype=weight_dtype),
     ]
     return [one if is_wanted else grad.new_empty(0) for one, is_wanted in zip(gradients, wanted)]
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     x, weight, _, handle, *_, ctx.in_axis, _ = inputs
-    ctx.x_dtype = x.dtype
+    ctx.dtypes = x.dtype, weight.dtype
     ctx.mark_non_differentiable(output[2])
     ctx.save_for_backward(*output[1:], weight, handle)
 
 
 def _differentiate(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     wanted = list(ctx.needs_input_grad[:3])
-    gradients = _backward_op(grad, *ctx.saved_tensors, ctx.x_dtype, wanted, ctx.in_axis)
+    x_dtype, weight_dtype = ctx.dtypes
+    gradients = _backward_op(grad, *ctx.saved_tensors, x_dtype, wanted, ctx.in_axis, weight_dtype)
     return (*(one if is_wanted else None for one, is_wanted in zip(gradients, wanted)), *[None] * 6)
 
 
@@ -122,7 +146,8 @@ if _compat.CAN_COMPILE:
         _backward,
         mutates_args=(),
         schema="(Tensor grad, Tensor codes, Tensor scale_inv, Tensor weight, Tensor handle,"
-        " ScalarType x_dtype, bool[] wanted, int in_axis) -> Tensor[]",
+        " ScalarType x_dtype, bool[] wanted, int in_axis, ScalarType? weight_dtype=None)"
+        " -> Tensor[]",
     )
     _forward_op.register_fake(_fake_forward)
     _backward_op.register_fake(_fake_backward)

@@ -13,21 +13,20 @@ from typing import NamedTuple
 
 import torch
 
-from fp8ext import _compat, _cublaslt, _scratch
+from fp8ext import _compat, _cublaslt
 from fp8ext._blocks import TENSOR
 from fp8ext._formats import format_number
 from fp8ext._library import ops
-from fp8ext._recipe import Role
+from fp8ext._recipe import Recipe
 from fp8ext._tensor import QuantizedTensor
 
 BACKENDS = ("cublaslt", "bfloat16", "float32")  # the last two decode into that type
+DECODED = (None, "float32", "bfloat16")  # by the binding's numbers
 
 
 class Operand(NamedTuple):
     q: QuantizedTensor
     axis: int  # that the product contracts
-    role: Role
-    decoded: dict[torch.dtype, torch.Tensor] | None = None  # shared by operands with one `q`
 
     @property
     def size(self) -> int:
@@ -37,7 +36,7 @@ class Operand(NamedTuple):
 
 class Options(NamedTuple):
     dtype: torch.dtype  # that the layer works in
-    power_of_two: bool  # all scales are
+    recipe: Recipe
     fast: bool = False  # a short accumulator is good enough
 
 
@@ -71,7 +70,12 @@ def force_gemm(name: str) -> Iterator[None]:
 
 def prefers_transposed(device: torch.device) -> bool:
     """Whether operands are best stored with their contracted axis last, as tensor cores need."""
-    return _cublaslt.has_fp8_cores(device)
+    return _cublaslt.has_fp8_cores(device) and FORCED not in DECODED[1:]
+
+
+def always_decodes(device: torch.device) -> bool:
+    """Whether the binding can do a whole pass by itself, with no product for cuBLASLt."""
+    return _forced != "cublaslt" and not prefers_transposed(device)
 
 
 @functools.cache
@@ -91,6 +95,13 @@ def why_unavailable(name: str, device: torch.device) -> str | None:
     if name == "bfloat16" and not (_has_bfloat16(device) and enabled):
         return f"{device} has no native bfloat16 products"
     return None
+
+
+def allows_bfloat16(device: torch.device) -> bool:
+    """Whether work on 16-bit tensors may be done in bfloat16 rather than float32."""
+    return (
+        _forced != "float32" and _has_bfloat16(device) and not why_unavailable("bfloat16", device)
+    )
 
 
 @functools.cache
@@ -119,43 +130,21 @@ def product(
             raise _refusal(reason)
         _warn_once(reason)
 
-    inner = _inner_dtype(a, b, options)
-    (x, x_scale), (y, y_scale) = _decoded(a, inner), _decoded(b, inner)
-    raw = x.new_empty((a.size, b.size))
-    torch.mm(x if a.axis else x.t(), y.t() if b.axis else y, out=raw)  # autocast leaves out= alone
-    if x_scale is not None or y_scale is not None or bias is not None or dtype != inner:
-        wide_bias = None if bias is None else bias.float().contiguous()
-        raw = ops.rescale(raw, x_scale, y_scale, wide_bias, dtype)
-    return raw, "bfloat16" if inner == torch.bfloat16 else "float32"
+    operands = [tensor for x in (a, b) for tensor in (x.q.codes, x.q.scale_inv)]
+    settings = [n for x in (a, b) for n in (format_number(x.q.format), *x.q._block, x.axis)]
+    narrow = is_narrow(device, options.dtype, options.recipe)
+    out, backend = ops.decoded_product(operands, settings, bias, dtype, narrow)
+    return out, DECODED[backend]
 
 
 def _refusal(reason: str) -> RuntimeError:
     return RuntimeError(f"the matrix product {_forced!r} cannot run here: {reason}")
 
 
-def _inner_dtype(a: Operand, b: Operand, options: Options) -> torch.dtype:
-    """Never float16, in which the unscaled sums overflow."""
-    reason = why_unavailable("bfloat16", a.q.device)
-    if reason and _forced == "bfloat16":
+def is_narrow(device: torch.device, dtype: torch.dtype, recipe: Recipe) -> bool:
+    """Whether a layer that works in `dtype` decodes to bfloat16."""
+    if _forced == "bfloat16" and (reason := why_unavailable("bfloat16", device)):
         raise _refusal(reason)
-    if reason or _forced == "float32" or options.dtype == torch.float32:
-        return torch.float32
     # Block scales go into the decoded values, which bfloat16 holds only for powers of two.
-    exact = options.power_of_two or not (_in_blocks(a) or _in_blocks(b))
-    small = a.q.codes.numel() * b.size <= 16**3  # torch does not give these to oneDNN
-    return torch.bfloat16 if exact and not small else torch.float32
-
-
-def _in_blocks(x: Operand) -> bool:
-    return x.q._block[x.axis] != 0
-
-
-def _decoded(x: Operand, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The values, and the inverse scales that are still to be applied to the product."""
-    q, inside = x.q, _in_blocks(x)
-    known = {} if x.decoded is None else x.decoded
-    if dtype not in known:
-        known[dtype] = _scratch.like(q.codes, dtype, x.role)
-        scales = (q._block, q.scale_inv) if inside else (TENSOR, None)
-        ops.dequantize_into(q.codes, format_number(q.format), *scales, known[dtype])
-    return known[dtype], None if inside else q.scale_inv
+    exact = recipe.power_of_two or recipe.scaling != "blockwise"
+    return dtype != torch.float32 and exact and allows_bfloat16(device)

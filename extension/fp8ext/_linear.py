@@ -1,8 +1,10 @@
-"""The FP8 layer, and the classes that converted layers take on."""
+"""The layer that trains in FP8."""
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,21 +12,19 @@ from torch import nn
 
 from fp8ext import _compat
 from fp8ext._cast import DTYPES
+from fp8ext._classes import CLASSES, Converted, check_input
 from fp8ext._engine import Engine
+from fp8ext._fsdp import is_sharded
 from fp8ext._function import linear
 from fp8ext._recipe import Recipe, checked_recipe
-from fp8ext._weight_cache import version_of
 
 STATE_KEY = "fp8_state"
 
 
-class Fp8Layer(nn.Module):
-    """What a layer gains by conversion. Its own class stays among its bases."""
+class Fp8Layer(Converted):
+    """What a layer gains by conversion."""
 
-    weight: torch.Tensor
-    bias: nn.Parameter
     _fp8: Engine
-    _fp8_original: type[nn.Module]
 
     @property
     def recipe(self) -> Recipe:
@@ -45,28 +45,59 @@ class Fp8Layer(nn.Module):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         engine, weight = self._fp8, self.weight
         features = weight.shape[engine.in_axis]
-        _check(input, weight, features)
-        if input.device.type == "meta":
+        check_input(input, weight, features)
+        if weight.dtype not in DTYPES:
+            raise TypeError(f"the weight must be float32, float16 or bfloat16, not {weight.dtype}")
+        if input.is_meta:
             return nn.functional.linear(input, weight if engine.in_axis else weight.t(), self.bias)
-        dtype = _compat.autocast_dtype(input.device)
+        dtype = _compat.autocast_dtype(input)
         if dtype is None and input.dtype != weight.dtype:
             raise TypeError(
                 f"the input is {input.dtype}, but the weight is {weight.dtype}. "
                 "Cast one of them, or use torch.autocast."
             )
+        if input.dim() == 2:
+            return linear(engine, input, weight, self.bias, dtype or input.dtype)
         leading = list(input.shape[:-1])
         tokens = input.reshape(math.prod(leading), features)
         out = linear(engine, tokens, weight, self.bias, dtype or input.dtype)
-        return out if len(leading) == 1 else out.view(*leading, out.shape[1])
+        return out.view(*leading, out.shape[1])
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, [super().extra_repr(), f"fp8={self.recipe.scaling}"]))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """This is how a layer learns that FSDP has taken its weight."""
+        super().__setattr__(name, value)
+        if "_fp8" not in vars(self):
+            return
+        if name == "weight" and is_sharded(value):
+            self._fp8.adopt_shard(value)
+        elif name == "_is_fsdp_managed_module" or (
+            name == "weight" and not isinstance(value, nn.Parameter)
+        ):
+            self._fp8.borrow()
+
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
-        self._fp8.move_to(self.weight.device)
-        self._fp8.invalidate()
+        self._follow_weight()
         return self
+
+    def _follow_weight(self) -> None:
+        weight = getattr(self, "weight", None)  # FSDP1 may have taken it away
+        if weight is not None:
+            self._fp8.move_to(weight.device)
+        if self._fp8.shard and is_sharded(weight):
+            self._fp8.adopt_shard(weight)
+        self._fp8.invalidate()
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        """torch.distributed.checkpoint renames and broadcasts only what it finds here."""
+        own = super().named_buffers(*args, **kwargs)
+        if self._fp8.state is None or not _compat.is_asked_by_checkpointing():
+            return own
+        device = getattr(self, "weight", self._fp8.state).device
+        return itertools.chain(own, [(STATE_KEY, self._fp8.state.to(device))])
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
@@ -79,11 +110,10 @@ class Fp8Layer(nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         saved, errors = state_dict.pop(prefix + STATE_KEY, None), rest[-1]  # from torch's own copy
         super()._load_from_state_dict(state_dict, prefix, *rest)
-        self._fp8.move_to(self.weight.device)
-        self._fp8.invalidate()
+        self._follow_weight()
         # Another weight needs another history, but loading only an adapter or a bias does not.
         if saved is not None or prefix + "weight" in state_dict:
-            self._fp8.known_version = version_of(self.weight)
+            self._fp8.know(self.weight)
             try:
                 self._fp8.load(saved)
             except ValueError as error:
@@ -102,13 +132,7 @@ class Fp8Layer(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if "weight" in self._parameters:
-            self._fp8.known_version = version_of(self.weight)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """Pickle cannot name a class that was made at run time, so it gets the original one."""
-        reduced = super().__reduce_ex__(protocol)
-        is_made = type(self) is fp8_class(self._fp8_original) and type(self) is not Linear
-        return (_blank, (self._fp8_original,), *reduced[2:]) if is_made else reduced
+            self._fp8.know(self.weight)
 
 
 class Linear(Fp8Layer, nn.Linear):
@@ -132,33 +156,9 @@ class Linear(Fp8Layer, nn.Linear):
         self._fp8.move_to(self.weight.device)
 
 
-_CLASSES: dict[type[nn.Module], type[Fp8Layer]] = {nn.Linear: Linear}
+CLASSES[Fp8Layer, nn.Linear] = Linear
 
 
-def fp8_class(original: type[nn.Module]) -> type[Fp8Layer]:
-    if original not in _CLASSES:
-        members = {"_fp8_original": original, "__module__": __name__}
-        _CLASSES[original] = type(original.__name__, (Fp8Layer, original), members)
-    return _CLASSES[original]
-
-
-def _blank(original: type[nn.Module]) -> Fp8Layer:
-    return object.__new__(fp8_class(original))
-
-
-def _check(x: torch.Tensor, weight: torch.Tensor, features: int) -> None:
-    if not isinstance(x, torch.Tensor):
-        raise TypeError(f"expected a torch.Tensor, not {type(x).__name__}")
-    for name, dtype in (("input", x.dtype), ("weight", weight.dtype)):
-        if dtype not in DTYPES:
-            raise TypeError(f"the {name} must be float32, float16 or bfloat16, not {dtype}")
-    if x.layout != torch.strided or getattr(x, "is_nested", False):
-        raise TypeError("the input must be a dense tensor, not a sparse or nested one")
-    if x.dim() == 0 or x.shape[-1] != features:
-        raise ValueError(
-            f"the input's shape is {tuple(x.shape)}, but the layer takes {features} features"
-        )
-    if x.device != weight.device:
-        raise ValueError(f"the input is on {x.device}, but the weight is on {weight.device}")
-    if x.device.type not in ("cpu", "cuda", "meta"):
-        raise ValueError(f"fp8ext runs on the CPU and on CUDA devices, not on {x.device}")
+def _blank(original: type[nn.Module]) -> Converted:
+    """The pickles of earlier releases call this."""
+    return object.__new__(Fp8Layer.around(original))

@@ -9,9 +9,12 @@ from typing import NamedTuple
 from torch import nn
 
 from fp8ext._cast import DTYPES
+from fp8ext._fsdp import is_sharded
 from fp8ext._linear import Fp8Layer
+from fp8ext._stored import StoredLayer
 
 HEAD = "output head"
+STORED = "its weight is stored as FP8"
 _HEAD_PARTS = {"lm_head", "classifier", "embed_out", "qa_outputs", "output_layer"}
 _HEAD_NAMES = {"head", "output", "score"}  # outside the numbered blocks
 _PEFT_WRAPPERS = {"base_layer", "original_module", "modules_to_save"}
@@ -47,6 +50,8 @@ def places(module: nn.Module, name: str = "", above: tuple[nn.Module, ...] = ())
 
 def why_impossible(place: Place) -> str | None:
     layer = place.layer
+    if isinstance(layer, StoredLayer):
+        return STORED
     plain = Fp8Layer if isinstance(layer, Fp8Layer) else _conv1d(layer) or nn.Linear
     if type(layer).forward is not plain.forward or "forward" in vars(layer):
         return "its forward is overridden"
@@ -58,6 +63,8 @@ def why_impossible(place: Place) -> str | None:
     weight = layer.weight
     if isinstance(weight, nn.parameter.UninitializedParameter):
         return "it is lazy, and has not run yet"
+    if is_sharded(weight):
+        return "its weight is sharded already: convert before fully_shard"
     if type(weight) is not nn.Parameter:
         return f"its weight is a {type(weight).__name__}, not a plain Parameter"
     return None if weight.dtype in DTYPES else f"its weight is {weight.dtype}"
@@ -85,3 +92,24 @@ def why_unwise(place: Place) -> str | None:
             if any(head is module for module in chain):
                 return HEAD
     return None
+
+
+def has_dora(adapter: nn.Module) -> bool:
+    return bool(getattr(adapter, "lora_magnitude_vector", None))
+
+
+def is_kept_in_float32(place: Place) -> bool:
+    """transformers names such layers, as T5's wo, and their model reads their weight's type."""
+    names = (getattr(one, "_keep_in_fp32_modules", None) or () for one in place.ancestors)
+    return any(set(own) & {*place.name.split(".")} for own in names)
+
+
+def why_kept_wide(place: Place) -> str | None:
+    """Other code reads these weights, so they cannot be stored as codes."""
+    if is_kept_in_float32(place):
+        return "its model keeps it in high precision"
+    parts = place.name.removesuffix(".base_layer").split(".")
+    parent = place.ancestors[len(parts) - 1] if place.ancestors else None
+    if parts[-1] in ("dt_proj", "x_proj", "out_proj") and hasattr(parent, "dt_proj"):
+        return "Mamba reads its weight"
+    return "DoRA reads its weight" if place.ancestors and has_dora(place.ancestors[-1]) else None

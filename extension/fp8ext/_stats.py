@@ -10,6 +10,7 @@ from torch import nn
 from fp8ext import _select
 from fp8ext._convert import LEFT_ALONE, checked_model
 from fp8ext._linear import Fp8Layer
+from fp8ext._stored import StoredLayer
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class LayerStats:
     scaling: str
     backend: str  # of the last forward pass
     input: TensorStats | None  # of the last cast; None before the first
-    weight: TensorStats | None  # as it would be cast now
+    weight: TensorStats | None  # as it would be cast now; under FSDP2, of this rank's shard
     gradient: TensorStats | None
 
 
@@ -61,12 +62,18 @@ def stats(model: nn.Module) -> Stats:
         if layer in seen:
             continue
         seen.add(layer)
+        if isinstance(layer, StoredLayer):
+            layers.append(LayerStats(place.name, "weights", "stored as FP8", None, None, None))
+            continue
         if not isinstance(layer, Fp8Layer):
             left_alone[place.name] = vars(layer).get(LEFT_ALONE, "convert has not seen it")
             continue
         engine = layer._fp8
-        if layer.weight.device.type != "meta":
-            engine.survey_weight(layer.weight)
+        # Under FSDP1 the weight exists only during a pass.
+        weight = engine.shard.parameter._local_tensor if engine.shard else None
+        weight = weight if engine.is_borrowed else layer.weight
+        if weight is not None and weight.device.type != "meta":
+            engine.survey_weight(weight)
         surveys = [TensorStats(*row) if row[1] else None for row in engine.surveys.tolist()]
         backend = engine.backend or "not run"
         layers.append(LayerStats(place.name, engine.recipe.scaling, backend, *surveys))

@@ -20,7 +20,7 @@ add_compile_options(
   "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--prec-div=true;--ftz=false>")
 
 add_library(fp8kernels SHARED common/api.cpp cublaslt/matmul.cpp
-  cpu/backend.cpp cpu/blocks.cpp cpu/portable.cpp cpu/training.cpp)
+  cpu/backend.cpp cpu/blocks.cpp cpu/linear.cpp cpu/portable.cpp cpu/training.cpp)
 target_link_libraries(fp8kernels PRIVATE ${CMAKE_DL_LIBS})
 file(STRINGS include/fp8kernels.h abi REGEX "define FP8K_ABI_VERSION")
 string(REGEX MATCH "[0-9]+$" abi "${abi}")
@@ -56,7 +56,7 @@ if(CMAKE_CUDA_COMPILER)
   endif()
   target_sources(fp8kernels PRIVATE
     cuda/cast_tall.cu cuda/transpose.cu cuda/cast_rows.cu cuda/cast.cu cuda/dequantize.cu
-    cuda/amax.cu cuda/backend.cu cuda/rescale.cu cuda/training.cu)
+    cuda/linear.cu cuda/amax.cu cuda/backend.cu cuda/rescale.cu cuda/training.cu)
   target_include_directories(fp8kernels PRIVATE cuda/ptx)
   set_target_properties(fp8kernels PROPERTIES
     CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_RUNTIME_LIBRARY Static)

@@ -134,6 +134,7 @@ int main(int argc, char** argv) {
   require(fp8k_check_path(gpu.path, 2), "a device that is not there is accepted");
 
   compare_layouts({FP8K_BFLOAT16, FP8K_E4M3, 528, 1040, 0});  // more pieces than blocks
+  compare_linear();
   compare_training();
   for (const fp8k_block block : {fp8k_block{2, 128}, {2, 70}, {1, 2200}}) {  // and more tiles
     const Case c = {

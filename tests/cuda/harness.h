@@ -96,4 +96,5 @@ struct Case {
   }
 };
 
+void compare_linear();
 void compare_training();

@@ -7,7 +7,8 @@ import shlex
 import pytest
 
 Kernel = collections.namedtuple("Kernel", "arch name hardware format instructions")
-WIDE_LOADS = {"amax", "cast", "cast_transpose", "cast_rows", "cast_tall", "transpose", "rescale"}
+CASTS = {"cast", "cast_transpose", "cast_rows", "cast_tall"}
+WIDE_LOADS = {*CASTS, "amax", "transpose", "rescale", "linear"}
 WIDE_STORES = {"cast_transpose", "transpose", "dequantize", "dequantize_blocks", "rescale"}
 NAMES = {*WIDE_LOADS, *WIDE_STORES, "clear", "observe", "update_histories"}
 LIBRARY = '"$EBROOTFP8KERNELS/lib/libfp8kernels.so"'
@@ -49,7 +50,7 @@ def test_the_wide_side_moves_16_bytes_at_a_time(kernels):
 
 
 def test_only_the_hardware_path_uses_the_fp8_convert(kernels):
-    casts = [k for k in kernels if k.name.startswith("cast") and k.hardware]
+    casts = [k for k in kernels if k.name in CASTS and k.hardware]
     assert len(casts) == 2 * 4 * 3 * 2  # architectures, kernels, input types, formats
     for kernel in casts:
         assert has(kernel, rf"F2FP\.SATFINITE\.{kernel.format}\.F32"), kernel[:4]

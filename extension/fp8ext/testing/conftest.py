@@ -1,5 +1,7 @@
 """Fixtures. Only tests that need a GPU have "cuda" in their id: fp8build counts on it."""
 
+import contextlib
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ import fp8ext
 from fp8ext import _gemm
 from fp8ext._paths import CAST_PATHS, FORCED, why_unavailable
 from fp8ext.testing.inputs import DTYPES, FORMATS
+from fp8ext.testing.ranks import Ranks
 
 
 def on_path(path, record_property):
@@ -73,3 +76,42 @@ def format(request):
 @pytest.fixture(params=DTYPES)
 def dtype(request):
     return DTYPES[request.param]
+
+
+@pytest.fixture(scope="session")
+def _pools():
+    with contextlib.ExitStack() as stack:
+        yield {}, stack
+
+
+@pytest.fixture
+def start_ranks(_pools, record_property):
+    """Gives processes that all tests share, since each takes seconds to import torch."""
+    running, stack = _pools
+
+    def start(size, device):
+        reason = Ranks.why_unavailable(size, device)
+        if reason or (reason := device == "cuda" and why_unavailable("integer")):
+            pytest.skip(f"{device}: {reason}")
+        if (size, device) not in running:
+            running[size, device] = stack.enter_context(Ranks(size, device))
+        record_property("backend", f"{running[size, device].backend}-{size}-ranks")
+        return running[size, device]
+
+    return start
+
+
+def _ranks_fixture(*kinds):
+    @pytest.fixture(params=kinds)
+    def fixture(request, start_ranks):
+        device, size = request.param.split("-")
+        return start_ranks(int(size), device)
+
+    return fixture
+
+
+# On one GPU, a group of one still goes through NCCL, the wrappers and their streams.
+ranks = _ranks_fixture("cpu-2", "cpu-4", "cuda-1", "cuda-2", "cuda-4")
+several_ranks = _ranks_fixture("cpu-2", "cpu-4", "cuda-2", "cuda-4")
+few_ranks = _ranks_fixture("cpu-2", "cuda-1", "cuda-2")
+four_ranks = _ranks_fixture("cpu-4", "cuda-4")

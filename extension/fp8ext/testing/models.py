@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import fp8ext
+from fp8ext._passes import Passes
 from fp8ext.testing.inputs import mixed_values
 
 
@@ -33,12 +37,16 @@ def batch(
     return (mixed_values(shape, torch.float32, seed=seed) / 64).to(device, dtype)
 
 
-def plain_mlp(device: str = "cpu") -> nn.Sequential:
-    model = nn.Sequential(nn.Linear(32, 48), nn.ReLU(inplace=True), nn.Linear(48, 32))
+def filled(model: nn.Sequential) -> nn.Sequential:
     with torch.no_grad():
         for seed, parameter in enumerate(model.parameters()):
             parameter.copy_(batch(parameter.shape, seed=seed))
-    return model.to(device)
+    return model
+
+
+def plain_mlp(device: str = "cpu") -> nn.Sequential:
+    model = nn.Sequential(nn.Linear(32, 48), nn.ReLU(inplace=True), nn.Linear(48, 32))
+    return filled(model).to(device)
 
 
 def mlp(scaling: str = "current", device: str = "cpu", **options: Any) -> nn.Sequential:
@@ -72,3 +80,39 @@ def assert_same_state(a: nn.Module, b: nn.Module) -> None:
         raise AssertionError(f"the keys differ: {list(first)} and {list(second)}")
     if differing := [key for key in first if not torch.equal(first[key], second[key])]:
         raise AssertionError(f"{differing} differ")
+
+
+def own_loss(model: nn.Module, step: int) -> torch.Tensor:
+    """On a batch of this rank's own, whose size changes from step to step."""
+    rank, device = dist.get_rank(), "cuda" if dist.get_backend() == "nccl" else "cpu"
+    x = batch([24, 32], device, 10 * step + rank) * (1 + (step * 7 + rank) % 5)
+    loss: torch.Tensor = model(x).float().square().mean()
+    return loss
+
+
+def attention_inputs(
+    device: str, dtype: torch.dtype = torch.float32, *, key_heads: int = 4, length: int = 24
+) -> list[torch.Tensor]:
+    """Q, K, V and the output's gradient. The scores are far from even, and the sizes differ."""
+    return [
+        (batch((2, heads, length, 16), device, seed) * size).to(dtype)
+        for seed, (heads, size) in enumerate([(4, 5), (key_heads, 3), (key_heads, 11), (4, 0.1)])
+    ]
+
+
+@contextlib.contextmanager
+def swapped_formats(which: str, *, only_in_a_ring: bool = False) -> Iterator[None]:
+    """Plants a fault: attention's backward pass reads "operands", "gradient" or "both" amiss."""
+    real = Passes.formats_to_read
+
+    def swapped(passes: Passes) -> tuple[str, str]:
+        operands, gradient = real(passes)
+        if only_in_a_ring and passes.ring.size == 1:
+            return operands, gradient
+        return (
+            operands if which == "gradient" else gradient,
+            gradient if which == "operands" else operands,
+        )
+
+    with mock.patch.object(Passes, "formats_to_read", swapped):
+        yield

@@ -47,6 +47,14 @@ def test_zeros_and_overflows_stay_in_their_blocks(device, granularity):
     assert not values[(x == 0) & ~values.isnan()].any()
 
 
+@pytest.mark.parametrize("block", [(1, 64), (1, 128), (2, 192)], ids=str)
+def test_whole_blocks_in_long_rows(device, dtype, block):
+    x = uneven((4, 4608), dtype)
+    x[0, 70], x[1, 4500], x[2, :192] = math.inf, math.nan, 0
+    q = assert_quantize_matches(x.to(device), "e4m3", granularity=block)
+    assert_quantize_matches(x.to(device), "e5m2", granularity=block, scale=q.scale * 3)
+
+
 def test_views_and_given_scales(device, granularity):
     x = uneven((40, 150), torch.float32).to(device)
     for view in (

@@ -43,7 +43,7 @@ def test_one_graph_serves_all_layers_and_sizes(place, scaling):
             outputs = [run(layer, x), layer(x)]
         assert torch.equal(*outputs)
         assert torch.equal(*(torch.autograd.grad(out.sum(), layer.weight)[0] for out in outputs))
-    assert len(graphs) == 1
+    assert len(graphs) == (1 if _compat.RELEASE >= (2, 5) else 3)  # 2.4 compiles each module anew
 
 
 @pytest.mark.parametrize("granularity", ["tensor", "row", (1, 128)], ids=str)
@@ -56,13 +56,23 @@ def test_compiled_casts_equal_eager(place, granularity):
     assert digest(*torch.compile(work, fullgraph=True, backend="aot_eager")(x)) == digest(*work(x))
 
 
+@pytest.mark.parametrize("tokens", [2, 40])
+def test_compiled_fp8_weights_equal_eager(place, tokens):
+    model = fp8ext.convert(mlp(device=place), fp8ext.Recipe("rowwise"), weights="fp8")
+    x = batch([tokens, 32], place).requires_grad_()
+    outputs = [torch.compile(model, fullgraph=True, backend="aot_eager")(x), model(x)]
+    assert torch.equal(*outputs)
+    assert torch.equal(*(torch.autograd.grad(out.sum(), x)[0] for out in outputs))
+
+
 def test_opcheck_on_the_casts(place):
     ops, x = torch.ops.fp8ext, batch([6, 200], place)
     for block in ([0, 0], [1, 0], [0, 1], [4, 128]):
         arguments = (x, 0, block, 0, False, None, False, None)
         torch.library.opcheck(ops.quantize.default, (*arguments, True, True))
         out = ops.quantize(*arguments, True, True)
-        torch.library.opcheck(ops.quantize_into.default, (*arguments, out))
+        if _compat.RELEASE >= (2, 5):  # 2.4 cannot compile an op that writes to a list
+            torch.library.opcheck(ops.quantize_into.default, (*arguments, out))
         torch.library.opcheck(ops.dequantize.default, (out[0], 0, block, out[3], torch.bfloat16))
     torch.library.opcheck(ops.transpose.default, (out[0],))
     torch.library.opcheck(ops.amax.default, (x,))

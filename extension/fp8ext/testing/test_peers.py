@@ -133,3 +133,82 @@ def test_lora_trains_resumes_and_merges(place, tmp_path, order):
         for merged in (model.merge_and_unload(), twin.merge_and_unload(), reloaded):
             assert abs(merged(tokens, labels=tokens).loss - loss) < 0.1 * gain
             assert [layer.weight.saturated for layer in fp8ext.stats(merged).layers] == [0] * 8
+
+
+def llama():
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        **sizes, vocab_size=50, num_hidden_layers=1, tie_word_embeddings=True
+    )
+    return transformers.LlamaForCausalLM(config)
+
+
+@pytest.mark.parametrize("scaling", ["current", "rowwise", "blockwise"])
+@pytest.mark.parametrize("new", [llama, gpt2])
+def test_transformers_reads_an_export(tmp_path, new, scaling):
+    model = fp8ext.convert(new().eval(), fp8ext.Recipe(scaling), weights="fp8")
+    pytest.importorskip("accelerate")
+    with pytest.raises(RuntimeError, match=r"fp8ext\.save_pretrained"):
+        model.save_pretrained(tmp_path)
+    fp8ext.save_pretrained(torch.nn.DataParallel(model), tmp_path, max_shard_bytes=50_000)
+    logits = model.cpu()(TOKENS[:2]).logits
+    loaded = fp8ext.load_pretrained(tmp_path)
+    assert loaded.lm_head.weight is loaded.get_input_embeddings().weight
+    assert torch.allclose(loaded(TOKENS[:2]).logits, logits, atol=1e-5)
+
+    from transformers import FineGrainedFP8Config
+
+    theirs = type(model).from_pretrained(
+        tmp_path, quantization_config=FineGrainedFP8Config(dequantize=True)
+    )
+    assert_same_state(theirs, fp8ext.revert(model))
+
+
+@pytest.mark.parametrize("order", ["convert first", "LoRA first"])
+def test_lora_trains_on_fp8_weights(place, order):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], lora_alpha=64)
+    if order == "convert first":
+        model = peft.get_peft_model(fp8ext.convert(llama(), weights="fp8"), config)
+    else:
+        model = fp8ext.convert(peft.get_peft_model(llama(), config), weights="fp8")
+    tokens, losses = TOKENS[:8].to(place), []
+    assert len(fp8ext.stats(model.to(place)).layers) == 7
+    optimizer = torch.optim.Adam([one for one in model.parameters() if one.requires_grad], 0.003)
+    for _ in range(25):
+        optimizer.zero_grad()
+        losses.append(model(tokens, labels=tokens).loss)
+        losses[-1].backward()
+        optimizer.step()
+    assert losses[-1] < losses[0] - 0.5
+    trained = model(tokens).logits
+    with pytest.raises(RuntimeError, match="cannot be merged"):
+        copy.deepcopy(model).merge_and_unload(safe_merge=True)
+    assert torch.allclose(
+        fp8ext.revert(model).merge_and_unload()(tokens).logits, trained, atol=1e-4
+    )
+
+
+def test_dora_never_reads_codes():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj"], use_dora=True)
+    model = fp8ext.convert(peft.get_peft_model(llama(), config), weights="fp8")
+    assert "DoRA reads its weight" in fp8ext.stats(model).left_alone.values()
+    with pytest.raises(RuntimeError, match="DoRA needs"):
+        peft.get_peft_model(fp8ext.convert(llama(), weights="fp8"), config)(TOKENS[:2])
+
+
+@pytest.mark.parametrize("name", ["T5", "Mamba"])
+def test_models_that_read_their_own_weights_still_run(name):
+    transformers = pytest.importorskip("transformers")
+    if name == "T5":
+        config = transformers.T5Config(vocab_size=50, d_model=32, d_ff=32, num_layers=1)
+        model, more = transformers.T5EncoderModel(config), {"filter": lambda *_: True}
+    else:
+        config = transformers.MambaConfig(vocab_size=50, hidden_size=32, num_hidden_layers=1)
+        model, more = transformers.MambaModel(config), {}
+    before = model.eval()(TOKENS[:2])[0]
+    after = fp8ext.convert(model, weights="fp8", **more)(TOKENS[:2])[0]
+    assert 0 < (after - before).norm() < 0.2 * before.norm()

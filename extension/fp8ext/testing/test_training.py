@@ -118,10 +118,10 @@ def test_activation_checkpointing_changes_nothing(place, scaling, reentrant, cac
 def test_a_frozen_base_in_eval_still_follows_its_inputs(place, monkeypatch):
     base = delayed(place).requires_grad_(False).eval()
     adapter = torch.nn.Linear(32, 32).to(place)
-    products, product = [], fp8ext._gemm.product
-    monkeypatch.setattr(fp8ext._gemm, "product", lambda *a: products.append(1) or product(*a))
+    made, backward = [], base._fp8.backward
+    monkeypatch.setattr(base._fp8, "backward", lambda *a: made.append(backward(*a)) or made[-1])
     train(adapter, sgd(adapter), range(2), run=lambda x: base(adapter(x)))
-    assert len(products) == 2 * 2  # none for the weight's gradient
+    assert [[one is not None for one in step] for step in made] == [[True, False, False]] * 2
     assert base.fp8_state[:, RING : RING + 2].all()
 
 

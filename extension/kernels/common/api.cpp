@@ -80,6 +80,17 @@ fp8k_error fp8k_rescale(const fp8k_context* context, const fp8k_rescale_args* ar
   return dispatch(&Backend::rescale, context, args);
 }
 
+fp8k_error fp8k_linear(const fp8k_context* context, const fp8k_linear_args* given) {
+  fp8k_linear_args args = *given;
+  if (fp8k_error error = check_sizes(args.tokens, args.depth)) return error;
+  if (fp8k_error error = check_sizes(args.rows, args.depth, args.block)) return error;
+  if (args.tokens == 0 || args.rows == 0) return nullptr;
+  if (args.depth == 0) return "the weight has no columns";
+  const auto fit = [](int64_t size, int64_t all) { return size && size < all ? size : all; };
+  args.block = {fit(args.block.rows, args.rows), fit(args.block.cols, args.depth)};
+  return dispatch(&Backend::linear, context, &args);
+}
+
 fp8k_error fp8k_observe(const fp8k_context* context, const fp8k_observe_args* args) {
   const fp8k_quantize_args& cast = args->cast;
   if (fp8k_error error = check_sizes(cast.rows, cast.cols, cast.block)) return error;

@@ -15,6 +15,7 @@ struct Backend {
   decltype(&fp8k_rescale) rescale;
   decltype(&fp8k_observe) observe;
   decltype(&fp8k_update_histories) update_histories;
+  decltype(&fp8k_linear) linear;  // it always gets a block, which is no larger than the weight
 };
 
 const Backend& cpu_backend();

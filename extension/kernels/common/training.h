@@ -28,11 +28,12 @@ FP8K_INLINE Tally tally(const fp8k_quantize_args& cast, int share, int shares) {
   for (int run = share; run < kSampleRuns; run += shares) {
     // The offset keeps the runs from all lying in the same columns.
     const int64_t start = run * gap + run * 7919 % (gap - kSampleRunLength + 1);
+    int64_t block = 0, block_end = has_blocks(cast.block) ? start : count;
     for (int64_t at = start; at < smaller(start + kSampleRunLength, count); ++at) {
-      int64_t block = 0;
-      if (has_blocks(cast.block)) {
-        block = at / cast.cols / cast.block.rows * ceil_div(cast.cols, cast.block.cols) +
-                at % cast.cols / cast.block.cols;
+      if (at == block_end) {  // the divisions cost more than all the rest
+        const int64_t row = at / cast.cols, across = at % cast.cols / cast.block.cols;
+        block = row / cast.block.rows * ceil_div(cast.cols, cast.block.cols) + across;
+        block_end = row * cast.cols + smaller((across + 1) * cast.block.cols, cast.cols);
       }
       const float x = to_float(static_cast<const T*>(cast.x)[at]), scaled = x * cast.scale[block];
       found.seen += 1;

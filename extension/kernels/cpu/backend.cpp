@@ -122,7 +122,7 @@ fp8k_error transpose(const fp8k_context* context, const uint8_t* codes, int64_t 
 
 const fp8k::Backend& fp8k::cpu_backend() {
   static const Backend backend = {
-      cpu::check_path, cpu::amax,    cpu::quantize, cpu::dequantize,
-      cpu::transpose,  cpu::rescale, cpu::observe,  cpu::update_histories};
+      cpu::check_path, cpu::amax,    cpu::quantize,         cpu::dequantize, cpu::transpose,
+      cpu::rescale,    cpu::observe, cpu::update_histories, cpu::linear};
   return backend;
 }

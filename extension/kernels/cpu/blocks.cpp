@@ -6,15 +6,21 @@ namespace {
 
 // The columns of a band that are read for their amaxes and then cast, while they are in the cache.
 constexpr int64_t kStrip = 512;
+// For blocks of one row, of which so few would not pay for a strip's own divisions and calls.
+constexpr int64_t kRowStrip = 4096;
 
-// Stores all that belongs to one block but its codes.
-void settle(const fp8k_quantize_args& args, int64_t block, uint32_t amax_bits) {
-  const float amax = bit_cast<float>(canonical(amax_bits));
-  const Scales scales = with_format(
-      args.format, [&](auto fp8) { return scales_for<decltype(fp8)>(args, block, amax); });
-  args.amax[block] = amax;
-  args.scale[block] = scales.scale;
-  args.scale_inv[block] = scales.scale_inv;
+// Stores all that belongs to `count` blocks from `first` on, but their codes.
+void settle(const fp8k_quantize_args& given, int64_t first, int64_t count,
+            const uint32_t* amax_bits) {
+  with_format(given.format, [=, args = given](auto fp8) {  // a copy, which the stores cannot alias
+    for (int64_t block = first; block < first + count; ++block) {
+      const float amax = bit_cast<float>(canonical(amax_bits[block - first]));
+      const Scales scales = scales_for<decltype(fp8)>(args, block, amax);
+      args.amax[block] = amax;
+      args.scale[block] = scales.scale;
+      args.scale_inv[block] = scales.scale_inv;
+    }
+  });
 }
 
 // `block` is the first one in `strip`.
@@ -22,13 +28,28 @@ void cast_columns(const Kernels& kernels, const fp8k_quantize_args& args, Tile s
                   int64_t block) {
   uint32_t best[kStrip] = {};
   kernels.column_amax(strip, args.dtype, best);
-  for (int64_t i = 0; i < strip.cols; ++i) settle(args, block + i, best[i]);
+  settle(args, block, strip.cols, best);
   kernels.cast_columns(strip, args.dtype, args.format, args.scale + block);
+}
+
+// Returns false if the strip is ragged or has a NaN, or the path has no kernels for whole blocks.
+bool cast_whole_blocks(const Kernels& kernels, const fp8k_quantize_args& args, const Tile& strip,
+                       int64_t block, int64_t count) {
+  const int64_t width = args.block.cols;
+  if (!kernels.cast_blocks || width % kWidestVector || count * width != strip.cols) return false;
+  uint32_t best[kRowStrip / kWidestVector], largest = 0;
+  kernels.block_amaxes(strip, args.dtype, width, best);
+  for (int64_t i = 0; i < count; ++i) largest = larger(largest, best[i]);
+  if (is_nan(largest)) return false;
+  settle(args, block, count, best);
+  kernels.cast_blocks(strip, args.dtype, args.format, width, args.scale + block);
+  return true;
 }
 
 void cast_blocks(const Kernels& kernels, const fp8k_quantize_args& args, Tile strip,
                  int64_t block) {
   const int64_t width = args.block.cols, count = ceil_div(strip.cols, width);
+  if (cast_whole_blocks(kernels, args, strip, block, count)) return;
   const auto part = [&](int64_t i) {
     Tile tile = strip;
     tile.from = advance(strip.from, args.dtype, i * width);
@@ -44,7 +65,7 @@ void cast_blocks(const Kernels& kernels, const fp8k_quantize_args& args, Tile st
       const void* x = advance(tile.from, args.dtype, row * tile.from_stride);
       best = larger(best, kernels.amax(x, args.dtype, tile.cols));
     }
-    settle(args, block + i, best);
+    settle(args, block + i, 1, &best);
   }
   for (int64_t i = 0; i < count; ++i) {
     kernels.cast(part(i), args.dtype, args.format, args.scale[block + i]);
@@ -57,7 +78,8 @@ void quantize_blocks(const fp8k_context& context, const fp8k_quantize_args& args
   const Kernels& kernels = *kernels_for(context.path);
   const int64_t height = smaller(args.block.rows, args.rows);
   const int64_t across = ceil_div(args.cols, args.block.cols);
-  const int64_t per_strip = ceil_div(kStrip, args.block.cols), strips = ceil_div(across, per_strip);
+  const int64_t wanted = height == 1 && args.block.cols > 1 ? kRowStrip : kStrip;
+  const int64_t per_strip = ceil_div(wanted, args.block.cols), strips = ceil_div(across, per_strip);
   const int64_t width = smaller(per_strip * args.block.cols, args.cols);
   run_items(context, ceil_div(args.rows, height) * strips, height * width, [&](int64_t i) {
     const int64_t band = i / strips, top = band * height, left = i % strips * width;

@@ -25,6 +25,9 @@ struct Run {
   fp8k_dtype dtype;
 };
 
+constexpr int kBandRows = 4;
+constexpr int kWidestVector = 64;  // in codes
+
 // amax and cast return the float32 bits of the largest magnitude that they read.
 struct Kernels {
   uint32_t (*amax)(const void* x, fp8k_dtype dtype, int64_t count);
@@ -36,6 +39,13 @@ struct Kernels {
   void (*cast_columns)(const Tile& tile, fp8k_dtype dtype, fp8k_format format, const float* scales);
   void (*decode_columns)(const Run& run);
   void (*rescale_row)(const fp8k_rescale_args& args, int64_t row);
+  // kBandRows rows of the weight from `first` on, or what is left. `x` is the input in float32.
+  void (*multiply)(const fp8k_linear_args& args, const float* x, int64_t first);
+  // Shortcuts that a path may lack, for a tile of whole blocks side by side. Their `width` is a
+  // multiple of kWidestVector, and cast_blocks must meet no NaN.
+  void (*block_amaxes)(const Tile& tile, fp8k_dtype dtype, int64_t width, uint32_t* best);
+  void (*cast_blocks)(const Tile& tile, fp8k_dtype dtype, fp8k_format format, int64_t width,
+                      const float* scales);
 };
 
 extern const Kernels portable;

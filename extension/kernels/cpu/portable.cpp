@@ -3,6 +3,7 @@
 #include "common/scalar.h"
 #include "cpu/kernels.h"
 #include "cpu/loops.h"
+#include "cpu/multiply.h"
 
 namespace fp8k::cpu {
 namespace {
@@ -55,11 +56,6 @@ void transpose(const Tile& whole) {
   }
 }
 
-template <class F>
-FP8K_INLINE float value_of(uint32_t code) {
-  return to_float(Half(code_to_half<F>(code << 8))) * F::kHalfFactor;
-}
-
 template <class F, class T>
 void decode_as(const uint8_t* codes, int64_t count, float scale_inv, T* out) {
   const auto decode_one = [=](uint32_t code, T& value) {
@@ -102,9 +98,39 @@ void decode_columns(const Run& whole) {
   });
 }
 
+// Sums in several lanes, since a compiler may not reorder a single one.
+float dot(const uint8_t* codes, const float* x, int64_t count) {
+  constexpr int kLanes = 16;
+  float lanes[kLanes] = {}, sum = 0;
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+#pragma GCC unroll 1
+    for (int n = 0; n < kLanes; ++n) lanes[n] += value_of<E4M3>(codes[i + n]) * x[i + n];
+  }
+  for (; i < count; ++i) sum += value_of<E4M3>(codes[i]) * x[i];
+  for (const float lane : lanes) sum += lane;
+  return sum;
+}
+
+void multiply(const fp8k_linear_args& args, const float* x, int64_t first) {
+  const int64_t depth = args.depth, width = args.block.cols;
+  for (int64_t row = first; row < smaller(first + kBandRows, args.rows); ++row) {
+    for (int64_t token = 0; token < args.tokens; ++token) {
+      const float* scale = args.scale_inv + row / args.block.rows * ceil_div(depth, width);
+      float sum = 0;
+      for (int64_t at = 0; at < depth; at += width) {
+        const int64_t count = smaller(width, depth - at);
+        sum += dot(args.codes + row * depth + at, x + token * depth + at, count) * *scale++;
+      }
+      finish(args, token, row, sum);
+    }
+  }
+}
+
 }  // namespace
 
 const Kernels portable = {amax,        cast,         transpose,      decode,
-                          column_amax, cast_columns, decode_columns, rescale_row};
+                          column_amax, cast_columns, decode_columns, rescale_row,
+                          multiply,    nullptr,      nullptr};
 
 }  // namespace fp8k::cpu

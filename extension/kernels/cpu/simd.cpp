@@ -4,24 +4,14 @@
 #include "common/scalar.h"
 #include "cpu/kernels.h"
 #include "cpu/loops.h"
+#include "cpu/simd_multiply.h"
 #include "cpu/vector.h"
 
 namespace fp8k::cpu {
 namespace {
 
-constexpr int kFloats = kVectorBytes / 4;
-constexpr int kCacheLine = 64;
-
 // The hardware prefetcher stops at every page, so ask for the input this many bytes ahead.
 constexpr int kPrefetchDistance = 2048;
-
-template <int Bytes, int Locality = 3>
-FP8K_INLINE void prefetch(const void* base, int64_t offset) {
-  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset;  // may be past the end
-  for (int i = 0; i < Bytes; i += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address + i), 0, Locality);
-  }
-}
 
 // The running maximum of magnitudes, kept in the bits of T.
 template <class T>
@@ -35,12 +25,15 @@ class Amax {
   }
 
   FP8K_INLINE uint32_t bits() const {
-    using Bits = std::conditional_t<sizeof(T) == 4, int32_t, int16_t>;
-    Bits lanes[kVectorBytes / sizeof(T)], best = 0;
-    store(lanes, best_);
+    if constexpr (sizeof(T) == 2) {
+      return magnitude_bits(to_float(T(largest_short(best_))));
+    } else {
+      int32_t lanes[kFloats], best = 0;
+      store(lanes, best_);
 #pragma GCC unroll 1  // so that it is vectorised as a reduction
-    for (const Bits lane : lanes) best = larger(best, lane);
-    return magnitude_bits(to_float(bit_cast<T>(best)));
+      for (const int32_t lane : lanes) best = larger(best, lane);
+      return best;
+    }
   }
 
  private:
@@ -162,6 +155,44 @@ uint32_t cast(const Tile& tile, fp8k_dtype dtype, fp8k_format format, float scal
   });
   // NaN is rare and shows in the amax, so the loop above spends nothing on it.
   return is_nan(best) ? portable.cast(tile, dtype, format, scale) : best;
+}
+
+void block_amaxes(const Tile& whole, fp8k_dtype dtype, int64_t width, uint32_t* best) {
+  with_type(dtype, [tile = whole, width, best](auto element) {
+    using T = decltype(element);
+    for (int64_t left = 0, block = 0; left < tile.cols; left += width, ++block) {
+      Amax<T> own;
+      for (int64_t row = 0; row < tile.rows; ++row) {
+        const T* x = static_cast<const T*>(tile.from) + row * tile.from_stride + left;
+        for (int64_t i = 0; i < width; i += kVectorBytes / sizeof(T)) {
+          prefetch<1>(x + i, kPrefetchDistance);
+          own.add(load<Ints>(x + i));
+        }
+      }
+      best[block] = own.bits();
+    }
+  });
+}
+
+void cast_blocks(const Tile& whole, fp8k_dtype dtype, fp8k_format format, int64_t width,
+                 const float* scales) {
+  with_types(dtype, format, [tile = whole, width, scales](auto element, auto fp8) {
+    using T = decltype(element);
+    Amax<std::conditional_t<std::is_same_v<T, BFloat16>, BFloat16, float>> unused;
+    // What is read next lies beside the tile, and arrives while this is cast.
+    const int64_t ahead = tile.cols * sizeof(T);
+    for (int64_t row = 0; row < tile.rows; ++row) {
+      const T* x = static_cast<const T*>(tile.from) + row * tile.from_stride;
+      uint8_t* codes = tile.to + row * tile.to_stride;
+      for (int64_t left = 0, block = 0; left < tile.cols; left += width, ++block) {
+        const Encoder<decltype(fp8)> encoder(scales[block]);
+        for (int64_t col = left; col < left + width; col += kVectorBytes) {
+          prefetch<kVectorBytes * sizeof(T), 2>(x + col, ahead);
+          store(codes + col, cast_vector(x + col, encoder, unused));
+        }
+      }
+    }
+  });
 }
 
 void cast_columns(const Tile& whole, fp8k_dtype dtype, fp8k_format format, const float* scales) {
@@ -299,6 +330,7 @@ void decode_columns(const Run& run) {
 }  // namespace
 
 const Kernels FP8K_KERNELS = {amax,        cast,         transpose,      decode,
-                              column_amax, cast_columns, decode_columns, rescale_row};
+                              column_amax, cast_columns, decode_columns, rescale_row,
+                              multiply,    block_amaxes, cast_blocks};
 
 }  // namespace fp8k::cpu

@@ -28,6 +28,12 @@ FP8K_INLINE __m128i load_lane(const uint8_t* from) {
   return _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
 }
 
+// Of unsigned ones. There is an instruction only for the smallest.
+FP8K_INLINE uint16_t largest_short(__m256i v) {
+  const __m128i lane = _mm_max_epu16(_mm256_castsi256_si128(v), _mm256_extracti128_si256(v, 1));
+  return uint16_t(~_mm_cvtsi128_si32(_mm_minpos_epu16(~lane)));
+}
+
 #if FP8K_VECTOR_BYTES == 64
 
 #define MM(name) _mm512_##name
@@ -47,6 +53,12 @@ FP8K_INLINE Ints reorder_packed_twice(Ints v) {
 
 FP8K_INLINE HalfVector lower_half(Ints v) { return _mm512_castsi512_si256(v); }
 FP8K_INLINE HalfVector upper_half(Ints v) { return _mm512_extracti64x4_epi64(v, 1); }
+
+FP8K_INLINE uint16_t largest_short(Ints v) {
+  return largest_short(_mm256_max_epu16(lower_half(v), upper_half(v)));
+}
+
+FP8K_INLINE bool has_byte_of_ones(Ints v) { return _mm512_cmpeq_epi8_mask(v, MM(set1_epi8)(-1)); }
 
 // Lane i comes from `from + i * stride`.
 FP8K_INLINE Ints load_lanes(const uint8_t* from, int64_t stride) {
@@ -73,12 +85,27 @@ FP8K_INLINE Ints reorder_packed_twice(Ints v) {
 FP8K_INLINE HalfVector lower_half(Ints v) { return _mm256_castsi256_si128(v); }
 FP8K_INLINE HalfVector upper_half(Ints v) { return _mm256_extracti128_si256(v, 1); }
 
+FP8K_INLINE bool has_byte_of_ones(Ints v) {
+  return _mm256_movemask_epi8(_mm256_cmpeq_epi8(v, MM(set1_epi8)(-1)));
+}
+
 FP8K_INLINE Ints load_lanes(const uint8_t* from, int64_t stride) {
   const Ints low = _mm256_castsi128_si256(load_lane(from));
   return _mm256_inserti128_si256(low, load_lane(from + stride), 1);
 }
 
 #endif
+
+constexpr int kFloats = kVectorBytes / 4;
+constexpr int kCacheLine = 64;
+
+template <int Bytes, int Locality = 3>
+FP8K_INLINE void prefetch(const void* base, int64_t offset) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + offset;  // may be past the end
+  for (int i = 0; i < Bytes; i += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + i), 0, Locality);
+  }
+}
 
 template <class V>
 FP8K_INLINE V load(const void* from) {

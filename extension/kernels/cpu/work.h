@@ -12,6 +12,7 @@ namespace fp8k::cpu {
 void quantize_blocks(const fp8k_context& context, const fp8k_quantize_args& args);
 void dequantize_blocks(const fp8k_context& context, const fp8k_dequantize_args& args);
 fp8k_error rescale(const fp8k_context* context, const fp8k_rescale_args* args);
+fp8k_error linear(const fp8k_context* context, const fp8k_linear_args* args);
 fp8k_error observe(const fp8k_context* context, const fp8k_observe_args* args);
 fp8k_error update_histories(const fp8k_context* context, const fp8k_history* histories,
                             int64_t count);

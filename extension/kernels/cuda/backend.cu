@@ -91,6 +91,13 @@ fp8k_error rescale(const fp8k_context* context, const fp8k_rescale_args* args) {
   return message(launch_rescale(queue_of(context), *args));
 }
 
+fp8k_error linear(const fp8k_context* context, const fp8k_linear_args* args) {
+  const uintptr_t addresses = uintptr_t(args->x) | uintptr_t(args->codes);
+  if ((addresses | args->depth | args->block.cols) % 16) return "it needs multiples of 16 on a GPU";
+  if (larger(args->rows, args->depth) > 1 << 30) return "a side of the weight is too long";
+  return message(launch_linear(queue_of(context), *args));
+}
+
 fp8k_error observe(const fp8k_context* context, const fp8k_observe_args* args) {
   return message(launch_observe(queue_of(context), *args));
 }
@@ -105,7 +112,7 @@ fp8k_error update_histories(const fp8k_context* context, const fp8k_history* his
 
 const fp8k::Backend& fp8k::cuda_backend() {
   static const Backend backend = {
-      cuda::check_path, cuda::amax,    cuda::quantize, cuda::dequantize,
-      cuda::transpose,  cuda::rescale, cuda::observe,  cuda::update_histories};
+      cuda::check_path, cuda::amax,    cuda::quantize,         cuda::dequantize, cuda::transpose,
+      cuda::rescale,    cuda::observe, cuda::update_histories, cuda::linear};
   return backend;
 }

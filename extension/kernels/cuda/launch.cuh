@@ -28,6 +28,7 @@ cudaError_t launch_transpose(const Queue&, const uint8_t* codes, int64_t rows, i
                              uint8_t* codes_t);
 cudaError_t launch_dequantize(const Queue&, const fp8k_dequantize_args&);
 cudaError_t launch_rescale(const Queue&, const fp8k_rescale_args&);
+cudaError_t launch_linear(const Queue&, const fp8k_linear_args&);
 cudaError_t launch_observe(const Queue&, const fp8k_observe_args&);
 cudaError_t launch_update_histories(const Queue&, const fp8k_history* histories, int64_t count);
 

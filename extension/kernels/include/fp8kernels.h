@@ -164,6 +164,22 @@ typedef struct {
   int64_t workspace_bytes;
 } fp8k_matmul_args;
 
+/* out = x * transpose(weight) + bias, summed in float32. The weight is E4M3, and is decoded as it
+ * is read, so this is for a few tokens. On a GPU, depth and block.cols must be multiples of 16, and
+ * `x` and `codes` aligned to 16 bytes. */
+typedef struct {
+  const void* x;    /* tokens x depth */
+  fp8k_dtype dtype; /* also of bias and out */
+  int64_t tokens;
+  int64_t depth;
+  int64_t rows;
+  const uint8_t* codes; /* rows x depth */
+  const float* scale_inv;
+  fp8k_block block;
+  const void* bias; /* NULL, or one for each row */
+  void* out;        /* tokens x rows */
+} fp8k_linear_args;
+
 FP8K_API int32_t fp8k_abi_version(void);
 
 /* NULL if `path` can run here, else the reason. `device` matters for the CUDA paths only. */
@@ -181,6 +197,8 @@ FP8K_API fp8k_error fp8k_transpose(const fp8k_context* context, const uint8_t* c
                                    int64_t cols, uint8_t* codes_t);
 
 FP8K_API fp8k_error fp8k_rescale(const fp8k_context* context, const fp8k_rescale_args* args);
+
+FP8K_API fp8k_error fp8k_linear(const fp8k_context* context, const fp8k_linear_args* args);
 
 FP8K_API fp8k_error fp8k_observe(const fp8k_context* context, const fp8k_observe_args* args);
 

@@ -16,8 +16,20 @@ struct Barrier {
   unsigned arrived = 0, generation = 0;
 };
 
+// Where a fiber or the scheduler goes on. swapcontext() makes a system call at every switch, so
+// ucontext only starts a fiber.
+using Place = void* [5];
+
+#define UNSANITIZED __attribute__((noinline, no_sanitize("address", "undefined")))
+
+UNSANITIZED void jump(Place to) { __builtin_longjmp(to, 1); }
+
+UNSANITIZED void switch_to(Place to, Place from) {
+  if (!__builtin_setjmp(from)) jump(to);
+}
+
 struct Fiber {
-  ucontext_t context;
+  Place place;
   bool done;
   const Barrier* waits_at;
   unsigned waits_in;  // the generation
@@ -26,7 +38,7 @@ struct Fiber {
 };
 
 Fiber fibers[kMaxThreads];
-ucontext_t scheduler;
+Place scheduler;
 Barrier block_barrier, warp_barriers[kMaxThreads / kWarp];
 unsigned thread_count;
 const std::function<void()>* current_kernel;
@@ -41,12 +53,23 @@ void wait(Barrier& barrier, unsigned threads) {
   fiber.waits_at = &barrier;
   fiber.waits_in = barrier.generation;
   if (++barrier.arrived == threads) barrier = {0, barrier.generation + 1};
-  swapcontext(&fiber.context, &scheduler);
+  switch_to(scheduler, fiber.place);
 }
 
-void run_thread() {
-  (*current_kernel)();
-  fibers[threadIdx.x].done = true;
+void run_threads() {
+  for (Fiber& fiber = fibers[threadIdx.x];; fiber.done = true) {
+    switch_to(scheduler, fiber.place);
+    (*current_kernel)();
+  }
+}
+
+UNSANITIZED void start(Fiber& fiber) {
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {fiber.stack, 0, sizeof fiber.stack};
+  context.uc_link = nullptr;
+  makecontext(&context, run_threads, 0);
+  if (!__builtin_setjmp(scheduler)) setcontext(&context);
 }
 
 bool can_run(const Fiber& fiber) {
@@ -63,7 +86,7 @@ bool run_warp(unsigned warp) {
     for (unsigned lane = 0; lane < kWarp; ++lane) {
       threadIdx.x = warp * kWarp + in_order(lane, kWarp);
       if (!can_run(fibers[threadIdx.x])) continue;
-      swapcontext(&scheduler, &fibers[threadIdx.x].context);
+      switch_to(fibers[threadIdx.x].place, scheduler);
       moved = again = true;
     }
   }
@@ -75,10 +98,8 @@ void run_block() {
     Fiber& fiber = fibers[i];
     fiber.done = false;
     fiber.waits_at = nullptr;
-    getcontext(&fiber.context);
-    fiber.context.uc_stack = {fiber.stack, 0, sizeof fiber.stack};
-    fiber.context.uc_link = &scheduler;
-    makecontext(&fiber.context, run_thread, 0);
+    threadIdx.x = i;
+    if (!fiber.place[0]) start(fiber);
   }
   const unsigned warps = thread_count / kWarp;
   for (bool moved = true; moved;) {

@@ -1,0 +1,45 @@
+// A few tokens times a weight that is stored as FP8.
+#pragma once
+
+#include "context.h"
+#include "tensors.h"
+
+namespace fp8ext {
+namespace {
+
+// The GPU's kernel loads 16 bytes at a time.
+Tensor aligned(const Tensor& input) {
+  const Tensor x = input.contiguous();
+  return x.is_cuda() && reinterpret_cast<uintptr_t>(x.data_ptr()) % 16 ? x.clone() : x;
+}
+
+// x * transpose(weight) + bias, for an `x` of any number of dimensions.
+Tensor multiply(const Tensor& input, const Tensor& weight, at::IntArrayRef block,
+                const Tensor& scale_inv, const MaybeTensor& bias) {
+  check_matrix(weight);
+  const Layout tokens(input.sizes(), {0, 0}), layout(weight.sizes(), block);
+  TORCH_CHECK_VALUE(input.dim() > 0 && tokens.cols == layout.cols, "the input's shape is ",
+                    input.sizes(), ", but the layer takes ", layout.cols, " features");
+  const Context context(input.device());
+  const Tensor x = aligned(input), codes = aligned(weight), scales = scale_inv.contiguous();
+  const MaybeTensor offsets = bias ? MaybeTensor(bias->to(x.scalar_type()).contiguous()) : bias;
+  at::DimVector shape(x.sizes().begin(), x.sizes().end());
+  shape.back() = layout.rows;
+  Tensor out = allocate(shape, x.scalar_type(), x);
+  fp8k_linear_args args = {};
+  args.x = x.data_ptr();
+  args.dtype = kernel_dtype(x.scalar_type());
+  args.tokens = tokens.rows;
+  args.depth = layout.cols;
+  args.rows = layout.rows;
+  args.codes = static_cast<uint8_t*>(checked("the weight", codes, at::kByte, codes.numel(), x));
+  args.block = layout.block;
+  args.scale_inv = floats("weight_scale_inv", scales, layout.scale_count, x);
+  args.bias = offsets ? checked("the bias", *offsets, x.scalar_type(), args.rows, x) : nullptr;
+  args.out = out.data_ptr();
+  context.call(fp8k_linear, &args);
+  return out;
+}
+
+}  // namespace
+}  // namespace fp8ext

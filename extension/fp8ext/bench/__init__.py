@@ -1,0 +1,1 @@
+"""fp8ext beside its peers, in one run: `python -m fp8ext.bench`."""

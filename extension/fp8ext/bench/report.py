@@ -1,0 +1,130 @@
+"""The figures as Markdown tables and as JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from fp8ext.bench.case import COPY
+from fp8ext.bench.measure import Figure, Growth, Measured, Verdict
+
+FORMAT = 1
+
+
+def _table(rows: Sequence[Sequence[str]], words: int = 1) -> str:
+    """The columns after the first `words` are aligned on the right."""
+    widths = [max(3, *map(len, column)) for column in zip(*rows)]
+    rule = ["-" * w if n < words else "-" * (w - 1) + ":" for n, w in enumerate(widths)]
+    lines = [
+        [c.ljust(w) if n < words else c.rjust(w) for n, (c, w) in enumerate(zip(row, widths))]
+        for row in [rows[0], rule, *rows[1:]]
+    ]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _time(figure: Figure) -> str:
+    median, low, high, _ = figure.timing
+    number = f"{median:.3g}" if median < 100 else f"{median:.0f}"
+    return f"{number} ±{(high - low) / 2 / median:.0%}"
+
+
+def _names(groups: Iterable[Iterable[str]]) -> list[str]:
+    return list(dict.fromkeys(name for group in groups for name in group))
+
+
+def times(results: Sequence[Measured]) -> str:
+    """A group's tables, and the peers that it had to leave out."""
+    peers = _names(one.peers for one in results)
+    rows = [["; ".join(_names([one.shape] for one in results)), "fp8ext", *peers]]
+    for one in results:
+        for side, figure in one.ours.items():
+            beside = [
+                f"{_time(one.peers[peer])} ({one.speed(side, peer):.2f})"
+                if peer in one.peers
+                else ""
+                for peer in peers
+            ]
+            rows.append([side, _time(figure), *beside])
+    parts = [_table(rows), _memory([one for one in results if one.memory])]
+    reasons = _names(
+        [f"Left out {p}: {why}." for p, why in one.left_out.items()] for one in results
+    )
+    return "\n\n".join(filter(None, [*parts, "\n".join(reasons)]))
+
+
+def _memory(results: Sequence[Measured]) -> str:
+    def megabytes(figure: Figure | None) -> str:
+        return "" if figure is None or figure.memory is None else f"{figure.memory / 1e6:.2f}"
+
+    if not results:
+        return ""
+    peers = _names((name for name, one in it.peers.items() if megabytes(one)) for it in results)
+    rows = [
+        [side, megabytes(figure), *(megabytes(one.peers.get(peer)) for peer in peers)]
+        for one in results
+        for side, figure in one.ours.items()
+    ]
+    return _table([[f"MB, {results[0].memory}", "fp8ext", *peers], *rows])
+
+
+def wording(verdict: Verdict) -> str:
+    _, measure, peers, bound = verdict.target
+    if not peers:
+        return f"at most {bound:g} in {measure}"
+    against = f"the faster of {' and '.join(peers)}" if len(peers) > 1 else peers[0]
+    return f"at {'least' if measure == 'speed' else 'most'} {bound:g} of the {measure} of {against}"
+
+
+def targets(results: Sequence[Measured]) -> str:
+    rows = [
+        [it.target.side, wording(it), it.outcome, "" if it.value is None else f"{it.value:.2f}"]
+        for one in results
+        for it in one.verdicts
+    ]
+    return _table([["Operation", "Target", "Outcome", "Measured"], *rows], words=3)
+
+
+def growths(found: Sequence[Growth]) -> str:
+    rows = [
+        [one.side, f"{one.time:.1f}", f"{one.memory:.1f}" if one.memory else ""] for one in found
+    ]
+    return _table([["Ten times the work", "Time", "Memory"], *rows])
+
+
+def ratios(results: Sequence[Measured]) -> dict[str, float]:
+    return {
+        f"{side} / {peer}" + ", bytes a second" * (peer == COPY): round(one.speed(side, peer), 3)
+        for one in results
+        for side in one.ours
+        for peer in one.peers
+    }
+
+
+def document(
+    setting: Mapping[str, Any], results: Sequence[Measured], found: Sequence[Growth]
+) -> dict[str, Any]:
+    def plain(figures: Mapping[str, Figure]) -> dict[str, Any]:
+        return {
+            name: {**one._asdict(), "timing": one.timing._asdict()} for name, one in figures.items()
+        }
+
+    return {
+        "format": FORMAT,
+        **setting,
+        "ratios": ratios(results),
+        "cases": [
+            {
+                "shape": one.shape,
+                "fp8ext": plain(one.ours),
+                "peers": plain(one.peers),
+                "left_out": one.left_out,
+            }
+            for one in results
+        ],
+        "targets": [
+            {**it.target._asdict(), "value": it.value, "outcome": it.outcome}
+            for one in results
+            for it in one.verdicts
+        ],
+        "growth": [one._asdict() for one in found],
+    }

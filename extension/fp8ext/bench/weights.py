@@ -1,0 +1,83 @@
+"""A few tokens through weights that are stored as FP8, and together exceed any cache."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import fp8ext
+from fp8ext.bench import case
+from fp8ext.bench.case import BFLOAT16, Case, Settings, Side, Target
+
+_LAYERS = 16
+
+
+def _decoded_product(x: Tensor, codes: Tensor, scale_inv: Tensor) -> Tensor:
+    return nn.functional.linear(x, codes.view(torch.float8_e4m3fn).to(x.dtype)) * scale_inv.t()
+
+
+def _through(layers: Sequence[Callable[[Tensor], Tensor]], x: Tensor, held: int | None) -> Side:
+    def work() -> None:
+        with torch.inference_mode():
+            for layer in layers:
+                layer(x)
+
+    return Side(work, held or 0, held)
+
+
+def cases(settings: Settings) -> Iterator[Case]:
+    size, count = settings.size or 4096, _LAYERS * settings.times
+
+    def copies(layer: Any) -> list[Any]:
+        return [copy.deepcopy(layer) for _ in range(count)]
+
+    def new(dtype: torch.dtype = settings.dtype) -> nn.Module:
+        return nn.Linear(size, size, bias=False).to(settings.device, dtype).requires_grad_(False)
+
+    @functools.cache
+    def stored(scaling: str) -> list[Any]:
+        return copies(fp8ext.convert(new(), fp8ext.Recipe(scaling), weights="fp8"))
+
+    plain = functools.cache(lambda: copies(new(torch.bfloat16)))
+
+    def whole(layers: Callable[[], list[Any]], x: Tensor) -> Side:
+        held = case.bytes_of(*(one for layer in layers() for one in layer.state_dict().values()))
+        return _through(layers(), x, held)
+
+    def compiled(x: Tensor) -> Side:
+        case.float8()
+        product = case.compiled(_decoded_product, x.device)
+        layers = [
+            functools.partial(product, codes=one.weight, scale_inv=one.weight_scale_inv)
+            for one in stored("rowwise")
+        ]
+        return _through(layers, x, None)
+
+    def torchao(x: Tensor) -> Side:
+        quantization, layer = case.peer_module("torchao.quantization"), nn.Sequential(new())
+        quantization.quantize_(layer, quantization.Float8WeightOnlyConfig())
+        return _through(copies(layer), x, None)
+
+    for tokens in [settings.tokens] if settings.tokens else [1, 2, 4]:
+        x, how_many = settings.random(tokens, size), f"{tokens} token" + "s" * (tokens > 1)
+        ours = {
+            f"{one} weights, {how_many}": functools.partial(
+                whole, functools.partial(stored, one), x
+            )
+            for one in ("rowwise", "blockwise")
+        }
+        peers: dict[str, Callable[[], Side]] = {
+            BFLOAT16: functools.partial(whole, plain, x.bfloat16()),
+            case.COMPILED: functools.partial(compiled, x),
+            case.TORCHAO: functools.partial(torchao, x),
+            case.COPY: lambda: case.copy_of(*(one.weight for one in stored("rowwise"))),
+        }
+        targets = [Target(name, "speed", [BFLOAT16], 1.5) for name in ours if tokens <= 4]
+        targets += [Target(name, "memory", [BFLOAT16], 0.52) for name in ours]
+        shape = f"{count} layers of {size} x {size}, {case.name_of(x.dtype)}"
+        yield Case(shape, ours, peers, targets, "weights")

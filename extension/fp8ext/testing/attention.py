@@ -1,0 +1,112 @@
+"""Holds attention against its definition in float64, and a ring of ranks against one rank."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fp8ext
+from fp8ext import _flash, _gemm, _ranks
+from fp8ext._ranks import Group
+from fp8ext._recipe import Recipe, checked_recipe
+from fp8ext.testing.sharding import raise_on_all
+
+_NAMES = ("the output", "dQ", "dK", "dV")
+
+
+def assert_attention_matches(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    grad: Tensor,
+    *,
+    causal: bool = False,
+    recipe: Recipe | None = None,
+    group: Group = None,
+    layout: str = "contiguous",
+    scale: float | None = None,
+) -> list[Tensor]:
+    """Runs `fp8ext.attention` both ways, checks it, and returns the output and three gradients.
+
+    The tensors are those of the whole sequence, and `grad` is the output's gradient. With `group`,
+    every rank passes the same ones, and its slice of the results is also held against the results
+    of one rank. The reference holds all the scores, so keep the sequence short.
+    """
+    recipe = checked_recipe(recipe)
+    options: dict[str, Any] = {"causal": causal, "recipe": recipe, "scale": scale}
+    wanted, allowed = _reference(q, k, v, grad, causal, recipe, scale or q.shape[3] ** -0.5)
+    results = _run(q, k, v, grad, **options)
+    faults = _faults(results, wanted, allowed, "the float64 reference")
+    if group is None:
+        if faults:
+            raise AssertionError("; ".join(faults))
+        return results
+
+    def own(*tensors: Tensor) -> list[Tensor]:
+        return [fp8ext.sequence_slice(one, group, layout=layout) for one in tensors]
+
+    alone, results = own(*results), _run(*own(q, k, v, grad), group=group, layout=layout, **options)
+    faults += _faults(results, own(*wanted), own(*allowed), "its slice of the float64 reference")
+    faults += _faults(results, alone, own(*allowed), "one rank's")
+    raise_on_all(faults, _ranks.checked_group(group), q.device)
+    return results
+
+
+def _run(*tensors: Tensor, **options: Any) -> list[Tensor]:
+    leaves = [one.detach().requires_grad_() for one in tensors[:3]]
+    out = fp8ext.attention(*leaves, **options)
+    return [out.detach(), *torch.autograd.grad(out, leaves, tensors[3])]
+
+
+def _faults(
+    results: list[Tensor], wanted: list[Tensor], allowed: list[Tensor], other: str
+) -> list[str]:
+    faults = []
+    for name, found, expected, bound in zip(_NAMES, results, wanted, allowed):
+        if found.shape != expected.shape:
+            faults.append(f"{name} has the shape {tuple(found.shape)}")
+        elif wrong := int((~((found.cpu().double() - expected.cpu()).abs() <= bound)).sum()):
+            faults.append(f"{wrong} of {found.numel()} values of {name} differ from {other}")
+    return faults
+
+
+def _reference(
+    q: Tensor, k: Tensor, v: Tensor, grad: Tensor, causal: bool, recipe: Recipe, scale: float
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The four results by autograd in float64, and how far off each value may be."""
+    kind, narrow = torch.finfo(q.dtype), q.dtype != torch.float32
+    in_bfloat16 = narrow and _gemm.allows_bfloat16(q.device)
+    in_bfloat16 &= _flash.can_fuse(q.device, torch.bfloat16, q.shape[3], v.shape[3])
+    formats = ["e4m3"] * 3 + ["e5m2" if recipe.format == "hybrid" else "e4m3"]
+    q, k, v, grad = (
+        fp8ext.quantize(x.cpu(), format, margin=recipe.margin, power_of_two=recipe.power_of_two)
+        .dequantize()
+        .double()
+        for x, format in zip((q, k, v, grad), formats)
+    )
+    leaves, shared = [one.requires_grad_() for one in (q, k, v)], q.shape[1] // k.shape[1]
+    keys, values = k.repeat_interleave(shared, 1), v.repeat_interleave(shared, 1)
+    scores = q @ keys.transpose(2, 3) * scale
+    if causal:
+        scores = scores.masked_fill(torch.ones(scores.shape[2:]).triu(1).bool(), -math.inf)
+    p = scores.softmax(3)
+    out = p @ values
+    wanted = [out.detach(), *torch.autograd.grad(out, leaves, grad)]
+
+    # The same sums over magnitudes, since a rounding error is relative to a term, not to a sum.
+    q, keys, values, grad, p = (one.detach().abs() for one in (q, keys, values, grad, p))
+    out = p @ values
+    ds = p * (grad @ values.transpose(2, 3) + (grad * out).sum(3, keepdim=True)) * scale
+    by_head = (len(k), k.shape[1], shared, k.shape[2])
+    dk, dv = ((a.transpose(2, 3) @ b) for a, b in ((ds, q), (p, grad)))
+    sizes = [out, ds @ keys, *(one.view(*by_head, one.shape[3]).sum(2) for one in (dk, dv))]
+
+    products = q @ keys.transpose(2, 3) * scale
+    largest = products.max().item() if products.numel() else 0.0
+    terms = 2 * q.shape[3] * largest + v.shape[3] + k.shape[2] + shared * q.shape[2] + 32
+    relative = terms * 2**-24 + kind.eps + (largest + 4) * 2**-8 * in_bfloat16
+    floor = kind.tiny * kind.eps
+    return wanted, [relative * size + floor for size in sizes]

@@ -1,0 +1,24 @@
+"""How much memory a piece of work takes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def peak_bytes(work: Callable[[], object], device: str = "cpu") -> int:
+    """The most that the tensors which `work` makes on `device` take at one time."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    profiler: Any = torch.autograd.profiler
+    with profiler.profile(profile_memory=True, use_kineto=profiler.kineto_available()) as profile:
+        work()
+    events = [one for one in profile.kineto_results.events() if one.name() == "[memory]"]
+    events.sort(key=lambda one: one.start_ns() if hasattr(one, "start_ns") else one.start_us())
+    return int(max(itertools.accumulate(one.nbytes() for one in events), default=0))

@@ -1,0 +1,181 @@
+"""Attention on one rank."""
+
+import math
+from unittest import mock
+
+import pytest
+import torch
+
+import fp8ext
+from fp8ext import _compat, _flash, _gemm
+from fp8ext._passes import Passes
+from fp8ext.testing import assert_attention_matches, digest
+from fp8ext.testing.memory import peak_bytes
+from fp8ext.testing.models import attention_inputs, batch, swapped_formats
+
+FORMATS = pytest.mark.parametrize("format", ["hybrid", "e4m3"])
+CAUSAL = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
+
+
+@pytest.fixture(params=["fused", "tiled"])
+def kernel(request, place, monkeypatch, record_property):
+    """torch's flash attention where this release has it, and the tiles that stand in for it."""
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
+    if request.param == "tiled":
+        monkeypatch.setattr(_flash, "can_fuse", lambda *_: False)
+        monkeypatch.setitem(_flash._TILE_ROWS, place, 32)
+        monkeypatch.setitem(_flash._TILE_SCORES, place, 3 * 32 * 70)
+    elif not _compat.has_fused_attention(torch.empty(0, device=place).device):
+        pytest.skip(f"PyTorch {torch.__version__} has no flash attention here")
+    record_property("backend", f"{place}-attention-{request.param}")
+    return place
+
+
+@FORMATS
+@CAUSAL
+@pytest.mark.parametrize("key_heads", [4, 2, 1])
+def test_it_matches_float64(kernel, dtype, format, causal, key_heads):
+    tensors = attention_inputs(kernel, dtype, key_heads=key_heads, length=70)
+    results = assert_attention_matches(*tensors, causal=causal, recipe=fp8ext.Recipe(format=format))
+    assert all(one.dtype == dtype and one.is_contiguous() for one in results)
+
+
+@CAUSAL
+def test_the_bfloat16_kernels_where_they_are_only_emulated(monkeypatch, causal):
+    if not _compat.has_fused_attention(torch.device("cpu")):
+        pytest.skip(f"PyTorch {torch.__version__} has no flash attention here")
+    monkeypatch.setattr(_gemm, "allows_bfloat16", lambda _: True)
+    with mock.patch.object(_flash, "backward", wraps=_flash.backward) as backward:
+        assert_attention_matches(*attention_inputs("cpu", torch.bfloat16), causal=causal)
+    assert backward.call_args[0][0].q.dtype == torch.bfloat16
+
+
+def test_the_calls_for_a_gpu_fit_this_release(monkeypatch):
+    """A mock: torch checks them on tensors that only say that they are on a GPU."""
+    if not _compat.CAN_COMPILE or not torch.version.cuda:
+        pytest.skip("this needs the fake tensors of a CUDA build from 2.4 on")
+    monkeypatch.setattr(_flash, "can_fuse", lambda *_: True)
+    with torch._subclasses.FakeTensorMode():
+        q, k = (torch.empty(2, n, 32, 16, dtype=torch.bfloat16, device="cuda") for n in (4, 1))
+        block = _flash.Block(q, k, k, True, 0.25)
+        out, lse = _flash.forward(block)
+        gradients = _flash.backward(block, q, out, lse)
+    assert (lse.shape, lse.dtype) == (q.shape[:3], torch.float32)
+    assert [one.shape for one in (out, *gradients)] == [q.shape, q.shape, k.shape, k.shape]
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "dim", "value_dim"),
+    [(1, 1, 1, 1), (1, 45, 16, 16), (33, 7, 5, 5), (9, 9, 8, 24), (0, 5, 8, 8), (5, 0, 8, 8)],
+)
+def test_any_shape(kernel, queries, keys, dim, value_dim):
+    sizes = [(6, queries, dim), (2, keys, dim), (2, keys, value_dim), (6, queries, value_dim)]
+    tensors = [batch((2, *size), kernel, seed) * 3 for seed, size in enumerate(sizes)]
+    assert_attention_matches(*tensors, scale=0.7)
+
+
+def test_heads_that_are_views_and_the_gradient_of_a_sum(kernel):
+    packed = batch((2, 20, 3, 4, 8), kernel) * 3
+    q, k, v = packed.permute(2, 0, 3, 1, 4)
+    assert_attention_matches(q, k, v, packed.new_ones(()).expand(q.shape), causal=True)
+
+
+def test_every_recipe_casts_with_current_scaling(place, scaling):
+    recipe = fp8ext.Recipe(scaling, margin=2)
+    assert_attention_matches(*attention_inputs(place), recipe=recipe)
+
+
+@pytest.mark.parametrize("swap", ["both", "operands", "gradient"])
+def test_the_check_fails_if_the_backward_pass_mixes_the_formats_up(place, swap):
+    with swapped_formats(swap), pytest.raises(AssertionError, match="values of dQ differ"):
+        assert_attention_matches(*attention_inputs(place), causal=True)
+
+
+def test_it_saves_fp8(place, record_property):
+    q, k, v, _ = (one.requires_grad_() for one in attention_inputs(place, key_heads=2))
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        out = fp8ext.attention(q, k, v)
+    kept, lse, scales_inv, *codes = saved
+    assert (kept.data_ptr(), lse.shape) == (out.data_ptr(), q.shape[:3])
+    for one, scale_inv, x in zip(codes, scales_inv, (q, k, v)):
+        wanted = fp8ext.quantize(x, "e4m3")
+        assert torch.equal(one, wanted.codes)
+        assert scale_inv == wanted.scale_inv
+    record_property("digest:attention", digest(scales_inv, *codes))
+
+
+@CAUSAL
+def test_memory_is_linear_in_the_length(kernel, causal):
+    def peak(length):
+        dtype = torch.bfloat16 if kernel == "cuda" else torch.float32
+        *leaves, grad = (one[:1, :1] for one in attention_inputs(kernel, dtype, length=length))
+        leaves = [one.requires_grad_() for one in leaves]
+        return peak_bytes(lambda: fp8ext.attention(*leaves, causal=causal).backward(grad), kernel)
+
+    short, long = peak(768), peak(4 * 768)  # below that, torch's own tiles still grow
+    assert 4 * 768 * 16 < short < long <= 4 * short  # all the scores would take 16 times as much
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize("which", range(4))
+def test_an_overflow_is_not_hidden(kernel, bad, which):
+    tensors = attention_inputs(kernel)
+    tensors[which][1, 0, 3, 2] = bad
+    leaves = [one.requires_grad_() for one in tensors[:3]]
+    out = fp8ext.attention(*leaves, causal=True)
+    assert bool(out.isnan().all()) == (which < 3)
+    assert all(one.isnan().all() for one in torch.autograd.grad(out, leaves, tensors[3]))
+
+
+def test_zeros_give_zeros(kernel):
+    results = assert_attention_matches(*(one * 0 for one in attention_inputs(kernel)))
+    assert not any(one.any() for one in results)
+
+
+def test_under_autocast(kernel):
+    q, k, v, grad = attention_inputs(kernel)
+    leaves = [one.requires_grad_() for one in (q, k, v.bfloat16())]
+    with torch.autocast(kernel, dtype=torch.bfloat16):
+        out = fp8ext.attention(*leaves)
+    gradients = torch.autograd.grad(out, leaves, grad.bfloat16())
+    assert [one.dtype for one in gradients] == [torch.float32, torch.float32, torch.bfloat16]
+    assert out.dtype == torch.bfloat16
+    with torch.autocast(kernel, dtype=torch.bfloat16):
+        assert_attention_matches(*attention_inputs(kernel, torch.bfloat16), causal=True)
+
+
+@pytest.mark.skipif(not _compat.CAN_COMPILE, reason="compiling needs PyTorch 2.4")
+def test_compiled_it_gives_the_same_bits(place):
+    def run(function):
+        *leaves, grad = attention_inputs(place, key_heads=2)
+        out = function(*(one.requires_grad_() for one in leaves), causal=True)
+        return [out, *torch.autograd.grad(out, leaves, grad)]
+
+    compiled = torch.compile(fp8ext.attention, fullgraph=True, backend="aot_eager")
+    assert all(map(torch.equal, run(compiled), run(fp8ext.attention)))
+    leaves = [one.requires_grad_() for one in attention_inputs(place)[:3]]
+    settings = Passes(True, 0.25, torch.float32, "e5m2", 0, False)[:6]
+    torch.library.opcheck(torch.ops.fp8ext.attention, (*leaves, *settings))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"q": torch.ones(4, 8, 16)}, r"q must be \(batch, heads, seq, dim\)"),
+        ({"k": [1.0]}, "k must be a torch.Tensor"),
+        ({"v": torch.ones(1, 2, 8, 16).double()}, "v must be float32"),
+        ({"v": torch.ones(1, 2, 8, 16).half()}, "Cast them, or use torch.autocast"),
+        ({"v": torch.ones(1, 2, 9, 16)}, "do not fit"),
+        ({"q": torch.ones(1, 3, 8, 16)}, "3 query heads cannot share 2"),
+        ({"q": torch.ones(1, 2, 4, 16), "causal": True}, "as many keys as queries"),
+        ({"causal": "yes"}, "causal must be True or False"),
+        ({"scale": math.nan}, "scale must be positive"),
+        ({"layout": "zigzag"}, "'contiguous' or 'balanced'"),
+        ({"recipe": "hybrid"}, "must be an fp8ext.Recipe"),
+        ({"group": "world"}, "init_process_group"),
+    ],
+)
+def test_bad_arguments(change, message):
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
+        fp8ext.attention(**{**dict.fromkeys("qkv", torch.ones(1, 2, 8, 16)), **change})

@@ -1,0 +1,148 @@
+"""Folders in the published FP8 layouts. The files are written here, without fp8ext's writer."""
+
+import json
+import struct
+
+import pytest
+import torch
+from torch import nn
+
+import fp8ext
+from fp8ext.testing.models import assert_same_state, batch, filled
+
+KINDS = {torch.float32: "F32", torch.bfloat16: "BF16", torch.uint8: "F8_E4M3"}
+LAYOUTS = {
+    "tensor": ("weight_scale", "tensor", ()),
+    "tensor as a vector": ("weight_scale", "tensor", (1,)),
+    "row": ("weight_scale", "row", (144, 1)),
+    "block": ("weight_scale_inv", (128, 128), (2, 2)),
+    "small block": ("weight_scale_inv", (32, 64), (5, 3)),
+}
+
+
+def new_model(device="cpu"):
+    return filled(nn.Sequential(nn.Linear(160, 144), nn.Linear(144, 8, bias=False))).to(device)
+
+
+def write_file(path, tensors, **metadata):
+    header, data = {"__metadata__": metadata}, b""
+    for name, one in tensors.items():
+        if one.dtype == torch.uint8:
+            own = bytes(one.flatten().tolist())
+        else:
+            words = (struct.pack("<f", value) for value in one.flatten().tolist())
+            own = b"".join(word[-one.element_size() :] for word in words)
+        offsets = [len(data), len(data := data + own)]
+        header[name] = {
+            "dtype": KINDS[one.dtype],
+            "shape": list(one.shape),
+            "data_offsets": offsets,
+        }
+    text = json.dumps(header).encode()
+    path.write_bytes(struct.pack("<Q", len(text)) + text + data)
+
+
+def write_folder(folder, layout="row", scale_type=torch.float32, change=lambda tensors: None):
+    """Two shards, with the scales apart from their codes. Returns the weight that they mean."""
+    key, granularity, shape = LAYOUTS[layout]
+    tensors = {name: -one for name, one in new_model().state_dict().items()}
+    q = fp8ext.quantize(tensors["0.weight"], granularity=granularity)
+    scales = q.scale_inv.to(scale_type)
+    q.scale_inv = scales.float()
+    tensors.update({"0.weight": q.codes, f"0.{key}": scales.reshape(shape)})
+    tensors["0.input_scale"] = torch.ones(())
+    change(tensors)
+    files = {name: "b.safetensors" if "scale" in name else "a.safetensors" for name in tensors}
+    for file in set(files.values()):
+        write_file(folder / file, {n: one for n, one in tensors.items() if files[n] == file})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    block = granularity if isinstance(granularity, tuple) else None
+    config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": block}}
+    (folder / "config.json").write_text(json.dumps(config))
+    return q
+
+
+@pytest.mark.parametrize("scale_type", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_keeps_its_codes(place, tmp_path, layout, scale_type):
+    q = write_folder(tmp_path, layout, scale_type)
+    model = fp8ext.load_pretrained(tmp_path, new_model("meta"), device=place)
+    assert torch.equal(model[0].weight.cpu(), q.codes)
+    assert torch.equal(model[1].weight.cpu(), -new_model()[1].weight)
+    for tokens in (1, 20):
+        x = batch([tokens, 160])
+        expected = x @ q.dequantize().t() - new_model()[0].bias
+        assert torch.allclose(model[0](x.to(place)).cpu(), expected, atol=1e-5)
+    assert torch.equal(fp8ext.revert(model)[0].weight.cpu(), q.dequantize())
+
+
+@pytest.mark.parametrize("most", [10**9, 1000])
+@pytest.mark.parametrize("scaling", ["current", "rowwise", "blockwise"])
+def test_an_export_loads_with_the_same_values(place, tmp_path, scaling, most):
+    model = fp8ext.convert(new_model(place), fp8ext.Recipe(scaling), weights="fp8")
+    fp8ext.save_pretrained(model, tmp_path, max_shard_bytes=most)
+    assert len(list(tmp_path.glob("*.safetensors"))) == (3 if most == 1000 else 1)
+    with pytest.raises(FileExistsError, match="is there already"):
+        fp8ext.save_pretrained(model, tmp_path)
+    loaded = fp8ext.load_pretrained(tmp_path, new_model("meta"), device=place)
+    assert torch.equal(loaded[0].weight, model[0].weight)
+    assert loaded[0].weight_scale_inv.numel() <= model[0].weight_scale_inv.numel()
+    assert_same_state(fp8ext.revert(loaded), fp8ext.revert(model))
+
+
+def test_a_tie_that_the_folder_lacks_is_refused(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False))
+    write_file(tmp_path / "model.safetensors", model.state_dict())
+    model[1].weight = model[0].weight
+    with pytest.raises(ValueError, match="which the model ties"):
+        fp8ext.load_pretrained(tmp_path, model)
+
+
+def test_format_1_opens(tmp_path):
+    header = (
+        b'{"__metadata__":{"format":"pt","fp8ext_format":"1"},'
+        b'"weight_scale_inv":{"dtype":"F32","shape":[],"data_offsets":[0,4]},'
+        b'"weight":{"dtype":"F8_E4M3","shape":[1,2],"data_offsets":[4,6]}} '
+    )
+    sample = struct.pack("<Q", len(header)) + header + b"\x00\x00\x00\x3f\x7e\xb8"
+    (tmp_path / "model.safetensors").write_bytes(sample)
+    layer = fp8ext.load_pretrained(tmp_path, nn.Linear(2, 1, bias=False))
+    assert layer(torch.eye(2)).flatten().tolist() == [224, -0.5]
+    fp8ext.save_pretrained(layer, tmp_path / "again")
+    assert (tmp_path / "again/model.safetensors").read_bytes() == sample
+    (tmp_path / "model.safetensors").write_bytes(sample.replace(b'"1"', b'"2"'))
+    with pytest.raises(ValueError, match=r"has format 2.*Upgrade"):
+        fp8ext.load_pretrained(tmp_path, layer)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda all: all.pop("1.weight"), r"lacks what the model needs: 1\.weight"),
+        (lambda all: all.pop("0.weight_scale"), "has no weight_scale_inv or weight_scale"),
+        (lambda all: all.update({"0.weight_scale": torch.ones(7, 1000)}), "fit neither"),
+        (lambda all: all.update({"1.weight": torch.ones(8, 8)}), r"the model has \(8, 144\)"),
+        (lambda all: all.update({"0.weight": torch.ones(144, 160)}), "no E4M3 matrix"),
+    ],
+    ids=["a weight", "its scales", "their shape", "its shape", "its type"],
+)
+def test_a_folder_that_does_not_fit_leaves_the_model_alone(tmp_path, change, message):
+    write_folder(tmp_path, change=change)
+    model = new_model()
+    with pytest.raises(ValueError, match=message):
+        fp8ext.load_pretrained(tmp_path, model)
+    assert_same_state(model, new_model())
+
+
+def test_damaged_files_are_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match="has neither"):
+        fp8ext.load_pretrained(tmp_path, new_model())
+    write_folder(tmp_path)
+    shard = tmp_path / "b.safetensors"
+    for content, message in [(shard.read_bytes()[:-1], "cut short"), (b"version https", "git lfs")]:
+        shard.write_bytes(content)
+        with pytest.raises(ValueError, match=rf"b\.safetensors.*{message}"):
+            fp8ext.load_pretrained(tmp_path, new_model())
+    shard.unlink()
+    with pytest.raises(FileNotFoundError, match=r"lists b\.safetensors"):
+        fp8ext.load_pretrained(tmp_path, new_model())

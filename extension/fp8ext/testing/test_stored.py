@@ -1,0 +1,141 @@
+"""Layers whose weight is stored as FP8 only."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import fp8ext
+from fp8ext._stored_product import FEW_TOKENS
+from fp8ext.testing import digest
+from fp8ext.testing.models import Conv1D, assert_same_state, batch, filled, plain_mlp
+
+SCALINGS = {"current": "tensor", "rowwise": "row", "blockwise": (128, 128)}
+
+
+def stored(inputs, outputs, device="cpu", dtype=torch.float32, scaling="current"):
+    """The layer, and in float64 the weight that its codes stand for."""
+    layer = filled(nn.Sequential(nn.Linear(inputs, outputs)))[0].to(device, dtype)
+    with torch.no_grad():  # so that no two rows or blocks have one scale
+        layer.weight *= 1 + torch.arange(outputs, device=device)[:, None] / 16
+        layer.weight[:, 128:] /= 8
+    recipe = fp8ext.Recipe(scaling)
+    q = fp8ext.quantize(
+        layer.weight, granularity=SCALINGS[scaling], power_of_two=recipe.power_of_two
+    )
+    fp8ext.convert(layer, recipe, weights="fp8")
+    assert torch.equal(layer.weight, q.codes)
+    return layer, q.dequantize().double()
+
+
+def assert_is_product(out, x, weight, bias=0.0):
+    """Up to one rounding of each weight and of the result, and float32's sums."""
+    x, exact = x.double(), x.double() @ weight.t() + bias
+    rounding = torch.finfo(out.dtype).eps / 2
+    slack = (rounding + len(weight.t()) * 2.0**-24) * (x.abs() @ weight.abs().t() + abs(bias))
+    assert out.shape == exact.shape
+    assert ((out - exact).abs() <= slack + rounding * exact.abs() + 2.0**-24).all()
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+def test_any_number_of_tokens_gives_the_product(device, dtype, scaling):
+    for inputs, outputs in [(1, 1), (37, 5), (64, 8), (272, 131), (1200, 7)]:
+        layer, weight = stored(inputs, outputs, device, dtype, scaling)
+        for tokens in [0, 1, 2, 3, 4, 7, FEW_TOKENS, FEW_TOKENS + 1]:
+            x = batch([tokens, inputs], device, tokens, dtype)
+            with torch.no_grad():
+                assert_is_product(layer(x), x, weight, layer.bias.double())
+
+
+def test_every_code_is_decoded_exactly_and_a_nan_shows(device):
+    layer, _ = stored(256, 256, device)
+    layer.bias = None
+    codes = torch.arange(256, dtype=torch.uint8, device=device)
+    layer.weight.copy_(torch.diag(codes))
+    expected = fp8ext.QuantizedTensor(codes, *[layer.weight_scale_inv] * 2, "e4m3").dequantize()
+    out = layer(torch.ones(256, device=device))
+    assert out.isnan().nonzero().flatten().tolist() == [0x7F, 0xFF]
+    assert torch.equal(out.nan_to_num(), expected.nan_to_num())
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+def test_gradients_pass_through_a_weight_of_several_panels(place, scaling):
+    layer, weight = stored(1300, 1700, place, scaling=scaling)
+    x, grad = batch([2, 10, 1300], place).requires_grad_(), batch([2, 10, 1700], place, 1)
+    out = layer(x)
+    out.backward(grad)
+    assert_is_product(out, x, weight, layer.bias.double())
+    assert_is_product(x.grad, grad, weight.t())
+    assert torch.allclose(layer.bias.grad, grad.sum((0, 1)), atol=1e-5)
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+def test_the_bytes_are_the_same_everywhere(place, scaling, record_property):
+    model = fp8ext.convert(plain_mlp(place), fp8ext.Recipe(scaling), weights="fp8")
+    layer = model[0]
+    assert layer.weight.dtype == torch.uint8
+    record_property(f"digest:stored-{scaling}", digest(layer.weight, layer.weight_scale_inv))
+
+
+@pytest.mark.parametrize("scaling", SCALINGS)
+def test_a_conv1d_equals_its_linear(place, scaling):
+    conv, linear = Conv1D(144, 160).to(place), nn.Linear(160, 144).to(place)
+    linear.load_state_dict({"weight": conv.weight.t(), "bias": conv.bias})
+    for layer in (conv, linear):
+        fp8ext.convert(layer, fp8ext.Recipe(scaling), weights="fp8")
+    for tokens in (1, 40):
+        x = batch([tokens, 160], place)
+        assert torch.equal(conv(x), linear(x))
+        assert torch.equal(
+            copy.deepcopy(conv).half()(x.half()), copy.deepcopy(linear).half()(x.half())
+        )
+    assert torch.equal(fp8ext.revert(conv).weight.t(), fp8ext.revert(linear).weight)
+
+
+def test_it_holds_half_the_bytes_and_nothing_else():
+    layer, _ = stored(256, 256, dtype=torch.bfloat16, scaling="rowwise")
+    layer(batch([40, 256], dtype=torch.bfloat16))
+    held = [*layer.parameters(), *layer.buffers(), *filter(torch.is_tensor, vars(layer).values())]
+    assert sum(one.numel() * one.element_size() for one in held) <= 0.52 * 2 * 256 * 256
+
+
+def test_casts_of_the_model_leave_codes_and_scales_alone(place):
+    layer, weight = stored(32, 48, place, scaling="rowwise")
+    before = layer.weight_scale_inv.clone()
+    assert torch.equal(layer.half().weight_scale_inv, before)
+    fp8ext.revert(layer)
+    assert type(layer) is nn.Linear
+    assert torch.equal(layer.weight, weight.float().half())
+
+
+def test_state_dicts_and_pickles(place):
+    def new(scaling):
+        return fp8ext.convert(plain_mlp(place), fp8ext.Recipe(scaling), weights="fp8")
+
+    model, other, x = new("rowwise"), new("current"), batch([3, 32], place)
+    other.load_state_dict(model.state_dict())
+    for twin in (other, pickle.loads(pickle.dumps(model))):
+        assert_same_state(model, twin)
+        assert torch.equal(model(x), twin(x))
+    other.load_state_dict(plain_mlp().state_dict())  # in high precision, so it is cast
+    assert_same_state(other, new("current"))
+    without = {key: value for key, value in model.state_dict().items() if "scale" not in key}
+    with pytest.raises(RuntimeError, match=r"0\.weight: its codes have no weight_scale_inv"):
+        other.load_state_dict(without, strict=False)
+
+
+def test_ties_and_the_head_stay_as_they_are():
+    layers = {name: nn.Linear(16, 16) for name in ("a", "b", "c", "lm_head")}
+    layers["b"].weight = layers["a"].weight
+    found = fp8ext.stats(fp8ext.convert(nn.ModuleDict(layers), weights="fp8"))
+    assert [layer.name for layer in found.layers] == ["c"]
+    assert list(found.left_alone) == ["a", "b", "lm_head"]
+
+
+def test_mistakes_are_named():
+    with pytest.raises(ValueError, match="weights must be None or 'fp8'"):
+        fp8ext.convert(plain_mlp(), weights="int8")
+    with pytest.raises(ValueError, match="takes 32 features"):
+        stored(32, 8)[0](torch.ones(2, 31))

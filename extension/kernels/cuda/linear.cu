@@ -1,0 +1,162 @@
+// A few tokens times FP8 weights. The weights are read once, 16 codes at a time, and are decoded
+// in registers. A warp takes a few rows, so no block has a barrier.
+#include <math.h>
+
+#include "cuda/launch.cuh"
+#include "cuda/packet.cuh"
+
+namespace fp8k::cuda {
+namespace {
+
+constexpr int kCodes = 16;  // in a packet
+
+// Packets of codes that a thread waits for at once. Several tokens of float32 leave fewer
+// registers.
+template <class T, int Tokens>
+constexpr int kInFlight = sizeof(T) == 4 && Tokens > 1 ? 4 : 8;
+
+// More rows spread the cost of unpacking x. Fewer make more warps, to hide the latency.
+template <int Tokens>
+constexpr int kRows = Tokens == 1 ? 2 : 4;
+
+// The values of a word's four codes. The integer path leaves out the factor kHalfFactor.
+template <bool Hardware>
+__device__ __forceinline__ void decode_word(uint32_t word, float (&values)[4]) {
+#pragma unroll
+  for (int pair = 0; pair < 2; ++pair) {
+    uint32_t halves;
+    if constexpr (Hardware) {
+      halves = ptx::cvt_f16x2_e4m3x2(uint16_t(word >> 16 * pair));
+    } else {
+      const uint32_t spread = __byte_perm(word, 0, pair ? 0x3424 : 0x1404);
+      const uint32_t magnitudes = (spread >> 1) & 0x3f803f80;
+      halves = (spread & 0x80008000) | magnitudes | ((magnitudes + 0x00800080) & 0x40004000);
+    }
+    values[2 * pair] = ptx::cvt_f32_f16(uint16_t(halves));
+    values[2 * pair + 1] = ptx::cvt_f32_f16(uint16_t(halves >> 16));
+  }
+}
+
+// Adds the products of one packet of each row with each token, from column `col` on.
+template <class T, int Tokens, bool Hardware>
+__device__ __forceinline__ void add_packets(const fp8k_linear_args& args, int col,
+                                            const Packet<16> (&codes)[kRows<Tokens>],
+                                            const float* const (&scales)[kRows<Tokens>],
+                                            float (&totals)[kRows<Tokens>][Tokens]) {
+  float sums[kRows<Tokens>][Tokens] = {};
+#pragma unroll
+  for (int at = 0; at < kCodes; at += kPerPacket<T>) {
+    Packet<16> x[Tokens];
+#pragma unroll
+    for (int t = 0; t < Tokens; ++t) {
+      const int64_t start = smaller<int64_t>(t, args.tokens - 1) * args.depth + col + at;
+      x[t] = load<16, true>(static_cast<const T*>(args.x), start, 0);
+    }
+#pragma unroll
+    for (int i = 0; i < kPerPacket<T>; i += 4) {
+#pragma unroll
+      for (int r = 0; r < kRows<Tokens>; ++r) {
+        float values[4];
+        decode_word<Hardware>(codes[r].word[(at + i) / 4], values);
+#pragma unroll
+        for (int n = 0; n < 4 * Tokens; ++n) {
+          sums[r][n / 4] = fmaf(values[n % 4], element<T>(x[n / 4], i + n % 4), sums[r][n / 4]);
+        }
+      }
+    }
+  }
+  const int block = col / int(args.block.cols);
+#pragma unroll
+  for (int r = 0; r < kRows<Tokens>; ++r) {
+    const float scale = __ldg(scales[r] + block);
+#pragma unroll
+    for (int t = 0; t < Tokens; ++t) totals[r][t] = fmaf(sums[r][t], scale, totals[r][t]);
+  }
+}
+
+template <class T>
+__device__ __forceinline__ void finish(const fp8k_linear_args& args, int token, int64_t row,
+                                       float sum) {
+  if (args.bias) {
+    const Packet<16> bias = {{bit_cast<BitsOf<T>>(static_cast<const T*>(args.bias)[row])}};
+    sum += element<T>(bias, 0);
+  }
+  const uint32_t bits = pack<T>([=](int) { return sum; }).word[0];
+  static_cast<T*>(args.out)[token * args.rows + row] = bit_cast<T>(BitsOf<T>(bits));
+}
+
+// Left to choose the blocks for each SM, ptxas spills a few bytes to fit one more.
+template <class T, int Tokens, bool Hardware>
+__global__ void __launch_bounds__(kThreads, Tokens == 1 ? 3 : 1)
+    linear_kernel(Skip skip, fp8k_linear_args args) {
+  if (skip) return;
+  constexpr int kOwn = kRows<Tokens>, kAhead = kInFlight<T, Tokens> / kOwn, kStride = 32 * kCodes;
+  const int lane = threadIdx.x % 32, depth = int(args.depth);
+  const int across = (depth + int(args.block.cols) - 1) / int(args.block.cols);
+  for (int64_t first = first_item() / 32 * kOwn; first < args.rows;
+       first += item_stride() / 32 * kOwn) {
+    const uint8_t* rows[kOwn];
+    const float* scales[kOwn];
+#pragma unroll
+    for (int r = 0; r < kOwn; ++r) {
+      const int row = int(smaller(first + r, args.rows - 1));
+      rows[r] = args.codes + row * args.depth;
+      scales[r] = args.scale_inv + int64_t{row / int(args.block.rows)} * across;
+    }
+    float totals[kOwn][Tokens] = {};
+    for (int start = lane * kCodes; start < depth; start += kAhead * kStride) {
+      Packet<16> codes[kAhead][kOwn];
+#pragma unroll
+      for (int n = 0; n < kAhead * kOwn; ++n) {
+        const int col = smaller(start + n / kOwn * kStride, depth - kCodes);
+        codes[n / kOwn][n % kOwn] = load<16, true>(rows[n % kOwn], col, 0);
+      }
+#pragma unroll
+      for (int k = 0; k < kAhead; ++k) {
+        const int col = start + k * kStride;
+        if (col < depth) add_packets<T, Tokens, Hardware>(args, col, codes[k], scales, totals);
+      }
+    }
+    // Every lane gets all the sums, and keeps one to write.
+    float own = 0;
+#pragma unroll
+    for (int n = 0; n < kOwn * Tokens; ++n) {
+      float sum = totals[n % kOwn][n / kOwn];
+#pragma unroll
+      for (int lanes = 16; lanes > 0; lanes /= 2) {
+        sum += bit_cast<float>(__shfl_xor_sync(0xffffffff, bit_cast<uint32_t>(sum), lanes));
+      }
+      if (n == lane) own = sum;
+    }
+    const int64_t row = first + lane % kOwn;
+    if (lane / kOwn < args.tokens && row < args.rows) {
+      finish<T>(args, lane / kOwn, row, Hardware ? own : own * E4M3::kHalfFactor);
+    }
+  }
+}
+
+template <class T, int Tokens>
+cudaError_t launch_as(const Queue& queue, const fp8k_linear_args& args) {
+  const auto kernel =
+      queue.hardware_convert ? linear_kernel<T, Tokens, true> : linear_kernel<T, Tokens, false>;
+  return launch(queue, kernel, ceil_div(args.rows, kThreads / 32 * kRows<Tokens>), args);
+}
+
+}  // namespace
+
+cudaError_t launch_linear(const Queue& queue, const fp8k_linear_args& all) {
+  return with_type(all.dtype, [&](auto element) {
+    using T = decltype(element);
+    for (int64_t token = 0; token < all.tokens; token += 4) {
+      fp8k_linear_args args = all;
+      args.x = static_cast<const T*>(all.x) + token * all.depth;
+      args.out = static_cast<T*>(all.out) + token * all.rows;
+      args.tokens = smaller<int64_t>(4, all.tokens - token);
+      const auto launcher = args.tokens == 1 ? launch_as<T, 1> : launch_as<T, 4>;
+      if (cudaError_t status = launcher(queue, args)) return status;
+    }
+    return cudaSuccess;
+  });
+}
+
+}  // namespace fp8k::cuda

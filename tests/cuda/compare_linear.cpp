@@ -1,0 +1,58 @@
+// The product with FP8 weights. Every sum is exact in float32, so its order does not matter.
+#include <cmath>
+
+#include "harness.h"
+
+namespace {
+
+// From -2 to 2, in halves.
+Bytes halves(int64_t count, fp8k_dtype dtype) {
+  const uint32_t sizes[3][5] = {{0, 0x3f000000, 0x3f800000, 0x3fc00000, 0x40000000},
+                                {0, 0x3800, 0x3c00, 0x3e00, 0x4000},
+                                {0, 0x3f00, 0x3f80, 0x3fc0, 0x4000}};
+  const int kind = dtype == FP8K_FLOAT32 ? 0 : dtype == FP8K_FLOAT16 ? 1 : 2;
+  return elements(count, dtype, [&](int64_t i) {
+    const uint32_t noise = uint32_t(i * i + i + 1) * 2654435761u >> 8;
+    return sizes[kind][noise % 5] | (noise / 5 % 2) << (8 * size_of(dtype) - 1);
+  });
+}
+
+void compare_product(const Case& c, int64_t tokens, const Bytes& weight) {
+  compare("linear on " + std::to_string(tokens) + c.name(), [&](const fp8k_context& context) {
+    Buffer x(halves(tokens * c.cols, c.dtype), 0), bias(halves(c.rows, c.dtype), 0);
+    Buffer codes(weight, 0), out(tokens * c.rows * size_of(c.dtype), 0);
+    std::vector<float> scales(c.blocks());
+    for (size_t i = 0; i < scales.size(); ++i) scales[i] = 0.25f * float(1 << i % 3);
+    const fp8k_linear_args args = {x.data(),      c.dtype, tokens,
+                                   c.cols,        c.rows,  codes.data(),
+                                   scales.data(), c.block, tokens % 2 ? bias.data() : nullptr,
+                                   out.data()};
+    check(fp8k_linear(&context, &args));
+    for (int64_t i = 0; c.dtype == FP8K_FLOAT32 && i < tokens * c.rows; ++i) {
+      if (std::isnan(out.floats()[i])) out.floats()[i] = NAN;  // whatever its payload
+    }
+    return Buffer::joined({&out});
+  });
+}
+
+// Of both signs, from 0.5 to 7.5.
+Bytes middling_codes(int64_t count) {
+  Bytes codes(count);
+  for (int64_t i = 0; i < count; ++i) codes[i] = 0x30 + (uint32_t(i * i) * 2654435761u >> 9 & 0x9f);
+  return codes;
+}
+
+}  // namespace
+
+void compare_linear() {
+  Bytes every_code(256 * 16);
+  for (int code = 0; code < 256; ++code) every_code[code * 16 + code % 16] = uint8_t(code);
+  compare_product({FP8K_FLOAT32, FP8K_E4M3, 256, 16, 0}, 4, every_code);
+  compare_product({FP8K_BFLOAT16, FP8K_E4M3, 700, 32, 0}, 1, middling_codes(700 * 32));
+  for (const fp8k_dtype dtype : {FP8K_FLOAT32, FP8K_FLOAT16, FP8K_BFLOAT16}) {
+    for (const int64_t tokens : {1, 2, 5}) {
+      compare_product({dtype, FP8K_E4M3, 3, 2576, 0, {1, 2576}}, tokens, middling_codes(3 * 2576));
+      compare_product({dtype, FP8K_E4M3, 11, 304, 0, {4, 128}}, tokens, middling_codes(11 * 304));
+    }
+  }
+}
