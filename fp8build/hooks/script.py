@@ -1,0 +1,95 @@
+"""EasyBuild hooks written by "fp8build hooks". Run that again instead of changing this file.
+
+It runs in eb's own Python, which may be 3.6, and imports nothing of fp8build.
+"""
+
+import datetime
+import json
+import os
+import re
+import runpy
+import subprocess
+from typing import Any
+
+_BY_NAME = {"8.0": r"\bA(100|30|800)\b", "8.6": r"\bA(2|10G?|16|40)\b|RTX (30|A)\d"}
+_HERE = os.path.dirname(os.path.abspath(__file__))
+with open(os.path.splitext(__file__)[0] + ".json", encoding="utf-8") as _file:
+    _SETTINGS = json.load(_file)
+
+_SITE = runpy.run_path(_SETTINGS["site_hooks"]) if _SETTINGS["site_hooks"] else {}
+globals().update((name, hook) for name, hook in _SITE.items() if name.endswith("_hook"))
+
+
+def _covers(intervals: "list[Any]", version: str) -> bool:
+    release = [*map(int, re.findall(r"\d+", version)), 0, 0, 0][:3]
+    return any(first <= release < end for first, end in intervals)
+
+
+def _name(item: Any) -> str:
+    """Of a source or a patch, in any of the forms that a recipe may give."""
+    if isinstance(item, dict):
+        item = item.get("name") or item["filename"]
+    return os.path.basename(item if isinstance(item, str) else item[0])
+
+
+def _add_patches(ec: Any) -> None:
+    if any(_name(source).endswith(".conda") for source in ec["sources"]):
+        return  # fp8build's own recipe, which lists all that such a build can take
+    from_wheels = all(".whl" in _name(source) for source in ec["sources"])
+    for patch in _SETTINGS["patches"]:
+        listed = [_name(item) for item in [*ec["patches"], *ec["postinstallpatches"]]]
+        needed = _covers(patch["releases"], ec["version"]) and (patch["python"] or not from_wheels)
+        if not needed or {patch["name"], *patch["same_as"]} & set(listed):
+            continue
+        item = {"name": os.path.join(_HERE, patch["name"]), "level": patch["level"]}
+        place = len(ec["sources"]) + (len(listed) if from_wheels else len(ec["patches"]))
+        if from_wheels:
+            item["sourcepath"] = "lib/python%(pyshortver)s/site-packages"
+        key = "postinstallpatches" if from_wheels else "patches"
+        ec[key] = [*ec[key], item]
+        checksums = list(ec["checksums"])  # they are matched to the files by position
+        checksums += [None] * (place - len(checksums))
+        ec["checksums"] = [*checksums[:place], patch["sha256"], *checksums[place:]]
+        ec.log.info("fp8build adds the patch %s", patch["name"])
+
+
+def _query_gpus(field: str) -> "list[str]":
+    command = ["nvidia-smi", "--query-gpu=" + field, "--format=csv,noheader"]
+    try:
+        said = subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=60)
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return [line.strip() for line in said.decode(errors="replace").splitlines()]
+
+
+def _capabilities() -> "set[str]":
+    """Of this host's GPUs. Older drivers tell only the names."""
+    found = set(_query_gpus("compute_cap"))
+    names = "" if found else " ".join(_query_gpus("name"))
+    return found | {one for one, pattern in _BY_NAME.items() if re.search(pattern, names)}
+
+
+def _add_exclusions(ec: Any) -> None:
+    here, today = _capabilities(), datetime.date.today().isoformat()
+    for one in _SETTINGS["exclusions"]:
+        if not _covers(one["releases"], ec["version"]):
+            continue
+        if one["capabilities"] and here.isdisjoint(one["capabilities"]):
+            continue
+        excluded = dict(ec["excluded_tests"])  # by processor; "" is any
+        if one["expires"] < today:
+            ec.log.warning("fp8build's exclusion of %s expired on %s", one["test"], one["expires"])
+        elif one["test"] not in excluded.get("", []):
+            ec["excluded_tests"] = {**excluded, "": [*excluded.get("", []), one["test"]]}
+            ec.log.info("fp8build excludes %s: %s", one["test"], one["reason"])
+
+
+def parse_hook(ec: Any, *args: Any, **kwargs: Any) -> None:
+    if "parse_hook" in _SITE:
+        _SITE["parse_hook"](ec, *args, **kwargs)
+    if ec.name == "PyTorch":
+        with ec.disable_templating():
+            if ec["sources"] or ec["exts_list"]:  # else it only wraps an installation
+                _add_patches(ec)
+            if "excluded_tests" in ec:
+                _add_exclusions(ec)

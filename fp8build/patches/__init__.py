@@ -1,0 +1,1 @@
+"""Patches: which release needs which, whether they fit, and whether they help."""

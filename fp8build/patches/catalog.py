@@ -1,0 +1,147 @@
+"""patches.toml: fp8build's own, and a site's beside its matrix."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Optional
+
+from packaging.specifiers import SpecifierSet
+
+from fp8build import data
+from fp8build.errors import BadInput
+from fp8build.matrix.parse import mistake, parse_as
+from fp8build.matrix.schema import Range, Table, Text, Texts, key
+from fp8build.patches import levels
+from fp8build.patches.check import Fit, check
+from fp8build.patches.diff import Applied, Patch, read_for_recipe, read_patch
+from fp8build.patches.source import Snapshot, is_python
+
+FORMAT = 1
+FILENAME = "patches.toml"
+_COMPILED = (".c", ".cc", ".cpp")
+
+
+class PatchTable(Table):
+    file: Text = key('file = "PyTorch/PyTorch-2.1.2_fix-something.patch"')
+    pytorch: Range = key('pytorch = ">=2.1,<2.3"')
+    fixes: Text = key('fixes = "torch.foo gives wrong results on POWER"')
+    found_by: Optional[Text] = key('found_by = "a name"', None)
+    upstream: Optional[Text] = key('upstream = "pytorch/pytorch#84750"', None)
+    reproducer: Optional[Text] = key('reproducer = "PyTorch/reproduce_foo.py"', None)
+    merged: Texts = key("""merged = ["a piece of upstream's own fix"]""", [])
+    same_as: Texts = key('same_as = ["PyTorch-2.1.0_fix-it-too.patch"]', [])
+    hotfix: bool = key("hotfix = true", False)
+    level: Optional[int] = key("level = 1", None, ge=0)
+
+
+class PatchesFile(Table):
+    format: int = key(f"format = {FORMAT}")
+    patch: list[PatchTable] = key("[[patch]], once for each", [])
+
+
+@dataclass(frozen=True, eq=False)
+class Fix:
+    """A patch, with what is known of its fault."""
+
+    patch: Patch
+    level: int
+    table: PatchTable
+    reproducer: Path | None
+
+    @property
+    def name(self) -> str:
+        return self.patch.name
+
+    @property
+    def range(self) -> SpecifierSet:
+        return self.table.pytorch
+
+    @property
+    def applied(self) -> Applied:
+        return Applied(self.patch, self.level)
+
+    @property
+    def paths(self) -> list[str]:
+        return self.patch.paths(self.level)
+
+    @property
+    def is_python(self) -> bool:
+        """Whether it can be applied to an installed PyTorch."""
+        return all(map(is_python, self.paths))
+
+    def with_patch(self, patch: Patch) -> Fix:
+        level = self.level if patch.names == self.patch.names else levels.in_pytorch(patch)
+        return Fix(patch, level, self.table, self.reproducer)
+
+    def check(self, snapshot: Snapshot) -> Fit:
+        return check(self.patch, snapshot, self.level, merged=self.table.merged)
+
+
+def covering(fixes: Iterable[Fix], release: str) -> list[Fix]:
+    return [fix for fix in fixes if release in fix.range]
+
+
+def with_files(fixes: Sequence[Fix], paths: Sequence[Path]) -> tuple[list[Fix], list[Fix]]:
+    """All fixes, with each of `paths` in place of the patch of its name; and the named ones."""
+    by_name = {fix.name: fix for fix in fixes}
+    for path in paths:
+        if path.name not in by_name:
+            raise BadInput(f"{path.name} is in no {FILENAME}.\nList it there, with its reproducer.")
+        if path.exists() or path.parent.parts:  # a bare name may mean the listed file
+            by_name[path.name] = by_name[path.name].with_patch(read_patch(path))
+    named = [by_name[name] for name in dict.fromkeys(path.name for path in paths)]
+    return list(by_name.values()), named or list(fixes)
+
+
+def files(folder: Path) -> list[Path]:
+    """The catalogs that hold for a matrix in `folder`."""
+    found = [data.PATCHES / FILENAME, folder / "patches" / FILENAME]
+    return list({path.resolve(): path for path in found if path.exists()}.values())
+
+
+def load_catalog(folder: Path) -> list[Fix]:
+    """A site's entry takes the place of fp8build's for a file of the same name."""
+    return list({fix.name: fix for path in files(folder) for fix in read_catalog(path)}.values())
+
+
+def read_catalog(path: Path) -> list[Fix]:
+    file = parse_as(PatchesFile, {"": PatchesFile, "patch": PatchTable}, path, FORMAT)
+    fixes: list[Fix] = []
+    for index, table in enumerate(file.patch):
+        fixes.append(fix := _fix(path, index, table))
+        if any(other.name == fix.name for other in fixes[:-1]):
+            message = f"{fix.name} is listed twice.\nGive one entry the whole range."
+            raise mistake(path, ["patch", index, "file"], message)
+    return fixes
+
+
+def _fix(path: Path, index: int, table: PatchTable) -> Fix:
+    def wrong(name: str, message: str) -> BadInput:
+        return mistake(path, ["patch", index, name], message)
+
+    try:
+        patch = read_for_recipe(path.parent / table.file)
+    except BadInput as error:
+        raise wrong("file", str(error)) from None
+    reproducer = path.parent / table.reproducer if table.reproducer else None
+    if reproducer and not os.path.isfile(reproducer):
+        raise wrong("reproducer", f"{reproducer} is not a file.\nName a Python script.")
+    level = levels.in_pytorch(patch) if table.level is None else table.level
+    fix = Fix(patch, level, table, reproducer)
+    if not fix.paths:
+        raise wrong("level", f"at level {level}, the patch names no file.\nCorrect the level.")
+    if table.hotfix and not all(is_python(p) or p.endswith(_COMPILED) for p in fix.paths):
+        raise wrong("hotfix", "a hotfix holds only Python and .cpp files.\nRemove this key.")
+    if table.hotfix and not reproducer:
+        raise wrong("reproducer", "a hotfix needs one, to know where it helps.\nName a script.")
+    return fix
+
+
+def unlisted(folder: Path, fixes: Iterable[Fix]) -> list[Path]:
+    """Patch files for PyTorch that reach no recipe."""
+    known = {name for fix in fixes for name in (fix.name, *fix.table.same_as)}
+    found = sorted((folder / "patches").rglob("PyTorch-*.patch"))
+    return [path for path in found if path.name not in known]

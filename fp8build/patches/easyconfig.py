@@ -1,0 +1,138 @@
+"""The patches that an easyconfig lists. EasyBuild's own parser reads it, in another process."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Optional
+
+from pydantic import BaseModel
+
+from fp8build.errors import BadInput
+from fp8build.patches.catalog import Fix, covering
+from fp8build.process import capture, last_words
+
+
+class Listed(BaseModel):
+    """One item of `patches` or `postinstallpatches`."""
+
+    name: str
+    level: Optional[int] = None
+    sourcepath: str = ""
+    copy_to: Optional[str] = None
+    opts: str = ""
+    after_install: bool = False
+
+
+class Easyconfig(BaseModel):
+    path: Path
+    name: str
+    version: str
+    from_wheels: bool
+    sources: list[str]
+    patches: list[Listed]
+    checksums: dict[str, list[str]]  # for each file, those that would do
+
+    def shortcomings(self, fixes: Iterable[Fix]) -> Iterator[str]:
+        """The patches that it should have and has not."""
+        if self.name != "PyTorch" or not self.version[:1].isdigit():
+            return
+        listed = {os.path.basename(item.name) for item in self.patches}
+        for fix in covering(fixes, self.version):
+            if fix.name in listed:
+                if fix.patch.sha256 not in self.checksums.get(fix.name, [fix.patch.sha256]):
+                    yield f"has another checksum for {fix.name}"
+            elif listed.isdisjoint(fix.table.same_as) and (fix.is_python or not self.from_wheels):
+                yield f"lacks {fix.name}: {fix.table.fixes}"
+
+
+def find_easyconfig(path: Path, robot: Sequence[Path]) -> Easyconfig:
+    """A bare name is looked for as eb looks for it."""
+    found = (
+        file for top in robot for file in sorted(top.glob("*/*/*.eb")) if file.name == str(path)
+    )
+    file = path if path.is_file() else next(found, None)
+    if file is None:
+        raise BadInput(f"{path} is not a file, nor on the robot path.\nName an easyconfig.")
+    return read_easyconfigs([file])[0]
+
+
+def read_easyconfigs(paths: Sequence[Path]) -> list[Easyconfig]:
+    if not paths:
+        return []
+    result = capture([sys.executable, "-m", __name__, *(path.absolute() for path in paths)])
+    try:
+        documents = json.loads(result.stdout.splitlines()[-1])
+    except (IndexError, ValueError):
+        raise BadInput(f"EasyBuild cannot read {paths[0]}:\n{last_words(result)}") from None
+    for path, document in zip(paths, documents):
+        if isinstance(document, str):
+            raise BadInput(f"{path}: EasyBuild cannot read it: {document}\nCorrect the file.")
+    return [Easyconfig(path=path, **document) for path, document in zip(paths, documents)]
+
+
+def _describe(path: str) -> dict[str, Any]:
+    from easybuild.framework.easyconfig.easyconfig import resolve_template
+    from easybuild.framework.easyconfig.parser import EasyConfigParser
+    from easybuild.tools.filetools import create_patch_info
+
+    config = EasyConfigParser(path).get_config_dict()
+    name, version = config["name"], str(config["version"])
+    values = {"name": name, "namelower": name.lower(), "version": version}
+    values.update(zip(("version_major", "version_minor"), version.split(".")))
+    values["version_major_minor"] = ".".join(version.split(".")[:2])
+    values["versionsuffix"] = config.get("versionsuffix", "")
+
+    def resolved(key: str) -> list[Any]:
+        return list(resolve_template(config.get(key, []), values, expect_resolved=False))
+
+    sources = [item["filename"] if isinstance(item, dict) else item for item in resolved("sources")]
+    patches = [
+        Listed(copy_to=info.pop("copy", None), after_install=key != "patches", **info)
+        for key in ("patches", "postinstallpatches")
+        for info in map(create_patch_info, resolved(key))
+    ]
+    beside = Path(path).with_name("checksums.json")
+    checksums = json.loads(beside.read_text()) if beside.exists() else {}
+    for file, given in zip([*sources, *(item.name for item in patches)], resolved("checksums")):
+        if isinstance(given, dict):  # eb refuses a table that lacks the file
+            given = given.get(file, "0" * 64)
+        checksums[file] = given or checksums.get(file)
+    return {
+        "name": name,
+        "version": version,
+        "from_wheels": all(".whl" in one for one in sources)
+        or any(".conda" in one for one in sources),
+        "sources": sources,
+        "patches": [item.model_dump() for item in patches],
+        "checksums": {file: sums for file, given in checksums.items() if (sums := _sums(given))},
+    }
+
+
+def _sums(given: object) -> list[str]:
+    if isinstance(given, (list, tuple)):
+        return [one for item in given for one in _sums(item)]
+    return [given] if isinstance(given, str) and len(given) in (32, 64) else []
+
+
+def _main() -> None:
+    from easybuild.base import fancylogger
+
+    fancylogger.logToScreen(False)
+    fancylogger.logToDevLog(False)
+    documents: list[object] = []
+    for path in sys.argv[1:]:
+        try:
+            documents.append(_describe(path))
+        except KeyError as error:
+            documents.append(f"it has no {error}")
+        except Exception as error:  # a recipe is a program, and may raise anything
+            documents.append(str(getattr(error, "msg", error)))
+    print("\n" + json.dumps(documents))
+
+
+if __name__ == "__main__":
+    _main()

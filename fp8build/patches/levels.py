@@ -1,0 +1,75 @@
+"""How many folders to strip from the names in a patch."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Container
+
+from fp8build.patches.diff import Patch, Section, strip
+from fp8build.patches.source import Snapshot
+
+_PYTORCH_FOLDERS = {
+    *("aten", "benchmarks", "c10", "caffe2", "cmake", "functorch", "test", "third_party"),
+    *("tools", "torch", "torchgen"),
+}
+
+
+def _levels(name: str) -> range:
+    return range(name.count("/") + 1)
+
+
+def candidates(patch: Patch, folder: str = "") -> set[str]:
+    """Every path that the patch may mean, if it is applied in `folder`."""
+    paths = {strip(name, level) for name in patch.names for level in _levels(name)}
+    return {posixpath.normpath(posixpath.join(folder, path)) for path in paths if path}
+
+
+def _first_in(names: list[str], paths: Container[str | None]) -> int | None:
+    found = (level for name in names for level in _levels(name) if strip(name, level) in paths)
+    return next(found, None)
+
+
+def as_easybuild(patch: Patch, snapshot: Snapshot) -> int | None:
+    """The lowest level at which the first "+++" name that exists at all exists."""
+    named = [s.new for s in patch.sections if s.new and s.head[-1].startswith("+++ ")]
+    return _first_in([name.split()[0] for name in named if name.split()], snapshot.files)
+
+
+def guess(patch: Patch, snapshot: Snapshot) -> int:
+    """Also for a patch that only creates, deletes or renames, which EasyBuild gives up on."""
+    changed = [name for section in patch.sections if not section.creates for name in section.names]
+    plain = plain_level(patch)
+    if any(strip(name, plain) in snapshot.files for name in changed):
+        return plain
+    if (level := _first_in(changed, snapshot.files)) is not None:
+        return level
+    for name in patch.names:
+        for level in _levels(name):
+            if posixpath.dirname(strip(name, level) or "") in snapshot.folders:
+                return level
+    return plain
+
+
+def plain_level(patch: Patch) -> int:
+    """From the names alone: the level at which old and new are one."""
+    for section in patch.sections:
+        if section.old and section.new and not section.moves:
+            old, new = section.old, section.new
+            equal = (n for n in _levels(new) if strip(old, n) and strip(old, n) == strip(new, n))
+            return next(equal, 0)
+    return int(all(name.startswith(("a/", "b/")) for name in patch.names))
+
+
+def in_pytorch(patch: Patch) -> int:
+    """Without a source to look at, for a patch to PyTorch."""
+    parts = re.split("/+", patch.names[0]) if patch.names else []
+    found = (level for level, part in enumerate(parts[:-1]) if part in _PYTORCH_FOLDERS)
+    return max(next(found, 0), plain_level(patch))
+
+
+def target(section: Section, level: int, files: Container[str]) -> str:
+    """The file that the section changes."""
+    names = section.names[::-1] if section.moves else section.names
+    paths = [strip(name, level) or name for name in names] or ["/dev/null"]
+    return next((path for path in paths if path in files), paths[0])

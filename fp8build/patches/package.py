@@ -1,0 +1,71 @@
+"""A matrix's patches for its own package."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePosixPath
+
+from fp8build.errors import BadInput
+from fp8build.patches import levels
+from fp8build.patches.check import check
+from fp8build.patches.diff import Applied, Patch, read_for_recipe
+from fp8build.patches.source import of_tree
+from fp8build.sources.package import PackageSource, SourceError, Tar
+from fp8build.sources.tree import Tree
+
+
+def patched(
+    source: PackageSource, libraries: Mapping[str, str], paths: Sequence[Path]
+) -> PackageSource:
+    """Gives each patch to the tar that it changes. Raises Failed for one that does not fit."""
+    files = dict(source.files)
+    folders = {name: PurePosixPath(os.path.normpath(path)) for name, path in libraries.items()}
+    series: dict[str | None, list[Applied]] = {}
+    for index, path in enumerate(paths):
+        try:
+            patch = read_for_recipe(path)
+        except BadInput as error:
+            raise SourceError(str(error), "patches", index) from None
+        if any(other.name == path.name for other in paths[:index]):
+            raise SourceError(f"two are called {path.name}.\nRename one.", "patches", index)
+        if source.project:  # its files are not here yet, so `require_fit` tries it later
+            series.setdefault(None, []).append(Applied(patch, _level_by_name(patch, source)))
+            continue
+        snapshot = of_tree(files)
+        level = levels.guess(patch, snapshot)
+        check(patch, snapshot, level).require(patch, "the package's source").apply_to(files)
+        owners = {
+            next((n for n, top in folders.items() if top in PurePosixPath(name).parents), None)
+            for name in patch.paths(level)
+        }
+        if len(owners) > 1:
+            message = f"{patch.name} changes a library and more, which are built apart.\nSplit it."
+            raise SourceError(message, "patches", index)
+        owner = owners.pop()
+        depth = len(folders[owner].parts) if owner else 0
+        series.setdefault(owner, []).append(Applied(patch, level + depth))
+
+    def with_patches(owner: str | None, tar: Tar) -> Tar:
+        return dataclasses.replace(tar, patches=tuple(series.get(owner, ())))
+
+    return dataclasses.replace(
+        source,
+        files=files,
+        tar=with_patches(None, source.tar),
+        libraries={name: with_patches(name, tar) for name, tar in source.libraries.items()},
+    )
+
+
+def _level_by_name(patch: Patch, source: PackageSource) -> int:
+    in_top_folder = all(source.version in name.partition("/")[0] for name in patch.names)
+    return max(levels.plain_level(patch), int(in_top_folder))
+
+
+def require_fit(series: Sequence[Applied], files: Tree, label: str) -> Tree:
+    """The files as the patches leave them. Raises Failed for one that does not fit."""
+    after = dict(files)
+    for patch, level in series:
+        check(patch, of_tree(after), level).require(patch, label).apply_to(after)
+    return after

@@ -1,0 +1,104 @@
+"""Reads single files of a PyTorch release over HTTP: a megabyte instead of a gigabyte."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import os
+import platform
+import re
+import sys
+import zipfile
+from collections.abc import Collection
+from urllib.parse import quote
+
+import requests
+
+from fp8build.errors import Unavailable
+from fp8build.patches.source import Snapshot, of_tree, read_zip
+from fp8build.process import capture
+from fp8build.sources.tree import File
+
+REPOSITORY_VARIABLE = "FP8BUILD_PYTORCH_FILES"
+_REPOSITORY = "https://raw.githubusercontent.com/pytorch/pytorch/v{version}/{path}"
+_SECONDS = 30
+
+
+class Index:
+    """The package index that pip is set to use."""
+
+    @functools.cached_property
+    def _settings(self) -> dict[str, str]:
+        said = capture([sys.executable, "-m", "pip", "config", "list"], env=os.environ).stdout
+        pairs = dict(line.partition("=")[::2] for line in said.splitlines() if "=" in line)
+        return {
+            name.removeprefix(section): ast.literal_eval(value)
+            for section in ("global.", "download.", ":env:.")  # the last wins
+            for name, value in pairs.items()
+            if name.startswith(section)
+        }
+
+    def session(self) -> requests.Session:
+        session = requests.Session()
+        session.verify = self._settings.get("cert", True)
+        if proxy := self._settings.get("proxy"):
+            session.proxies = {"http": proxy, "https": proxy}
+        return session
+
+    def files(self, project: str) -> dict[str, str]:
+        """The address of each file, by its name."""
+        import pypi_simple  # slow to import, and seldom needed
+
+        if self._settings.get("no-index", "").lower() in ("1", "true", "yes", "on"):
+            raise Unavailable("pip is set to use no index")
+        address = self._settings.get("index-url", pypi_simple.PYPI_SIMPLE_ENDPOINT)
+        try:
+            with pypi_simple.PyPISimple(address, session=self.session()) as index:
+                page = index.get_project_page(project, timeout=_SECONDS)
+        except (OSError, ValueError, pypi_simple.NoSuchProjectError) as error:
+            raise Unavailable(f"pip's index gives no {project} ({type(error).__name__})") from None
+        return {file.filename: file.url for file in page.packages}
+
+    @functools.cached_property
+    def _wheels(self) -> dict[str, str]:
+        own = rf"torch-([^-]+)-.*linux.*{platform.machine()}\.whl"
+        files = self.files("torch").items()
+        return {match[1]: url for name, url in files if (match := re.fullmatch(own, name))}
+
+    def read_wheel(self, release: str, paths: Collection[str]) -> Snapshot:
+        import remotezip
+
+        if release not in self._wheels:
+            raise Unavailable("pip's index has no such wheel")
+        try:
+            with (
+                self.session() as session,
+                remotezip.RemoteZip(self._wheels[release], session=session, timeout=_SECONDS) as z,
+            ):
+                return read_zip(z, paths, release)
+        except (OSError, remotezip.RemoteZipError, zipfile.BadZipFile) as error:
+            # An error's text may hold the index's password.
+            raise Unavailable(
+                f"its wheel cannot be read in parts ({type(error).__name__})"
+            ) from None
+
+
+def read_repository(release: str, paths: Collection[str]) -> Snapshot:
+    template = os.environ.get(REPOSITORY_VARIABLE) or _REPOSITORY
+    files = {}
+    with requests.Session() as session:
+        for path in ("version.txt", *paths):
+            address = template.replace("{version}", release).replace("{path}", quote(path))
+            try:
+                answer = session.get(address, timeout=_SECONDS)
+            except OSError as error:
+                kind = type(error).__name__
+                raise Unavailable(f"PyTorch's repository cannot be reached ({kind})") from None
+            if answer.status_code == 200:
+                files[path] = File(answer.content, False)
+            elif answer.status_code != 404 or not files:  # version.txt shows that the tag exists
+                raise Unavailable(f"PyTorch's repository answers {answer.status_code}")
+    snapshot = of_tree(files)
+    absent = [path.split("/") for path in paths if path not in files]
+    snapshot.hollow = {"/".join(parts[:2]) for parts in absent if parts[0] == "third_party"}
+    return snapshot

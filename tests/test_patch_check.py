@@ -1,0 +1,322 @@
+"""`patches check` on patches as people make them, and on real releases."""
+
+import functools
+import gzip
+import http.server
+import shutil
+import threading
+
+import pytest
+from packaging.specifiers import SpecifierSet
+
+from fp8build.errors import BadInput
+from fp8build.patches import catalog
+from fp8build.patches.check import check
+from fp8build.patches.diff import parse_patch, read_patch
+from fp8build.patches.levels import candidates
+from fp8build.patches.port import port_file
+from fp8build.patches.releases import to_try
+from fp8build.patches.source import open_source
+from support import (
+    FP16,
+    HOPPER,
+    PKG_RESOURCES,
+    PREPACK,
+    SAMPLES,
+    content_of,
+    diff,
+    fits,
+    fp8build,
+    new_shell,
+    write_files,
+)
+
+LINES = "".join(f"int line{number} = {number};\n" for number in range(20))
+CHANGED = LINES.replace("line10 = 10", "line10 = 0")
+OLD = {
+    "src/a.c": LINES,
+    "src/gone.c": "int gone;\n",
+    "src/from.c": LINES.upper(),
+    "end.c": "int x;",
+}
+EDITS = {
+    "change": "sed -i 's/line10 = 10/line10 = 0/' src/a.c",
+    "new": "mkdir src/sub; echo 'int born;' > src/sub/new.c",
+    "odd names": "echo 'int born;' | tee 'src/a b.c' > src/é.c",
+    "delete": "rm src/gone.c",
+    "rename": "mv src/from.c src/to.c",
+    "rename and change": "mv src/from.c src/to.c; sed -i s/LINE3/three/ src/to.c",
+    "no final newline": "printf 'int y;' > end.c",
+    "adds a final newline": "echo >> end.c",
+}
+GIT = "git -c user.name=A -c user.email=a@example.org"
+COMMITS = (
+    f"git init -q; git --work-tree=old add -A; {GIT} commit -qm old; git --work-tree=new add -A"
+)
+MAKERS = {
+    "git diff": f"{COMMITS}; git diff --cached -M",
+    "level 0": f"{COMMITS}; git diff --cached -M --no-prefix",
+    "format-patch": f"{COMMITS}; {GIT} commit -qm 'Fix\n\n--- it'; git format-patch -M -1 --stdout",
+    "diff -ruN": "echo 'Some text.\n+++ more'; ! diff -ruN old new",
+    "level 3": "mkdir -p x/y; cp -r old new x/y; ! diff -ruN x/y/old x/y/new",
+}
+
+
+def status(patch, source):
+    patch = read_patch(patch)
+    return check(patch, open_source(source).read(candidates(patch)))
+
+
+@pytest.mark.parametrize("maker", MAKERS)
+@pytest.mark.parametrize("edit", [*EDITS, "all"])
+def test_patches_as_people_make_them(tmp_path, maker, edit):
+    old = write_files(tmp_path / "old", OLD)
+    new = shutil.copytree(old, tmp_path / "new")
+    every = "; ".join(EDITS[name] for name in EDITS if name != "rename")
+    new_shell(EDITS.get(edit, every), cwd=new)
+    patch = tmp_path / "it.patch"
+    patch.write_text(new_shell(MAKERS[maker], cwd=tmp_path))
+    before = content_of(tmp_path)
+
+    fit = status(patch, old)
+
+    assert (fit.status, fit.details) == ("applies", [])
+    files = dict(open_source(old).read(OLD).files)
+    fit.apply_to(files)
+    assert {new / name: file.content for name, file in files.items()} == content_of(new)
+    assert status(patch, new).status == "upstream"
+    assert content_of(tmp_path) == before
+    port_file(read_patch(patch), old, tmp_path / "ported.patch")
+    assert status(tmp_path / "ported.patch", old).after == fit.after
+
+
+@pytest.mark.parametrize(
+    ("source", "expected", "code"),
+    [
+        (LINES, "applies", 0),
+        ("// more\n" + LINES, "offset", 0),
+        (LINES.replace("line7", "other"), "fuzz", 0),
+        (LINES.replace("line10 = 10", "line10 = 11"), "fails", 1),
+        (LINES.replace(" = ", "="), "fails", 1),
+        (CHANGED, "upstream", 1),
+        (CHANGED.replace(" = ", "="), "upstream", 1),
+        (None, "fails", 1),
+    ],
+)
+def test_each_status_and_its_exit_code(tmp_path, source, expected, code):
+    files = {"it.patch": diff("a.c", LINES, CHANGED), "s/a.c" if source else "s/b.c": source or ""}
+    write_files(tmp_path, files)
+    [row] = fits("it.patch", "--source", "s", cwd=tmp_path, expect=code)
+    assert (row["patch"], row["source"], row["status"]) == ("it.patch", "s", expected)
+    assert not (tmp_path / "prefix").exists()
+
+
+def test_half_a_fix_is_not_upstream(tmp_path):
+    both = CHANGED.replace("line0 = 0", "line0 = 1")
+    write_files(tmp_path, {"it.patch": diff("a.c", LINES, both), "s/a.c": CHANGED})
+    fit = status(tmp_path / "it.patch", tmp_path / "s")
+    assert (fit.status, fit.details) == ("fails", ["a.c: hunk 2 (line 8) does not match"])
+
+
+def test_each_file_is_checked_alone(tmp_path):
+    patch = diff("a.c", LINES, CHANGED)
+    write_files(tmp_path, {"1.patch": patch, "2.patch": patch, "s/a.c": LINES})
+    rows = fits("1.patch", "2.patch", "--source", "s", cwd=tmp_path)
+    assert [row["status"] for row in rows] == ["applies", "applies"]
+
+
+@pytest.mark.parametrize(
+    ("name", "saved"),
+    [
+        ("crlf.patch", lambda text: text.replace("\n", "\r\n").encode()),
+        ("latin.patch", lambda text: b"Von J\xfcrgen\n" + text.encode()),
+        ("stripped.patch", lambda text: text.replace("\n \n", "\n\n").encode()),
+        ("packed.patch.gz", lambda text: gzip.compress(text.encode())),
+    ],
+)
+def test_patches_as_editors_save_them(tmp_path, name, saved):
+    old, new = (text.replace("int line9 = 9;", "") for text in (LINES, CHANGED))
+    (tmp_path / name).write_bytes(saved(diff("a.c", old, new)))
+    assert status(tmp_path / name, write_files(tmp_path / "s", {"a.c": old})).status == "applies"
+    write_files(tmp_path / "s", {"a.c": old.replace(" = ", "=")})
+    port_file(read_patch(tmp_path / name), tmp_path / "s", tmp_path / "new.patch")
+    after = status(tmp_path / "new.patch", tmp_path / "s").after["a.c"].content.decode()
+    assert after.replace(" ", "") == new.replace(" ", "")
+
+
+def test_a_context_diff_is_checked(tmp_path):
+    write_files(tmp_path, {"old/a.c": LINES, "new/a.c": CHANGED})
+    new_shell("! diff -rc old new > it.patch", cwd=tmp_path)
+    assert status(tmp_path / "it.patch", tmp_path / "old").status == "applies"
+
+
+@pytest.mark.parametrize(
+    "pack", ["tar czf s.tgz s", "tar cJf s.txz -C s .", "tar cf s.tar -C s src"]
+)
+def test_archives_with_and_without_a_top_folder(tmp_path, pack):
+    write_files(tmp_path, {"s/src/a.c": LINES, "it.patch": diff("src/a.c", LINES, CHANGED)})
+    new_shell(pack, cwd=tmp_path)
+    assert status(tmp_path / "it.patch", tmp_path / pack.split()[2]).status == "applies"
+
+
+def test_a_patch_reaches_nothing_outside(tmp_path):
+    outside = write_files(tmp_path, {"outside.c": LINES, "s/a.c": LINES}) / "outside.c"
+    (tmp_path / "s" / "link.c").symlink_to(outside)
+    for name in ("../outside.c", f"..{outside}", "link.c"):
+        write_files(tmp_path, {"it.patch": diff(name, LINES, CHANGED)})
+        expected = "applies" if name == "link.c" else "fails"
+        assert status(tmp_path / "it.patch", tmp_path / "s").status == expected
+    assert outside.read_text() == LINES
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["none.patch", "--source", "s"], "none.patch: No such file"),
+        (["s/a.c", "--source", "s"], "there is no diff in it"),
+        (["it.patch", "--source", "none"], "none: there is no such file or folder"),
+        (["it.patch", "--source", "it.patch"], "is not a whole tar or zip archive"),
+        (["it.patch"], "Give --source, --pytorch or a matrix"),
+        (["--pytorch", "new"], "is not a version"),
+        (["--easyconfig", "s/a.c"], "EasyBuild cannot read it"),
+    ],
+)
+def test_bad_input(tmp_path, arguments, said):
+    write_files(tmp_path, {"s/a.c": LINES, "it.patch": diff("a.c", LINES, CHANGED)})
+    assert said in fp8build("patches", "check", *arguments, cwd=tmp_path, expect=2).stderr
+
+
+def test_a_cut_patch_does_not_pass(tmp_path):
+    text = diff("a.c", LINES, CHANGED)
+    snapshot = open_source(write_files(tmp_path, {"a.c": LINES})).read(["a.c"])
+    for end in ("@@", "-int line10", "+int line10"):
+        cut = parse_patch(tmp_path / "it.patch", text[: text.index(end)].encode())
+        assert (check(cut, snapshot).status, check(cut, snapshot).portable) == ("fails", False)
+
+
+def test_the_fp16_patch_applies_to_1_13_1_and_is_upstream_in_2_6_0(sources):
+    rows = fits(FP16, "--source", sources["1.13.1"], "--source", sources["2.6.0"])
+    assert [(row["status"], row["in_range"]) for row in rows] == [
+        ("applies", True),
+        ("upstream", False),
+    ]
+
+
+def test_a_rewritten_fault_is_not_taken_for_merged(sources, tmp_path):
+    text = open_source(sources["1.13.1"]).read([PREPACK]).files[PREPACK].content.decode()
+    write_files(tmp_path, {PREPACK: text.replace("weight_contig", "dense")})
+    assert fits(FP16, "--source", tmp_path, expect=1)[0]["status"] == "fails"
+
+
+def test_the_python_patches_on_the_index_s_real_wheels(tmp_path):
+    result = fp8build("patches", "check", PKG_RESOURCES, HOPPER, cwd=tmp_path)
+    head, *rows = (line.split()[1:] for line in result.stdout.splitlines()[:3])
+    assert head == ["1.10.2", "1.11.0", "1.12.1", "1.13.1", "2.0.1", "2.1.2", "2.2.0"]
+    for row in rows:
+        assert set(row[1:-1]) == {"applies", "offset"}
+        assert row[-1] == "(upstream)"
+    assert result.stderr.count("the fault is still there in 1.10.2") == 2
+
+
+def test_no_source_is_exit_3(tmp_path):
+    rows = fits("--offline", cwd=tmp_path, expect=3)
+    assert {row["status"] for row in rows} == {"no-source"}
+    assert "Put pytorch-v1.10.2.tar.gz into" in rows[0]["details"][1]
+
+
+def test_a_range_that_ends_too_early_is_warned_of(sources, tmp_path):
+    """With a mock of PyTorch's repository, whose 2.0.0 is 1.13.1 with other indentation."""
+    text = open_source(sources["1.13.1"]).read([PREPACK]).files[PREPACK].content.decode()
+    for release in ("1.10.2", "1.11.0", "1.12.1", "1.13.1", "2.0.0"):
+        file = text.replace("\n  ", "\n    ") if release == "2.0.0" else text
+        write_files(tmp_path / "served" / release, {"version.txt": release, PREPACK: file})
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path / "served")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        address = f"http://127.0.0.1:{server.server_port}/{{version}}/{{path}}"
+        write_files(tmp_path, {"patches/PyTorch-1.12.1_forgotten.patch": ""})
+        try:
+            env = {"FP8BUILD_PYTORCH_FILES": address}
+            result = fp8build("patches", "check", cwd=tmp_path, env=env)
+        finally:
+            server.shutdown()
+    assert f"{FP16.name}: the fault is still there in 2.0.0" in result.stderr
+    assert "forgotten.patch is not in patches.toml" in result.stderr
+    assert fits(FP16, "--pytorch", "1.12", "--offline", cwd=tmp_path)[0]["status"] == "applies"
+
+
+@pytest.mark.parametrize(
+    ("range", "expected"),
+    [
+        ("==2.1.1", ["2.1.0", "2.1.1", "2.1.2"]),
+        (">=2.13", ["2.12.1", "2.13.0", "2.14.1"]),
+        (">=2.3,<2.5,!=2.4.0", ["2.2.2", "2.3.1", "2.4.0", "2.4.1", "2.5.0"]),
+    ],
+)
+def test_the_releases_in_and_round_a_range(range, expected):
+    assert to_try(SpecifierSet(range)) == expected
+
+
+def sample_catalog(folder, old="", new=""):
+    files = {"PyTorch-2.1.0_sample.patch": diff("torch/a.py", "a\n", "b\n"), "reproduce.py": ""}
+    text = (SAMPLES / "patches-1.toml").read_text().replace(old, new)
+    return write_files(folder, {**files, "patches.toml": text}) / "patches.toml"
+
+
+def test_a_catalog_of_format_1_opens_whole(tmp_path):
+    [fix] = catalog.read_catalog(sample_catalog(tmp_path))
+    assert fix.table.model_fields_set == set(catalog.PatchTable.model_fields)
+    assert (fix.paths, "2.2.2" in fix.range, fix.is_python) == (["torch/a.py"], True, True)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        ("format = 1", "format = 2", "Upgrade fp8build"),
+        ("found_by", "foundby", "Did you mean found_by?"),
+        (">=2.1,<2.3", "2.1 to 2.3", "pytorch (entry 1): '2.1 to 2.3' is not a version"),
+        ('0_sample.patch"', '0_other.patch"', "No such file"),
+        ('0_sample.patch"', '0 $(id).patch"', "EasyBuild cannot use the name"),
+        ("reproduce.py", "none.py", "none.py is not a file"),
+        ("level = 1", "level = 9", "the patch names no file"),
+    ],
+)
+def test_mistakes_in_a_catalog(tmp_path, old, new, said):
+    with pytest.raises(BadInput) as error:
+        catalog.read_catalog(sample_catalog(tmp_path, old, new))
+    assert said in str(error.value)
+
+
+GUARDED = "void f() {\n  a();\n  if (p) use(p);\n  b();\n}\n"
+PLAIN = GUARDED.replace("if (p) ", "")
+
+
+@pytest.mark.parametrize(
+    ("path", "old", "new", "source"),
+    [
+        ("a.c", PLAIN, GUARDED, PLAIN.replace("(p)", "( p )") + GUARDED),
+        ("a.c", PLAIN, GUARDED, PLAIN.replace("a()", "other()").replace("b()", "c()") + GUARDED),
+        (
+            "a.py",
+            "if x:\n  a()\nb()\n",
+            "if x:\n  a()\nc()\nb()\n",
+            "if x:\n    a()\n    c()\nb( )\n",
+        ),
+        ("a.py", "a()\nbad()\n", "a()\n", "a()\nbad(1)\n"),
+    ],
+    ids=["a mended twin", "a twin, and new context", "in another block", "not deleted"],
+)
+def test_what_only_looks_mended_is_not_upstream(tmp_path, path, old, new, source):
+    write_files(tmp_path, {"it.patch": diff(path, old, new), f"s/{path}": source})
+    assert status(tmp_path / "it.patch", tmp_path / "s").status in ("fails", "fuzz")
+
+
+def test_a_named_file_is_what_is_checked_and_proved(sources, tmp_path):
+    write_files(tmp_path, {f"new/{HOPPER.name}": HOPPER.read_text().replace("arch[0] + ", "")})
+    (tmp_path / "prefix/sources").mkdir(parents=True)
+    shutil.copy(sources["1.13.1"], tmp_path / "prefix/sources")
+    file, debian = tmp_path / "new" / HOPPER.name, ["--interpreter", "/usr/bin/python3"]
+    assert fits(file, "--pytorch", "1.13.1", "--offline", expect=1)[0]["status"] == "fails"
+    said = fp8build("patches", "prove", file, *debian, cwd=tmp_path, expect=1).stdout
+    assert "does not apply" in said
+    fp8build("patches", "prove", tmp_path / HOPPER.name, *debian, cwd=tmp_path, expect=2)
