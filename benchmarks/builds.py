@@ -29,7 +29,8 @@ def main() -> None:
     print(f"{processor()}\n\n| PyTorch | CPU seconds | Peak memory, MB |\n|---|--:|--:|")
     for entry in workspace.matrix.entries:
         stack = workspace.stack(entry)
-        modules = [stack.compiler.module, stack.tools, entry.module, *stack.libraries]
+        compiler = [stack.compiler.module] if stack.compiler else []
+        modules = [*compiler, stack.tools, entry.module, *stack.libraries]
         env = loaded_environment(workspace.lmod().program, prefix, modules)
         with tempfile.TemporaryDirectory() as scratch:
             source = shutil.copytree("extension", Path(scratch, "source"))

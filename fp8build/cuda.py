@@ -15,11 +15,14 @@ class Capability(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Capability:
-        """From "9.0", "90" or "sm_90"."""
+        """From "9.0", "90", "sm_90" or "H100"."""
+        if named := cls.of_gpu(text):
+            return named
         match = re.fullmatch(r"(?:sm_)?([1-9]\d?)\.?(\d)(a|f|\+PTX)?", text.strip(), re.IGNORECASE)
         if match is None or f"{match[1]}.{match[2]}" not in _TOOLKITS:
             known = ", ".join(_TOOLKITS)
-            raise ValueError(f"{text!r} is not a compute capability.\nUse one of {known}.")
+            way_out = f'Use one of {known}, or a name such as "A100".'
+            raise ValueError(f"{text!r} is not a compute capability.\n{way_out}")
         plain = cls(int(match[1]), int(match[2]))
         if match[3]:
             raise ValueError(
@@ -27,6 +30,14 @@ class Capability(NamedTuple):
                 "the build has plain code for it, and PTX for newer GPUs."
             )
         return plain
+
+    @classmethod
+    def of_gpu(cls, name: str) -> Capability | None:
+        """From a name as Slurm or nvidia-smi has it, such as "nvidia_a100-sxm4-80gb"."""
+        for capability, names in _GPUS.items():
+            if re.search(rf"(?<![a-z0-9])({names})(?![a-z0-9])", name.lower()):
+                return cls.parse(capability)
+        return None
 
     def __str__(self) -> str:
         return f"{self.major}.{self.minor}"
@@ -67,6 +78,18 @@ _TOOLKITS = {
     "11.0": ("13.0", None),
     "12.0": ("12.8", None),
     "12.1": ("12.9", None),
+}
+
+_GPUS = {
+    "6.0": "p100",
+    "7.0": "v100s?",
+    "7.5": "t4",
+    "8.0": "a100|a30|a800",
+    "8.6": "a2|a10g?|a16|a40|(rtx)?a[4-6]000",
+    "8.9": "l4|l40s?",
+    "9.0": "g?h200|h100|h20|h800",
+    "10.0": "g?b200|b100",
+    "10.3": "g?b300",
 }
 
 DEFAULT_CAPABILITIES = (Capability(8, 0), Capability(8, 9), Capability(9, 0))

@@ -8,4 +8,5 @@ _PACKAGE = Path(__file__).resolve().parent
 _ROOT = _PACKAGE / "_data" if (_PACKAGE / "_data").is_dir() else _PACKAGE.parent
 
 LOCKS = _ROOT / "locks"
+PATCHES = _ROOT / "patches"
 BUILTIN_SOURCES = {"fp8ext": _ROOT / "extension"}

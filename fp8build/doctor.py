@@ -6,24 +6,30 @@ import os
 import platform
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from packaging.version import Version
 
+from fp8build import exclusions
 from fp8build.build import installed
+from fp8build.build.trees import trees_of
 from fp8build.errors import BadInput, Error, Failed, Unavailable
 from fp8build.files import is_writable, nearest_existing
-from fp8build.host.needs import Gcc, Lmod, Need, why_not_compiling
-from fp8build.matrix import Cell
+from fp8build.host.needs import Gcc, Need, module_tool, why_not_compiling
+from fp8build.jobs import slurm
+from fp8build.matrix import Cell, Node
+from fp8build.patches import faults
 from fp8build.process import capture
 from fp8build.recipes import committed
+from fp8build.recipes.render import Recipe
 from fp8build.recipes.stack import Stack
 from fp8build.testing.paths import gather_tests
 from fp8build.workspace import Workspace, entries_of
 
 _UNLOCKED_GB = 9.0  # the largest release, downloaded and installed
+_CONDA_GROWTH = 5  # from its packages to an environment
 _SPARE_GB = 0.5  # for build folders and logs
 
 
@@ -32,6 +38,7 @@ class Finding:
     level: Literal["ok", "warning", "error"]
     text: str
     exit_code: int = 0
+    of_host: bool = False  # the fault is not the matrix's or the source's
 
     @classmethod
     def of(cls, error: Error) -> Finding:
@@ -40,14 +47,21 @@ class Finding:
 
 def examine(workspace: Workspace, cells: Sequence[Cell]) -> list[Finding]:
     stacks = list(filter(None, map(workspace.known_stack, entries_of(cells))))
-    needs = list(dict.fromkeys([Lmod(), *(need for stack in stacks for need in stack.needs)]))
-    return [
+    own = (need for stack in stacks for need in stack.needs)
+    needs = list(dict.fromkeys([module_tool(workspace.prefix.style), *own]))
+    of_input = [
         *_matrix(workspace, cells),
         *(finding for cell in cells for finding in _gpu(workspace, cell)),
+        *(finding for stack in stacks for finding in _patches(workspace, stack)),
+    ]
+    of_host = [
+        *_site(workspace, cells),
         *_system(stacks),
         *(_tool(workspace, need) for need in needs),
+        *(one for node in dict.fromkeys(cell.node for cell in cells) for one in _slurm(node)),
         *_disk(workspace, cells, stacks, needs),
     ]
+    return [*of_input, *(replace(finding, of_host=True) for finding in of_host)]
 
 
 def _matrix(workspace: Workspace, cells: Sequence[Cell]) -> Iterator[Finding]:
@@ -57,21 +71,60 @@ def _matrix(workspace: Workspace, cells: Sequence[Cell]) -> Iterator[Finding]:
         stale = committed.check(workspace)
         if stale and committed.folder(workspace).exists():
             yield Finding("warning", "easyconfigs/ is out of date. Run fp8build recipes.")
+        for lack in committed.lacking_patches(workspace, generated=False):
+            yield Finding("warning", lack)
     except BadInput as error:
         yield Finding.of(error)
     for entry in entries_of(cells):
         stack = workspace.known_stack(entry)
         if stack is None:
             yield Finding("warning", f"PyTorch {entry.id} has no lock yet, so it is not checked.")
-        elif stack.compiler.oldest > (stack.compiler.newest or stack.compiler.oldest):
-            message = (
-                f"PyTorch {entry.version} needs GCC {stack.compiler.oldest}, and CUDA {entry.cuda} "
-                f"takes none after {stack.compiler.newest}.\nChoose a newer toolkit."
-            )
-            yield Finding.of(matrix.mistake(["pytorch", entry.index, "cuda"], message))
-    for name in dict.fromkeys(cell.node.name for cell in cells if cell.node.sbatch is not None):
-        text = f"nodes.{name} has sbatch options. fp8build submits no jobs, so it stays incomplete."
-        yield Finding("warning", text)
+        elif why := _why_no_compiler(stack):
+            key = "toolchain" if entry.toolchain else "cuda"
+            yield Finding.of(matrix.mistake(["pytorch", entry.index, key], why))
+    for one in matrix.exclusions:
+        if exclusions.is_expired(one):
+            yield Finding("warning", f"The exclusion of {one.tests} expired on {one.expires}.")
+
+
+def _why_no_compiler(stack: Stack) -> str | None:
+    entry, gcc = stack.entry, stack.gcc_range
+    if entry.easyconfig or stack.is_prebuilt:
+        return None
+    if gcc.oldest > (gcc.newest or gcc.oldest):
+        return (
+            f"PyTorch {entry.version} needs GCC {gcc.oldest}, and CUDA {entry.cuda} takes none "
+            f"after {gcc.newest}.\nChoose a newer toolkit."
+        )
+    has = stack.base and stack.base.gcc
+    if has and not gcc.oldest <= Version(has).major <= (gcc.newest or 999):
+        return f"it has GCC {has}, and this entry needs {gcc}.\nChoose another toolchain."
+    return None
+
+
+def _site(workspace: Workspace, cells: Sequence[Cell]) -> Iterator[Finding]:
+    for tree in trees_of(workspace, cells):
+        for entry in tree.entries:
+            stack = tree.workspace.known_stack(entry)
+            modules = stack.site_modules if stack else [entry.module] if entry.easyconfig else []
+            found = installed.of_site(tree.workspace.prefix, modules)
+            if missing := [module for module in modules if module not in found]:
+                names, root = ", ".join(map(str, missing)), tree.workspace.prefix.root
+                text = f"The site lacks {names}. eb will build that from source into {root}"
+                yield Finding("warning", f"{text}, which may take hours.")
+            elif modules:
+                yield Finding("ok", f"{entry.id} stands on the site's {modules[-1]}")
+
+
+def _slurm(node: Node) -> Iterator[Finding]:
+    if node.sbatch is None:
+        return
+    if not slurm.is_installed():
+        message = f"nodes.{node.name} has sbatch options, but this host has no Slurm on PATH."
+        yield Finding.of(Unavailable(f"{message}\nRun on a login node, or choose with --node."))
+    elif why := slurm.why_never(node.sbatch):
+        message = f"nodes.{node.name}: Slurm would not start its jobs now: {why}"
+        yield Finding.of(Unavailable(f"{message}\nCheck its sbatch options, and sinfo."))
 
 
 def _gpu(workspace: Workspace, cell: Cell) -> Iterator[Finding]:
@@ -88,6 +141,8 @@ def _gpu(workspace: Workspace, cell: Cell) -> Iterator[Finding]:
             f"PyTorch {entry.version} (CUDA {torch.cuda}) has no code for capability {capability}."
             f"\nUse a PyTorch that has on this node, or {limit}."
         )
+    elif stack.is_prebuilt:
+        pass  # only its tests can tell
     elif entry.cuda is None:
         problem = f"{entry.id} is a build for the CPU only.\nGive its entry a cuda key, or {limit}."
     elif capability < entry.capabilities[0] or not capability.runs(
@@ -104,6 +159,15 @@ def _gpu(workspace: Workspace, cell: Cell) -> Iterator[Finding]:
         yield Finding("warning", text)
 
 
+def _patches(workspace: Workspace, stack: Stack) -> Iterator[Finding]:
+    try:
+        faults.require_fit(stack, workspace.prefix)
+        for cured, text in faults.describe(stack, workspace.prefix):
+            yield Finding("ok" if cured else "warning", text)
+    except Error as error:
+        yield Finding.of(error)
+
+
 def _local_capabilities() -> list[str]:
     query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
     return capture(query, timeout=10).stdout.split()
@@ -113,6 +177,8 @@ def _system(stacks: Sequence[Stack]) -> Iterator[Finding]:
     if os.getuid() == 0:
         yield Finding("warning", "You are root. EasyBuild is safer under an ordinary user.")
     programs = ["bash", "tar", *(["make"] if any(stack.libraries for stack in stacks) else [])]
+    if any(recipe.patches for stack in stacks for recipe in stack.portable_recipes()):
+        programs.append("patch")
     for program in programs:
         if shutil.which(program) is None:
             yield Finding.of(Failed(f"There is no {program} on PATH.\nInstall it."))
@@ -122,7 +188,7 @@ def _system(stacks: Sequence[Stack]) -> Iterator[Finding]:
         yield Finding.of(Failed(message))
     glibc = platform.libc_ver()[1]
     for stack in stacks:
-        old = stack.lock and Version(stack.entry.release) < Version("1.13")
+        old = (stack.lock or stack.conda) and Version(stack.entry.release) < Version("1.13")
         if old and glibc and Version(glibc) >= Version("2.41"):
             text = (
                 f"PyTorch {stack.entry.id} wants an executable stack, which glibc {glibc} denies."
@@ -143,21 +209,35 @@ def _tool(workspace: Workspace, need: Need) -> Finding:
     return Finding("ok", f"{name}: {tool.version} at {tool.program}")
 
 
+def _installed_size(recipe: Recipe) -> int:
+    packed = sum(package.size for package in recipe.packages)
+    return sum(wheel.unpacked_size for wheel in recipe.wheels) + _CONDA_GROWTH * packed
+
+
 def _disk(
     workspace: Workspace, cells: Sequence[Cell], stacks: Sequence[Stack], needs: Sequence[Need]
 ) -> Iterator[Finding]:
     prefix = workspace.prefix
-    recipes = {recipe.module: recipe for stack in stacks for recipe in stack.portable_recipes()}
-    todo = installed.outdated(prefix, recipes.values())
+    todos = {}
+    for tree in trees_of(workspace, cells):
+        own = [stack for stack in stacks if stack.entry in tree.entries]
+        recipes = {recipe.module: recipe for stack in own for recipe in stack.portable_recipes()}
+        todos[tree.workspace.prefix] = installed.unbuilt(tree.workspace.prefix, recipes.values())
+    todo = [recipe for recipes_of_tree in todos.values() for recipe in recipes_of_tree]
     downloads = {
-        path: wheel.size
+        path: file.size
         for recipe in todo
-        for wheel in recipe.wheels
-        if not (path := prefix.sources / recipe.module.folder / wheel.filename).exists()
+        for file in recipe.downloads
+        if not (path := prefix.sources / recipe.module.folder / file.filename).exists()
+        if not (prefix.below and (prefix.below.sources / path.relative_to(prefix.sources)).exists())
     }
     wanted = [
         (prefix.sources, sum(downloads.values()) / 1e9),
-        (prefix.software, sum(wheel.unpacked_size for r in todo for wheel in r.wheels) / 1e9),
+        *(
+            (one.software, sum(map(_installed_size, todos[one])) / 1e9)
+            for one in todos
+            if one.main is None or is_writable(one.software)  # only its nodes may be able to write
+        ),
         (prefix.software, _UNLOCKED_GB * (len(entries_of(cells)) - len(stacks))),
         (prefix.state, sum(need.gigabytes for need in needs if not workspace.host.find(need))),
         (prefix.build, _SPARE_GB if todo else 0),

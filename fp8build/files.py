@@ -30,6 +30,17 @@ def read_text(path: Path) -> str:
         return ""
 
 
+def tail(path: Path, size: int = 32_000) -> str:
+    """The last whole lines of a log, or "" if there is none."""
+    try:
+        with path.open("rb") as file:
+            start = file.seek(max(0, file.seek(0, 2) - size))
+            text = file.read().decode(errors="replace")
+    except FileNotFoundError:
+        return ""
+    return text.partition("\n")[2] if start else text
+
+
 def sha256(path: Path) -> str:
     hashed = hashlib.sha256()
     with path.open("rb") as file:

@@ -2,8 +2,34 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from pathlib import PurePath
+from typing import Optional
+
+# In a recipe's file name. "CUDA-12.1.1" has the same shape, and is a suffix.
+_TOOLCHAIN = r"(?!CUDA|Python-)(?P<name>[A-Za-z][A-Za-z-]*)[-/](?P<version>\d[\w.]*)"
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    name: str
+    version: str
+
+    @classmethod
+    def parse(cls, text: str) -> Toolchain:
+        """From "foss/2023a" or "foss-2023a"."""
+        match = re.fullmatch(_TOOLCHAIN, text.strip(), re.ASCII)
+        if match is None:
+            raise ValueError(f"{text!r} is not a toolchain's name and version.")
+        return cls(match["name"], match["version"])
+
+    def __str__(self) -> str:
+        return f"{self.name}-{self.version}"
+
+    @property
+    def module(self) -> Module:
+        return Module(self.name, self.version, of_site=True)
 
 
 @dataclass(frozen=True)
@@ -11,13 +37,28 @@ class Module:
     name: str
     version: str
     suffix: str = ""
+    toolchain: Optional[Toolchain] = None  # None is EasyBuild's SYSTEM
+    of_site: bool = False  # its recipe is upstream's or the site's, and any tree may have it
+
+    @classmethod
+    def of_easyconfig(cls, filename: str) -> Module | None:
+        """From a name such as PyTorch-2.1.2-foss-2023a-CUDA-12.1.1.eb."""
+        match = re.fullmatch(r"(\w[\w+-]*?)-(\d[\w.]*)((?:-[\w.+]+)*)\.eb", filename, re.ASCII)
+        if match is None:
+            return None
+        name, version, rest = match.groups()
+        found = re.match(f"-{_TOOLCHAIN}", rest)
+        if found is None or re.search("-(CUDA|Python)$", found["name"]):
+            return cls(name, version, rest, of_site=True)
+        toolchain = Toolchain(found["name"], found["version"])
+        return cls(name, version, rest[found.end() :], toolchain, of_site=True)
 
     def __str__(self) -> str:
         return f"{self.name}/{self.full_version}"
 
     @property
     def full_version(self) -> str:
-        return self.version + self.suffix
+        return self.version + (f"-{self.toolchain}" if self.toolchain else "") + self.suffix
 
     @property
     def stem(self) -> str:

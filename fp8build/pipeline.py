@@ -2,93 +2,109 @@
 
 from __future__ import annotations
 
-import datetime
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 
 from fp8build import doctor, progress
-from fp8build.build.builder import Builder, verify
-from fp8build.errors import Error
+from fp8build.build.builder import Builder
+from fp8build.errors import BadInput, Error, Unavailable
 from fp8build.matrix import Cell, Entry
-from fp8build.results import BuildResult, CellResult, Results
-from fp8build.rundir import RunDir
-from fp8build.testing.cell import run_cell
-from fp8build.testing.paths import gather_tests
+from fp8build.permissions import adopt_permissions
+from fp8build.results import BuildResult, Results
+from fp8build.run import coordinator, session
+from fp8build.run.plan import Plan
+from fp8build.run.rerun import Earlier
+from fp8build.rundir import RunDir, RunState, live_holder_of
 from fp8build.workspace import Workspace, entries_of
 
 
 def build(
     workspace: Workspace, cells: Sequence[Cell], run_dir: RunDir, eb_arguments: Sequence[str] = ()
 ) -> list[tuple[Entry, BuildResult]]:
-    builder = Builder(workspace, run_dir.build_logs, eb_arguments)
+    """Users get each module as soon as it has built."""
+    _require_free(run_dir)
+    return coordinator.build(workspace, cells, run_dir, eb_arguments)
+
+
+def build_hotfixes(
+    workspace: Workspace, cells: Sequence[Cell], run_dir: RunDir
+) -> list[tuple[Entry, BuildResult]]:
+    entries = [entry for entry in entries_of(cells) if entry.hotfix]
+    if not entries:
+        message = 'no entry asks for one.\nAdd hotfix = true to one with from = "interpreter".'
+        raise workspace.matrix.mistake(["pytorch", "hotfix"], message)
+    _require_free(run_dir)
+    adopt_permissions(workspace.prefix)
+    builder = Builder(workspace, run_dir.build_logs)
     with workspace.prefix.locked():
-        builds = [(entry, builder.build(entry)) for entry in entries_of(cells)]
-        builder.warn_of_dependents()
-    return builds
+        return [(entry, builder.build(entry, entry.hotfix_module)) for entry in entries]
 
 
-def test(workspace: Workspace, cells: Sequence[Cell], run_dir: RunDir) -> Results:
-    """Tests the modules as they are. One that is missing or out of date is not tested."""
-    gather_tests(workspace.matrix)
-    return _test_each(workspace, cells, run_dir, list)
-
-
-def run(
-    workspace: Workspace, cells: Sequence[Cell], run_dir: RunDir, eb_arguments: Sequence[str] = ()
-) -> Results:
-    """doctor, fetch and build, then test each cell whose build went well."""
-    findings = doctor.examine(workspace, cells)
-    for finding in findings:
-        if finding.level == "warning":
-            progress.say(f"warning: {finding.text}", "yellow")
-    # What is only unavailable stops the cells that need it, later, and no others.
-    if errors := [finding for finding in findings if finding.exit_code in (1, 2)]:
-        error = Error("\n".join(finding.text for finding in errors))
-        error.exit_code = doctor.exit_code(errors)
-        raise error
-    return _test_each(
-        workspace, cells, run_dir, lambda: build(workspace, cells, run_dir, eb_arguments)
-    )
-
-
-def _test_each(
+def test(
     workspace: Workspace,
     cells: Sequence[Cell],
     run_dir: RunDir,
-    build_first: Callable[[], list[tuple[Entry, BuildResult]]],
+    *,
+    rerun_failed: bool = False,  # noqa: PT028 - this is no pytest test
+    bench: bool = False,  # noqa: PT028
 ) -> Results:
-    matrix = workspace.matrix
-    results = Results(
-        format=1,
-        package=f"{matrix.package.name} {matrix.source.version}",
-        started=datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
-        ended=False,
-        cells=[
-            CellResult(
-                id=cell.id,
-                module=str(matrix.module_of(cell.entry)),
-                capability=str(cell.node.capability) if cell.node.capability else None,
-                ended=False,
-            )
-            for cell in cells
-        ],
-    )
-    try:
-        run_dir.save(results)
-        builds = {entry.index: result for entry, result in build_first()}
-        for cell, result in zip(cells, results.cells):
-            result.build = builds.get(cell.entry.index)
-        with workspace.prefix.unchanging():
-            for cell, result in zip(cells, results.cells):
-                run_dir.save(results)
-                if result.build is None or result.build.verdict == "passed":
-                    now = verify(workspace, cell.entry)  # another fp8build may have come between
-                    if result.build is None or now.verdict != "passed":
-                        result.build = now
-                if result.build.verdict == "passed":
-                    run_cell(workspace, cell, run_dir.cell(cell.id), result)
-                result.ended = True
-        results.ended = True
-    finally:
-        run_dir.save(results)
-        progress.say(f"Results and report: {run_dir.path}")
-    return results
+    """Tests the modules that users have. One that is missing or out of date is not tested."""
+    plan = Plan.of("test", workspace, cells)
+    if bench:
+        plan.add_bench()
+    return conduct(plan, run_dir, rerun=rerun_failed)
+
+
+def audit(workspace: Workspace, cells: Sequence[Cell], run_dir: RunDir) -> Results:
+    """As `test`, but only the tests that the exclusions name."""
+    return conduct(Plan.of("audit", workspace, cells), run_dir, rerun=False)
+
+
+def run(
+    workspace: Workspace,
+    cells: Sequence[Cell],
+    run_dir: RunDir,
+    eb_arguments: Sequence[str] = (),
+    *,
+    rerun_failed: bool = False,
+    site: str | None = None,
+    bench: bool = False,
+) -> Results:
+    """doctor, fetch, build and test. Users get a module only after its cells have passed."""
+    examine(workspace, cells)
+    adopt_permissions(workspace.prefix)
+    plan = Plan.of("run", workspace, cells, site)
+    plan.eb_arguments = eb_arguments
+    if bench:
+        plan.add_bench()
+    return conduct(plan, run_dir, rerun=rerun_failed)
+
+
+def examine(workspace: Workspace, cells: Sequence[Cell]) -> None:
+    """Raises what doctor finds, if that would stop every cell."""
+    findings = doctor.examine(workspace, cells)
+    for finding in findings:
+        if finding.level == "warning" or finding.exit_code == 3:
+            progress.say(f"warning: {finding.text}", "yellow")
+    # What is only unavailable stops the cells that need it, later, and no others.
+    if errors := [finding for finding in findings if finding.exit_code in (1, 2)]:
+        kind = Unavailable if all(finding.of_host for finding in errors) else Error
+        error = kind("\n".join(finding.text for finding in errors))
+        error.exit_code = doctor.exit_code(errors)
+        raise error
+
+
+def _require_free(run_dir: RunDir) -> None:
+    if path := run_dir.chosen:
+        if holder := live_holder_of(path):
+            raise BadInput(f"{path} is in use by {holder}.\nChoose another --run-dir.")
+        session.refuse_if_busy(path)
+
+
+def conduct(plan: Plan, run_dir: RunDir, *, rerun: bool) -> Results:
+    def coordinate(folder: Path | None) -> Results:
+        return coordinator.Coordinator(plan, run_dir, Earlier(folder) if folder else None).run()
+
+    matrix = plan.workspace.matrix.path.resolve() if plan.workspace else None
+    state = RunState(plan=plan.checksum(), matrix=matrix)
+    return session.conduct(run_dir, state, coordinate, rerun=rerun)

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import re
+import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO
+from typing import Optional
 
 import platformdirs
 
-from fp8build import progress
 from fp8build.errors import BadInput
 from fp8build.files import is_writable
+from fp8build.lock import Lock
 from fp8build.module import Module
+from fp8build.style import Style, root_in
+
+__all__ = ["Prefix", "root_in", "user_folder"]
 
 
 def user_folder() -> Path:
@@ -30,6 +33,11 @@ class Prefix:
     modules: Path  # the folder that holds all/
     sources: Path
     build: Path
+    main: Optional[Path] = None  # for a node's tree, the state folder of the main one
+    below: Optional[Prefix] = None  # for a scratch tree, the site's, which it only reads
+    style: Style = field(default_factory=Style)
+    # The tops of other module trees, in which a toolchain and its PyTorch may lie.
+    site_modules: tuple[Path, ...] = field(default=(), repr=False, compare=False)
 
     def __post_init__(self) -> None:
         for path in (self.root, self.software, self.modules, self.sources, self.build):
@@ -75,35 +83,53 @@ class Prefix:
         return self.state / "host-recipes"
 
     def install_folder(self, module: Module) -> Path:
-        return self.software / str(module)
+        """Of the build that users load. A rebuild lies elsewhere than the first build."""
+        return root_in(self.visible_file(module)) or self.software / str(module)
 
     def module_file(self, module: Module) -> Path:
-        return self.module_path / f"{module}.lua"
+        return self.style.file(self.module_path, module)
+
+    @property
+    def module_paths(self) -> list[Path]:
+        return [self.module_path, *([self.below.module_path] if self.below else [])]
+
+    def visible_file(self, module: Module) -> Path:
+        """The module's file in this tree, or else in the one below, or in another of the site."""
+        tops = [*self.module_paths, *(self.site_modules if module.of_site else ())]
+        files = (self.style.file(top, module) for top in tops)
+        return next((file for file in files if file.exists()), None) or self.module_file(module)
+
+    def scratch(self, folder: Path) -> Prefix:
+        own = Prefix.at(folder)
+        return replace(own, below=self, style=self.style, site_modules=self.site_modules)
+
+    def for_node(self, folder: Path) -> Prefix:
+        """A node's own tree. It shares this one's sources and downloaded tools."""
+        if self.below:
+            site = self.below.for_node(folder)
+            name = f"{zlib.crc32(os.fsencode(site.root)):08x}"
+            own = replace(site.scratch(self.root / name), sources=self.sources, main=self.state)
+            return self if site is self.below else own
+        own = replace(Prefix.at(folder), style=self.style)
+        return (
+            self if own.root == self.root else replace(own, sources=self.sources, main=self.state)
+        )
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """To change the tree: keeps every other fp8build out."""
+        """To fetch and build: keeps every other fp8build from doing so."""
         if not is_writable(self.state):
             raise BadInput(f"{self.root}: cannot write there.\nChoose a folder with --prefix.")
         self.state.mkdir(parents=True, exist_ok=True)
-        (self.root / ".fp8build").touch()  # so that it is never taken for part of a source
-        with (self.state / "lock").open("a") as file:
-            self._take(file, fcntl.LOCK_EX)
+        if not (self.root / ".fp8build").exists():
+            (self.root / ".fp8build").touch()  # so that it is never taken for part of a source
+        with Lock(self.state / "building").held(str(self.root)):
             yield
 
     @contextlib.contextmanager
     def unchanging(self) -> Iterator[None]:
-        """To use the tree, as others may at the same time. It may be read-only."""
-        path = self.state / "lock"
-        with open(path if path.exists() else os.devnull) as file:
-            self._take(file, fcntl.LOCK_SH)
+        """Keeps other fp8builds from changing what users load, unless the tree is read-only."""
+        lock = Lock(self.state / "publishing")
+        can_lock = self.state.is_dir() and is_writable(self.state)
+        with lock.held(str(self.root)) if can_lock else contextlib.nullcontext():
             yield
-
-    def _take(self, file: IO[str], kind: int) -> None:
-        try:
-            fcntl.flock(file, kind | fcntl.LOCK_NB)
-        except BlockingIOError:
-            with progress.step(f"Waiting for another fp8build in {self.root}"):
-                fcntl.flock(file, kind)
-        except OSError as error:  # Lustre can be mounted without locks
-            progress.say(f"warning: {self.root} cannot be locked: {error.strerror}", "yellow")

@@ -8,6 +8,7 @@ import os
 import re
 import signal
 import subprocess
+import sys
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -21,7 +22,7 @@ Command = Sequence[Union[str, Path]]
 # that asked for it, and no secret can reach a log.
 _INHERITED = ("HOME", "USER", "LOGNAME", "TMPDIR", "TZ", "CUDA_VISIBLE_DEVICES")
 _FAMILY = "FP8BUILD_PROCESS"
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -56,8 +57,12 @@ def started(
     output: IO[bytes] | int,
     errors: int = subprocess.STDOUT,
     cwd: Path | None = None,
+    guarded: bool = False,
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """Starts `command`. On leaving, it and all that it started are gone."""
+    """Starts `command`. On leaving, it and all that it started are gone.
+
+    If `guarded`, they also go when this process is killed.
+    """
     family = uuid.uuid4().hex
     child = subprocess.Popen(
         command,
@@ -67,22 +72,53 @@ def started(
         stdout=output,
         stderr=errors,
         start_new_session=True,
-        preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
+        preexec_fn=_in_child,
     )
-    with child:
+    with child, contextlib.ExitStack() as guard:
         try:
+            if guarded:
+                guard.enter_context(_guard(child.pid, family))
             yield child
         finally:
-            _end(child, family)
+            _end(child.pid, family, alive=child.poll() is None)
 
 
-def _end(child: subprocess.Popen[bytes], family: str) -> None:
+def _in_child() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+    for number in (signal.SIGHUP, signal.SIGINT):  # nohup's "ignore" would reach the tests
+        signal.signal(number, signal.SIG_DFL)
+
+
+def own_python(module: str, *arguments: str) -> list[str]:
+    """A command that runs a module of this very fp8build, whatever its environment says."""
+    path = [str(Path(__file__).parent.parent), *filter(os.path.isabs, sys.path[1:])]
+    code = (
+        f"import runpy, sys; sys.path[:] = {path!a}; runpy.run_module({module!a}, None, '__main__')"
+    )
+    return [sys.executable, "-I", "-c", code, *arguments]
+
+
+@contextlib.contextmanager
+def _guard(group: int, family: str) -> Iterator[None]:
+    """A shell that waits for its input to close, as it does however this process ends."""
+    command = ["sh", "-c", 'read _; exec "$@"', "sh", *own_python(__name__, str(group), family)]
+    quiet, env = subprocess.DEVNULL, clean_environment(libraries=True)
+    with subprocess.Popen(
+        command, env=env, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+    ) as guard:
+        try:
+            yield
+        finally:
+            guard.kill()
+
+
+def _end(group: int, family: str, *, alive: bool) -> None:
     doomed = []
-    if child.poll() is None:
+    if alive:
         with contextlib.suppress(psutil.Error):
-            doomed = psutil.Process(child.pid).children(recursive=True)
+            doomed = psutil.Process(group).children(recursive=True)
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(child.pid, signal.SIGKILL)
+        os.killpg(group, signal.SIGKILL)
     # A descendant that left the process group and lost its parent still carries the mark.
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
@@ -93,13 +129,35 @@ def _end(child: subprocess.Popen[bytes], family: str) -> None:
             process.kill()
 
 
+@contextlib.contextmanager
+def no_orphans() -> Iterator[None]:
+    """On leaving, ends even a descendant that has shed its parent, group and environment."""
+    own = psutil.Process()
+    before = set(own.children())
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    try:
+        yield
+    finally:
+        while orphans := set(own.children()) - before:  # the children of each become ours in turn
+            for orphan in orphans:
+                with contextlib.suppress(psutil.Error):
+                    orphan.kill()
+            before.update(psutil.wait_procs(orphans, timeout=10)[1])  # stuck in a driver
+        _prctl(_PR_SET_CHILD_SUBREAPER, 0)
+
+
 def capture(
-    command: Command, *, env: Mapping[str, str] | None = None, timeout: float | None = 120
+    command: Command,
+    *,
+    env: Mapping[str, str] | None = None,
+    timeout: float | None = 120,
+    cwd: Path | None = None,
 ) -> subprocess.CompletedProcess[str]:
     """Runs `command` to its end. One that cannot start or takes too long has a code of 127."""
     env = clean_environment() if env is None else env
     try:
-        with started(command, env=env, output=subprocess.PIPE, errors=subprocess.PIPE) as child:
+        pipe = subprocess.PIPE
+        with started(command, env=env, output=pipe, errors=pipe, cwd=cwd) as child:
             out, err = (data.decode(errors="replace") for data in child.communicate(None, timeout))
         return subprocess.CompletedProcess(command, child.returncode, out, err)
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -110,3 +168,7 @@ def last_words(result: subprocess.CompletedProcess[str], lines: int = 3) -> str:
     """The end of what a failed command said, without the passwords of any address."""
     text = "\n".join((result.stderr.strip() or result.stdout.strip()).splitlines()[-lines:])
     return re.sub(r"://[^/\s]*@", "://", text) or f"it ended with code {result.returncode}"
+
+
+if __name__ == "__main__":  # as the guard
+    _end(int(sys.argv[1]), sys.argv[2], alive=False)

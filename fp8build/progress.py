@@ -3,18 +3,56 @@
 from __future__ import annotations
 
 import contextlib
+import io
+import sys
 import time
 from collections.abc import Callable, Iterator
+from typing import IO, cast
 
 from rich.console import Console
 from rich.text import Text
 
-_console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+from fp8build.scrub import Scrubber
+
+
+class _Stderr(io.TextIOBase):
+    """Work goes on when nobody reads any more, or the disk is full."""
+
+    def write(self, text: str) -> int:
+        with contextlib.suppress(OSError):
+            sys.stderr.write(text)
+            sys.stderr.flush()
+        return len(text)
+
+    def isatty(self) -> bool:
+        return sys.stderr.isatty()
+
+
+_console = Console(
+    file=cast("IO[str]", _Stderr()), highlight=False, markup=False, emoji=False, soft_wrap=True
+)
 _QUIET_SECONDS = 30  # between two updates in a log file
 
 
 def say(message: str, style: str | None = None) -> None:
-    _console.print(message, style=style)
+    _console.print(Scrubber().text(message), style=style)
+
+
+@contextlib.contextmanager
+def waiting() -> Iterator[Callable[[str], None]]:
+    """Shows only the latest of what the block reports."""
+    status, said, shown = _console.status(""), "", time.monotonic()
+
+    def update(text: str) -> None:
+        nonlocal said, shown
+        if _console.is_terminal:
+            status.update(Text(text))
+        elif text != said and time.monotonic() - shown > _QUIET_SECONDS:
+            said, shown = text, time.monotonic()
+            say(f"  {text}")
+
+    with status if _console.is_terminal else contextlib.nullcontext():
+        yield update
 
 
 @contextlib.contextmanager

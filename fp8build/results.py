@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import gc
 import json
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Literal, Optional
+from typing import Annotated, Any, Literal, Optional
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fp8build.errors import BadInput
 from fp8build.files import write_atomically
@@ -20,7 +23,14 @@ Verdict = Literal["passed", "incomplete", "failed"]
 Outcome = Literal[
     "passed", "skipped", "xfailed", "excluded", "not-run", "failed", "timeout", "crashed", "flaky"
 ]
+Ratio = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
 FAILING: tuple[Outcome, ...] = ("failed", "timeout", "crashed", "flaky")
+# Keys that a file has only where they say something.
+_IF_SET = {
+    *("audit", "prebuilt", "exclusions", "host", "job", "driver", "threads", "backends"),
+    *("module_file", "module_root", "held_back", "failed_before", "log_tail"),
+    *("commit", "dirty", "pull", "site", "left_out", "bench"),
+}
 EXIT_CODES: dict[Verdict, int] = {"passed": 0, "failed": 1, "incomplete": 3}
 
 
@@ -47,8 +57,10 @@ class BuildResult(_Record):
     status: Literal["built", "current", "failed", "not-run"]
     seconds: float = 0
     architectures: list[str] = []
+    prebuilt: bool = False  # the package came as a wheel, so nothing was compiled
     error: Optional[str] = None
     log: Optional[str] = None
+    log_tail: Optional[str] = None
 
     @property
     def verdict(self) -> Verdict:
@@ -63,6 +75,11 @@ class Gpu(_Record):
     tests_passed: int = 0  # of those that gpu_tests names
 
 
+class BenchResult(_Record):
+    ratios: dict[str, Ratio] = {}
+    error: Optional[str] = None
+
+
 class CellResult(_Record):
     id: str
     verdict: Verdict = "incomplete"
@@ -73,8 +90,19 @@ class CellResult(_Record):
     processor: Optional[str] = None
     gpu: Optional[Gpu] = None
     no_gpu: Optional[str] = None  # why there is none
-    error: Optional[str] = None  # why the tests did not start
+    error: Optional[str] = None  # why the tests did not start, or not end
     log: Optional[str] = None
+    log_tail: Optional[str] = None
+    host: Optional[str] = None
+    job: Optional[str] = None  # its id in Slurm
+    driver: Optional[str] = None
+    threads: Optional[int] = None
+    backends: list[str] = []  # on which a test passed
+    module_file: Optional[str] = None  # that Lmod loaded
+    module_root: Optional[str] = None
+    held_back: Optional[str] = None  # why users do not have the module that was tested
+    failed_before: list[str] = []  # tests that passed only under --rerun-failed
+    bench: Optional[BenchResult] = None  # if --bench asked for it
     tests: list[CaseResult] = []
 
     @property
@@ -92,7 +120,7 @@ class CellResult(_Record):
         found: list[tuple[Verdict, str]] = []
         counts = self.counts
         if failing := sum(counts[outcome] for outcome in FAILING):
-            found.append(("failed", f"{failing} of {len(self.tests)} tests did not pass."))
+            found.append(("failed", self._tally(failing)))
         own = {name for test in self.tests for name in test.digests}
         if differing := own.intersection(differing_digests):
             found.append(("failed", f"{len(differing)} of its {len(own)} digests differ."))
@@ -102,11 +130,22 @@ class CellResult(_Record):
             found.append(("incomplete", f"{counts['not-run']} of its tests did not run."))
         if not counts["passed"] and not failing:
             found.append(("incomplete", "No test passed." if self.tests else "No test was found."))
+        if self.bench and not self.bench.ratios:  # how large they are is no part of a verdict
+            why = self.bench.error or "it did not start"
+            found.append(("incomplete", f"The benchmark gave no ratios: {why}"))
         if self.capability and (unused := self._why_gpu_unused()):
             found.append(
                 ("incomplete", f"The node declares capability {self.capability}, {unused}")
             )
         return found
+
+    def problems(self, differing_digests: Iterable[str] = ()) -> list[str]:
+        """The findings that the failing tests do not show by themselves."""
+        tally = self._tally(sum(test.outcome in FAILING for test in self.tests))
+        return [text for _, text in self.findings(differing_digests) if text != tally]
+
+    def _tally(self, failing: int) -> str:
+        return f"{failing} of {len(self.tests)} tests did not pass."
 
     def _why_gpu_unused(self) -> str | None:
         if self.gpu is None:
@@ -116,12 +155,29 @@ class CellResult(_Record):
         return None if self.gpu_ran else "but none of the tests that gpu_tests names passed."
 
 
+class ExclusionResult(_Record):
+    tests: str
+    suite: str = "package"
+    where: str = "everywhere"
+    reason: str
+    expires: str
+    state: Literal["active", "expired", "unmatched", "unused", "hooks"]
+    matches: int = 0
+
+
 class Results(_Record):
     format: Literal[1]
     verdict: Verdict = "incomplete"
     package: Optional[str] = None
     started: Optional[str] = None
     ended: bool = True
+    commit: Optional[Annotated[str, Field(pattern="^[0-9a-f]{7,64}$")]] = None
+    dirty: bool = False  # what was tested differs from the commit
+    pull: Optional[str] = None  # that --from-pr named
+    site: Optional[Annotated[str, Field(pattern=r"^[\w.\[\]-]+$")]] = None
+    left_out: list[str] = []  # cells of the matrix that were not selected
+    audit: bool = False  # only the excluded tests ran
+    exclusions: list[ExclusionResult] = []
     cells: list[CellResult]
 
     def digests(self) -> dict[str, dict[str, list[str]]]:
@@ -142,14 +198,59 @@ class Results(_Record):
         for cell in self.cells:
             cell.verdict = worst(["passed", *(verdict for verdict, _ in cell.findings(differing))])
         verdict = worst(cell.verdict for cell in self.cells)
-        self.verdict = verdict if self.ended else worst([verdict, "incomplete"])
+        self.verdict = verdict if self.ended and not self.audit else worst([verdict, "incomplete"])
+
+    def pieces(self) -> Iterator[str]:
+        """Its JSON, with one line for each test."""
+        yield _opened(_said(self.model_dump(exclude={"cells"})), "cells", "")
+        for number, cell in enumerate(self.cells):
+            record = _said(cell.model_dump(exclude={"tests"}))
+            record["build"] = record["build"] and _said(record["build"])
+            cases = [{**vars(test), **(test.model_extra or {})} for test in cell.tests]
+            tests = json.dumps(cases)[1:-1].replace('}, {"id": ', '},\n    {"id": ')
+            yield ",\n" if number else "\n"
+            yield f"{_opened(record, 'tests', '  ')}\n    {tests}\n   ]\n  }}"
+        yield "\n ]\n}\n"
 
     def text(self) -> str:
-        return json.dumps(self.model_dump(), indent=1) + "\n"
+        return "".join(self.pieces())
 
     def save(self, run_dir: Path) -> None:
         self.judge()
         write_atomically(run_dir / FILENAME, self.text())
+
+
+def _said(record: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in record.items() if value or key not in _IF_SET}
+
+
+def _opened(record: dict[str, Any], key: str, indent: str) -> str:
+    """The record as JSON, up to the bracket that opens its last key's list."""
+    lines = [f"{indent} {json.dumps(name)}: {json.dumps(value)}," for name, value in record.items()]
+    return "\n".join([f"{indent}{{", *lines, f'{indent} "{key}": ['])
+
+
+def _lightened(cell: CellResult) -> CellResult:
+    """Shares what takes most of a test's memory: its id, and pydantic's set of its fields."""
+    fields = set(CaseResult.model_fields)
+    for test in cell.tests:
+        vars(test)["id"] = sys.intern(test.id)
+        if not test.model_extra:
+            object.__setattr__(test, "__pydantic_fields_set__", fields)
+    return cell
+
+
+def _validated(document: Any) -> Results:
+    """Cell by cell, so that a large run is never in memory twice."""
+    cells: Any = document.get("cells") if isinstance(document, dict) else None
+    gc.disable()  # it would walk the growing heap again and again, and find nothing
+    try:
+        for index, cell in enumerate(cells) if isinstance(cells, list) else ():
+            with contextlib.suppress(ValidationError):  # the next step names its place
+                cells[index] = _lightened(CellResult.model_validate(cell))
+        return Results.model_validate(document)
+    finally:
+        gc.enable()
 
 
 def load_results(run_dir: Path) -> Results:
@@ -161,7 +262,7 @@ def load_results(run_dir: Path) -> Results:
         if isinstance(document, dict) and document.get("format", FORMAT) != FORMAT:
             found = document["format"]
             raise BadInput(f"{path}: format: {found!r} is not {FORMAT}.\nUpgrade fp8build.")
-        results = Results.model_validate(document)
+        results = _validated(document)
     except OSError as error:
         raise BadInput(f"{path}: {error.strerror}.\n{way_out}") from None
     except ValidationError as error:

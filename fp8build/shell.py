@@ -10,27 +10,41 @@ from shlex import quote
 from fp8build import easybuild
 from fp8build.host.needs import Tool
 from fp8build.prefix import Prefix
+from fp8build.site.upstream import downloaded_easyconfigs
+from fp8build.style import levels
 
 
-def _lmod(lmod: Tool) -> list[str]:
-    start = quote(f"{lmod.root}/init/bash")
-    return [f'if [ -z "${{LMOD_CMD:-}}" ] || ! type module >/dev/null 2>&1; then . {start}; fi']
+def _module_command(prefix: Prefix, tool: Tool) -> list[str]:
+    start = f". {quote(f'{tool.root}/init/bash')}"
+    if prefix.style.tool != "Lmod":
+        start = f'eval "$({quote(str(tool.program))} bash autoinit)"'
+    variable = prefix.style.command_variable
+    return [f'if [ -z "${{{variable}:-}}" ] || ! type module >/dev/null 2>&1; then {start}; fi']
 
 
 def for_modules(prefix: Prefix, lmod: Tool) -> list[str]:
-    return [*_lmod(lmod), f"module use {quote(str(prefix.module_path))}"]
+    entry = prefix.style.entry(prefix.module_path)
+    lines = [*_module_command(prefix, lmod), f"module use {quote(str(entry))}"]
+    # A toolchain in another tree opens only that tree's level of the hierarchy.
+    for level in levels(prefix.module_path) if prefix.style.hierarchical else ():
+        opened = quote(f"/{level.relative_to(prefix.module_path)}:")
+        lines.append(f'case "$MODULEPATH:" in *{opened}*) module use {quote(str(level))};; esac')
+    return lines
 
 
 def for_stock_eb(prefix: Prefix, lmod: Tool, recipes: Sequence[Path]) -> list[str]:
     """For `eb --robot` into any prefix, with the sources and wrappers that fetch has left here."""
+    upstream = downloaded_easyconfigs(prefix, easybuild.version())
+    robot = [*recipes, prefix.host_recipes, *([upstream] if upstream else [])]
+    robot += easybuild.robot_paths()
     variables = {
         "EASYBUILD_SOURCEPATH": str(prefix.sources),
-        "EASYBUILD_ROBOT_PATHS": ":".join(map(str, [*recipes, prefix.host_recipes])),
-        **easybuild.SETTINGS,
+        "EASYBUILD_ROBOT_PATHS": ":".join(map(str, dict.fromkeys(robot))),
+        **easybuild.settings(prefix.style),
     }
-    lines = _lmod(lmod)
+    lines = _module_command(prefix, lmod)
     # eb builds no module that it can see.
-    lines.append(f"module unuse {quote(str(prefix.module_path))}")
+    lines.append(f"module unuse {quote(str(prefix.style.entry(prefix.module_path)))}")
     lines.append("unset EASYBUILD_INSTALLPATH_SOFTWARE EASYBUILD_INSTALLPATH_MODULES")
     if easybuild.command()[0] == sys.executable:
         variables["EB_PYTHON"] = sys.executable

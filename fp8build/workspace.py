@@ -2,19 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import platform
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Literal
 
 from fp8build import data
 from fp8build.errors import BadInput, Unavailable
 from fp8build.files import write_atomically
-from fp8build.host.needs import Lmod, Need, Python, Tool
+from fp8build.host.needs import Need, Python, Tool, module_tool
 from fp8build.host.tools import HostTools
-from fp8build.matrix import Cell, Entry, Matrix
+from fp8build.matrix import Cell, Entry, Matrix, Node
+from fp8build.patches.package import require_fit
+from fp8build.patches.releases import Releases
 from fp8build.prefix import Prefix
 from fp8build.recipes.stack import Stack
-from fp8build.sources import wheels
-from fp8build.sources.locks import lock_name, read_lock
+from fp8build.site.base import Base
+from fp8build.sources import conda, pypi, wheels
+from fp8build.sources.locks import (
+    BaseLock,
+    CondaLock,
+    Lock,
+    LockFile,
+    PackageLock,
+    lock_name,
+    read_lock_as,
+)
+from fp8build.sources.tree import Tree
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """A lock that an entry needs."""
+
+    field: Literal["base", "lock", "conda", "package"]  # of its Stack
+    name: str
+    model: type[LockFile]
 
 
 class Workspace:
@@ -23,45 +48,111 @@ class Workspace:
         self.prefix = prefix
         self.offline = offline
         self.host = HostTools(prefix)
+        self.releases = Releases(prefix, offline=offline)
         self._stacks: dict[int, Stack] = {}
+        self._bases: dict[int, Base] = {}
+
+    def for_node(self, node: Node) -> Workspace:
+        prefix = self.prefix.for_node(node.prefix) if node.prefix else self.prefix
+        return (
+            self if prefix is self.prefix else Workspace(self.matrix, prefix, offline=self.offline)
+        )
 
     def provide(self, need: Need) -> Tool:
         return self.host.provide(need, offline=self.offline)
 
     def lmod(self) -> Tool:
-        return self.host.require(Lmod())
+        """Or Environment Modules, if that is the prefix's tool."""
+        return self.host.require(module_tool(self.prefix.style))
+
+    def base(self, entry: Entry) -> Base:
+        if entry.index not in self._bases:
+            base = Base(self.matrix, entry, self.prefix, self.host, offline=self.offline)
+            self._bases[entry.index] = base
+        return self._bases[entry.index]
 
     def known_stack(self, entry: Entry) -> Stack | None:
-        """None if the entry's wheels have no lock yet."""
-        if entry.index not in self._stacks:
-            lock = None
-            if not entry.interpreter:
-                path = next((path for path in self._lock_paths(entry) if path.exists()), None)
-                if path is None:
-                    return None
-                lock = read_lock(path)
-                if lock.torch is None:
-                    raise BadInput(f"{path}: it has no torch.\nDelete the file to lock anew.")
-            self._stacks[entry.index] = Stack(self.matrix, entry, lock)
-        return self._stacks[entry.index]
+        """None if one of the entry's locks is not made yet."""
+        return (
+            None if entry.index not in self._stacks and self.unlocked(entry) else self.stack(entry)
+        )
 
     def stack(self, entry: Entry) -> Stack:
-        """Makes a lock if there is none, which downloads the wheels. The prefix must be locked."""
-        if self.known_stack(entry) is None:
-            path = self._lock_paths(entry)[-1]
-            if self.offline:
-                raise Unavailable(
-                    f"There is no lock {path.name}.\nRun fp8build fetch where there is a network."
-                )
-            python = self.provide(Python(entry.python)).program
-            lock = wheels.resolve(entry.version, python, self.prefix.sources / entry.module.folder)
-            write_atomically(path, lock.text())
-            self._stacks[entry.index] = Stack(self.matrix, entry, lock)
+        """Makes the locks that are missing, which downloads. Then the prefix must be locked."""
+        if entry.index not in self._stacks:
+            stack = Stack(self.matrix, entry, None, self.releases)
+            for wanted in self.locks_of(entry):
+                lock = self._find(wanted) or self._make(wanted, stack)
+                stack = replace(stack, **{wanted.field: lock})  # type: ignore[arg-type]
+            self._stacks[entry.index] = stack
         return self._stacks[entry.index]
 
-    def _lock_paths(self, entry: Entry) -> list[Path]:
-        folders = (self.matrix.folder / "locks", data.LOCKS, self.prefix.state / "locks")
-        return [folder / lock_name(entry.version, entry.python) for folder in folders]
+    def package_files(self, entry: Entry) -> Tree | None:
+        """Those of a package from an index, once it is fetched, as its patches leave them."""
+        stack = self.stack(entry)
+        archive = stack.package and stack.package.archive
+        if not archive:
+            return None
+        files = pypi.files_of(archive, self.prefix.sources / stack.module.folder)
+        return files and require_fit(self.matrix.source.tar.patches, files, archive.filename)
+
+    def locks_of(self, entry: Entry) -> Iterator[Wanted]:
+        """Each after those that its making needs."""
+        matrix, name = self.matrix, lock_name(entry.version, entry.python)
+        if entry.easyconfig:
+            yield Wanted("base", f"{entry.module.stem}.json", BaseLock)
+        elif entry.toolchain:
+            yield Wanted("base", f"{entry.toolchain}-Python-{entry.python}.json", BaseLock)
+        if entry.origin == "wheel":
+            yield Wanted("lock", name, Lock)
+        if entry.build:
+            build = re.sub(r"\*", "-", entry.build.rstrip("*"))
+            yield Wanted("conda", f"conda-{build}-{name}", CondaLock)
+        if matrix.source.project or matrix.package.dependencies:
+            python = f"-cp{entry.python.replace('.', '')}" if entry.python else ""
+            stem = matrix.module_of(entry).stem
+            yield Wanted("package", f"{stem}{python}-{platform.machine()}.json", PackageLock)
+
+    def unlocked(self, entry: Entry) -> list[str]:
+        """The names of the locks that the entry lacks."""
+        return [wanted.name for wanted in self.locks_of(entry) if self._find(wanted) is None]
+
+    def _find(self, wanted: Wanted) -> LockFile | None:
+        for path in filter(Path.exists, self._lock_paths(wanted.name)):
+            lock = read_lock_as(wanted.model, path)
+            if isinstance(lock, Lock) and lock.torch is None:
+                raise BadInput(f"{path}: it has no torch.\nDelete the file to lock anew.")
+            asked = tuple(self.matrix.package.dependencies)
+            if not isinstance(lock, PackageLock) or lock.dependencies == asked:
+                return lock
+        return None
+
+    def _make(self, wanted: Wanted, stack: Stack) -> LockFile:
+        entry, path, sources = stack.entry, self._lock_paths(wanted.name)[-1], self.prefix.sources
+        lock: LockFile
+        if wanted.field == "base":
+            lock = self.base(entry).survey()
+        elif self.offline:
+            raise Unavailable(
+                f"There is no lock {path.name}.\nRun fp8build fetch where there is a network."
+            )
+        elif entry.build and wanted.field == "conda":
+            folders = sources / entry.module.folder, self.prefix.state / "host/.cache/index"
+            lock = conda.resolve(entry.version, entry.python, entry.build, *folders)
+        else:
+            python = (entry.interpreter or self.provide(Python(stack.python_minor))).program
+            if wanted.field == "lock":
+                lock = wheels.resolve(entry.version, python, sources / entry.module.folder)
+            else:
+                asked = self.matrix.source, self.matrix.package.dependencies, stack.provided
+                lock = pypi.resolve(*asked, python, sources / stack.module.folder)
+        write_atomically(path, lock.text())
+        return lock
+
+    def _lock_paths(self, name: str) -> list[Path]:
+        trees = filter(None, [self.prefix.below, self.prefix])
+        made = [(tree.main or tree.state) / "locks" for tree in trees]
+        return [folder / name for folder in (self.matrix.folder / "locks", data.LOCKS, *made)]
 
 
 def entries_of(cells: Iterable[Cell]) -> list[Entry]:

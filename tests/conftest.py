@@ -1,22 +1,40 @@
 """The modules of the committed matrix, built by the real tool. They are kept between runs."""
 
 import os
+import shutil
+import tarfile
 from pathlib import Path
 
 import pytest
 
+from fp8build.files import write_atomically
+from fp8build.host import conda
+from fp8build.lock import Lock
 from fp8build.matrix import load_matrix
+from fp8build.patches import debian
+from fp8build.patches.remote import Index
 from fp8build.prefix import user_folder
+from lab import Lab
 from support import ROOT, Release, fp8build
 
 MATRIX = load_matrix(ROOT / "matrix.toml")
 PREFIX = Path(os.environ.get("FP8BUILD_PREFIX") or user_folder()).resolve()
 
 
+def pytest_collection_modifyitems(items):
+    """What needs no module comes first, since make test builds them meanwhile."""
+    waiting = {item.path for item in items if "prefix" in item.fixturenames}
+    items.sort(key=lambda item: item.path in waiting)
+
+
 @pytest.fixture(autouse=True)
 def _own_prefix(tmp_path, monkeypatch):
     """A test that names no prefix gets an empty one, never a site's."""
     monkeypatch.setenv("FP8BUILD_PREFIX", str(tmp_path / "prefix"))
+    monkeypatch.setenv("GITHUB_API_URL", "no forge but a test's own")
+    for name in ("GITHUB_TOKEN", "GITHUB_ACTIONS", "FP8BUILD_SITE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("FP8BUILD_PYTORCH_FILES", "unreachable:{version}/{path}")
 
 
 @pytest.fixture(scope="session")
@@ -44,3 +62,50 @@ def oldest(prefix):
 @pytest.fixture(scope="session")
 def newest(prefix):
     return _release(prefix, MATRIX.entries[-1])
+
+
+@pytest.fixture(scope="session")
+def program():
+    """The host's program of that name, or else conda-forge's."""
+
+    def find(name, package=None):
+        folder = PREFIX / "test-data" / name
+        if not shutil.which(name):
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with Lock(folder.with_name("conda.lock")).held(name):
+                conda.install(name, [package or name], folder)
+        return Path(shutil.which(name) or folder / "bin" / name)
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def sources():
+    """Debian's archives of PyTorch's source, by release."""
+    folder = PREFIX / "test-data"
+    return {
+        release: next(folder.glob(f"pytorch_{release}*"), None) or debian.fetch(release, folder)
+        for release in debian.SUITES
+    }
+
+
+@pytest.fixture(scope="session")
+def upstream(tmp_path_factory):
+    """The PyTorch folder of the easybuild-easyconfigs package."""
+    archive = PREFIX / "test-data" / "easybuild_easyconfigs-5.4.1.tar.gz"
+    if not archive.exists():
+        index = Index()
+        with index.session() as session:
+            address = index.files("easybuild-easyconfigs")[archive.name]
+            write_atomically(archive, session.get(address, timeout=300).content)
+    folder = tmp_path_factory.mktemp("upstream")
+    with tarfile.open(archive) as tar:
+        for member in tar:
+            if member.isfile() and "/easyconfigs/p/PyTorch/" in member.name:
+                (folder / Path(member.name).name).write_bytes(tar.extractfile(member).read())
+    return folder
+
+
+@pytest.fixture(scope="session")
+def lab(tmp_path_factory, prefix, oldest):
+    return Lab(tmp_path_factory.mktemp("lab"), prefix, oldest)

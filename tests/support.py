@@ -1,8 +1,10 @@
 """What the tests share: the command line, a user's shell, and a toy project."""
 
+import difflib
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -11,6 +13,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 SAMPLES = ROOT / "tests" / "samples"
+PATCHES = ROOT / "patches" / "PyTorch"
+FP16 = PATCHES / "PyTorch-1.11.0_fix-fp16-prepack-without-fbgemm.patch"
+HOPPER = PATCHES / "PyTorch-1.11.0_build-extensions-for-hopper.patch"
+PKG_RESOURCES = PATCHES / "PyTorch-1.11.0_build-extensions-without-pkg_resources.patch"
+PREPACK = "aten/src/ATen/native/quantized/cpu/qembeddingbag_prepack.cpp"
 FP8BUILD = [sys.executable, "-m", "fp8build"]
 
 
@@ -41,6 +48,37 @@ def write_files(folder, files):
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(textwrap.dedent(text))
+    return folder
+
+
+def mock_program(folder, name, script):
+    write_files(folder, {name: f"#!/bin/sh\n{script}\n"})
+    (folder / name).chmod(0o755)
+    return folder / name
+
+
+def content_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def diff(path, old, new, context=3):
+    lines = (textwrap.dedent(text).splitlines(keepends=True) for text in (old, new))
+    return "".join(difflib.unified_diff(*lines, f"a/{path}", f"b/{path}", n=context))
+
+
+def fits(*arguments, **options):
+    """The rows of `patches check`."""
+    return json.loads(fp8build("patches", "check", "--json", *arguments, **options).stdout)
+
+
+def seeded_prefix(folder, built):
+    """An empty prefix that has the host tools of `built`, so that it needs no network."""
+    tools = Path("sources/f/fp8build-tools")
+    shutil.copytree(built / tools, folder / tools)
+    records = folder / "fp8build" / "host"
+    records.mkdir(parents=True)
+    for record in (built / "fp8build" / "host").glob("*.json"):
+        shutil.copy(record, records)
     return folder
 
 

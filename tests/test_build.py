@@ -2,61 +2,13 @@
 
 import json
 import shutil
-import signal
-import subprocess
 import textwrap
-import time
 from pathlib import Path
 
-import pytest
-
-from support import FP8BUILD, fp8build, new_shell, toy_matrix, toy_source, write_files
-
-
-class Lab:
-    """One prefix for all these tests. Each has a package of its own name in it."""
-
-    def __init__(self, folder, built, release):
-        self.prefix, self.env = folder / "prefix", folder / "the lab's env"
-        site = release.python("import torch; print(torch.__path__[0] + '/..')").strip()
-        release.shell(f'python -m venv "{self.env}"')
-        (next(self.env.glob("lib/*/site-packages")) / "torch.pth").write_text(site)
-        self.entry = f'[[pytorch]]\nfrom = "interpreter"\ninterpreter = "{self.env}/bin/python"\n'
-        # With these in place, nothing here needs a network.
-        tools = Path("sources/f/fp8build-tools")
-        shutil.copytree(built / tools, self.prefix / tools)
-        records = self.prefix / "fp8build" / "host"
-        records.mkdir(parents=True)
-        for record in (built / "fp8build" / "host").glob("*.json"):
-            shutil.copy(record, records)
-
-    def project(self, folder, name, files=None, rest="", **package):
-        toy_source(folder, name, files)
-        toy_matrix(folder, f'{self.entry}name = "lab"\n{rest}', name=name, **package)
-
-    def run(self, folder, command, *more, **options):
-        arguments = ["--prefix", self.prefix, "--run-dir", folder / "run", "--offline", *more]
-        return fp8build(command, *arguments, cwd=folder, **options)
-
-    def value(self, name):
-        setup = fp8build("env", "--prefix", self.prefix).stdout
-        code = f"import {name}; print({name}.VALUE)"
-        return new_shell(
-            f"{setup}\nmodule load {name}/1.0-PyTorch-1.11.0-lab\npython -c '{code}'"
-        ).strip()
-
-
-@pytest.fixture(scope="module")
-def lab(tmp_path_factory, prefix, oldest):
-    return Lab(tmp_path_factory.mktemp("lab"), prefix, oldest)
-
-
-def cells(folder):
-    return json.loads((folder / "run" / "results.json").read_text())["cells"]
-
-
-def built(result):
-    return [line.split()[1] for line in result.stderr.splitlines() if line.startswith("Building")]
+from fp8build.module import Module
+from fp8build.prefix import Prefix
+from lab import built, cells
+from support import diff, fp8build, new_shell, toy_matrix, toy_source, write_files
 
 
 def extension(name, code, link=()):
@@ -156,6 +108,9 @@ def test_a_change_is_rebuilt_and_never_tested_stale(lab, tmp_path):
     result = lab.run(tmp_path, "run", expect=1)
     assert built(result) == ["changing/1.0-PyTorch-1.11.0-lab"]
     assert "failed: tests/test_toy.py::test_value" in result.stdout
+    assert "Users do not get this build" in result.stdout
+    assert lab.value("changing") == "1"
+    assert built(lab.run(tmp_path, "build")) == []  # it was kept
     assert lab.value("changing") == "2"
 
 
@@ -187,30 +142,6 @@ def test_a_failed_build_shows_the_error_and_spares_the_rest(lab, tmp_path):
     assert lab.value("fragile") == "1"
 
 
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL], ids=["term", "kill"])
-def test_a_stopped_rebuild_keeps_the_working_module(lab, tmp_path, stop):
-    name, mark = f"stopped{stop.value}", tmp_path / "started"
-    lab.project(tmp_path, name)
-    lab.run(tmp_path, "build")
-    lab.project(tmp_path, name, sanity=[f"touch {mark}; while [ -e {mark} ]; do sleep 0.1; done"])
-    command = [*FP8BUILD, "run", "--prefix", lab.prefix, "--run-dir", "run"]
-    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as process:
-        while not mark.exists():
-            assert process.poll() is None
-            time.sleep(0.1)
-        process.send_signal(stop)
-    mark.unlink()
-    assert process.returncode == (130 if stop == signal.SIGTERM else -stop)
-    assert "The run has not ended" in fp8build("report", tmp_path / "run", expect=3).stdout
-
-    lab.project(tmp_path, name)
-    if stop == signal.SIGTERM:
-        assert lab.value(name) == "1"
-    assert built(lab.run(tmp_path, "build")) == []
-    assert lab.value(name) == "1"
-    assert len(built(lab.run(tmp_path, "build", "--", "--rebuild"))) == 1  # no lock is in the way
-
-
 def test_eb_ending_well_is_not_yet_a_build(lab, tmp_path):
     lab.project(tmp_path, "dry")
     assert "did not install it" in lab.run(tmp_path, "run", "--", "--dry-run", expect=1).stdout
@@ -226,11 +157,11 @@ def test_a_site_s_module_of_the_same_name_is_left_alone(lab, tmp_path):
 
 def test_a_declared_gpu_that_did_not_run_is_not_green(lab, tmp_path):
     test = "import pytest\ndef test_cuda(): pytest.skip('no GPU')"
-    nodes = '[nodes.local]\n[nodes.h100]\ncapability = "9.0"\n[nodes.far]\nsbatch = []\n'
+    nodes = '[nodes.local]\n[nodes.h100]\ncapability = "9.0"\n'
     lab.project(tmp_path, "gpuless", {"tests/test_gpu.py": test}, nodes, gpu_tests="*cuda*")
     lab.run(tmp_path, "build")
     result = lab.run(tmp_path, "test", expect=3)
-    assert [cell["verdict"] for cell in cells(tmp_path)] == ["passed", "incomplete", "incomplete"]
+    assert [cell["verdict"] for cell in cells(tmp_path)] == ["passed", "incomplete"]
     assert "declares capability 9.0, but no GPU ran" in result.stdout
 
 
@@ -270,9 +201,8 @@ def test_device_code_must_be_what_was_declared(lab, tmp_path):
         tmp_path, "arch", changed, toolkit + library, capabilities=["8.0"], sanity=["false"]
     )
     assert len(built(lab.run(tmp_path, "build", expect=1))) == 2
-    assert (
-        b"renamed" not in (lab.prefix / "software/core/1.0-CUDA-12.4/lib/libcore.so").read_bytes()
-    )
+    live = Prefix.at(lab.prefix).install_folder(Module("core", "1.0-CUDA-12.4"))
+    assert b"renamed" not in (live / "lib/libcore.so").read_bytes()
 
     lab.project(tmp_path, "arch", files, toolkit + library, capabilities=["9.0"])
     assert "core/1.0-CUDA-12.4 did not build" in lab.run(tmp_path, "build", expect=1).stderr
@@ -301,3 +231,20 @@ def test_missing_sources_offline_are_exit_3(lab, tmp_path):
     for command in ("fetch", "build", "run"):
         assert "Run fp8build fetch" in lab.run(tmp_path, command, expect=3).stderr
     assert cells(tmp_path)[0]["verdict"] == "incomplete"
+
+
+def test_a_changed_patch_is_rebuilt_and_a_stale_one_builds_nothing(lab, tmp_path):
+    def patch(old, new):
+        write_files(tmp_path, {"fix.patch": diff("mended/__init__.py", f"{old}\n", f"{new}\n")})
+
+    lab.project(tmp_path, "mended", patches=["fix.patch"])
+    for value in ("2", "3"):
+        patch("VALUE = 1", f"VALUE = {value}")
+        assert built(lab.run(tmp_path, "build"))[-1] == "mended/1.0-PyTorch-1.11.0-lab"
+        assert lab.value("mended") == value
+    assert built(lab.run(tmp_path, "build")) == []
+
+    patch("VALUE=1", "VALUE=4")
+    result = lab.run(tmp_path, "run", expect=1)
+    assert "mended/__init__.py: hunk 1 (line 1) does not match" in result.stderr
+    assert built(result) == []

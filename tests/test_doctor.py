@@ -11,7 +11,15 @@ from fp8build.host.tools import HostTools
 from fp8build.matrix import load_matrix
 from fp8build.prefix import Prefix
 from fp8build.workspace import Workspace
-from support import OLD_ENTRY, WHEEL_ENTRY, fp8build, toy_matrix, toy_source, write_files
+from support import (
+    OLD_ENTRY,
+    WHEEL_ENTRY,
+    fp8build,
+    mock_program,
+    toy_matrix,
+    toy_source,
+    write_files,
+)
 
 H100 = '[nodes.h100]\ncapability = "9.0"\n'
 
@@ -81,12 +89,6 @@ def test_the_default_prefix_is_the_site_s_or_else_the_user_s(tmp_path):
     assert f"free at {tmp_path}/data/fp8build\n" in fp8build("doctor", cwd=tmp_path, env=env).stdout
     write_files(tmp_path, {"easybuild/config.cfg": f"[config]\nprefix = {tmp_path}/site\n"})
     assert f"free at {tmp_path}/site\n" in fp8build("doctor", cwd=tmp_path, env=env).stdout
-
-
-def mock_program(folder, name, script):
-    write_files(folder, {name: f"#!/bin/sh\n{script}\n"})
-    (folder / name).chmod(0o755)
-    return folder / name
 
 
 def test_the_first_fitting_tool_is_chosen_and_kept(tmp_path, monkeypatch):

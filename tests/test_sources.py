@@ -15,7 +15,7 @@ import pytest
 from fp8build.errors import BadInput, Failed, Unavailable
 from fp8build.matrix import load_matrix
 from fp8build.sources import wheels
-from fp8build.sources.locks import read_lock
+from fp8build.sources.locks import BaseLock, CondaLock, PackageLock, read_lock, read_lock_as
 from fp8build.testing.paths import gather_tests
 from support import SAMPLES, toy_matrix, toy_source, write_files
 
@@ -181,3 +181,11 @@ def test_a_download_that_goes_wrong_leaves_nothing(lock, tmp_path, change, error
     with pytest.raises(error, match=message):
         wheels.fetch([lock.wheels[0].model_copy(update=change)], "3.10", tmp_path, offline=False)
     assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "model"), [("conda", CondaLock), ("base", BaseLock), ("package", PackageLock)]
+)
+def test_each_other_kind_of_lock_of_format_1_opens_whole(kind, model):
+    path = SAMPLES / f"lock-{kind}-1.json"
+    assert json.loads(read_lock_as(model, path).text()) == json.loads(path.read_text())

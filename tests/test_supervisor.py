@@ -12,9 +12,9 @@ from support import write_files
 
 @pytest.fixture
 def run(tmp_path):
-    def run(source, *arguments, files=None, timeout=60, installed=()):
-        env = clean_environment()
-        job = Job(sys.executable, arguments, env, tmp_path, timeout, tmp_path / "module", installed)
+    def run(source, *arguments, files=None, timeout=60, **more):
+        env = {**clean_environment(), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        job = Job(sys.executable, arguments, env, tmp_path, timeout, tmp_path / "module", **more)
         write_files(job.work, {"test_it.py": source, **(files or {})})
         supervisor = Supervisor(job)
         supervisor.run()
@@ -67,7 +67,7 @@ def test_a_hang_gets_a_stack_and_leaves_no_process(run, tmp_path):
     source = """
         import re, subprocess
         def test_hang():
-            stubborn = "trap '' TERM; (setsid sleep 600 & echo $! > pids); echo $$ >> pids"
+            stubborn = "trap '' TERM; (setsid env -i sleep 600 & echo $! > pids); echo $$ >> pids"
             subprocess.Popen(["sh", "-c", stubborn + "; exec sleep 600"])
             re.match("(a+)+$", "a" * 100 + "b")  # a loop in C that holds the GIL
         def test_later(): pass
@@ -139,3 +139,48 @@ def test_a_file_that_does_not_import_hides_no_other(run):
 def test_importing_the_package_from_elsewhere_fails(run):
     results = run("import toy\ndef test_a(): pass", files={"toy.py": ""}, installed=["toy"])
     assert outcomes(results) == {"test_a": "passed", "(import toy)": "failed"}
+
+
+def test_what_passes_only_on_a_retry_is_flaky(run, tmp_path):
+    source = """
+        import os, pathlib, pytest, time
+        def first(name):
+            with open(name, "a") as file:
+                return file.write("x") == os.path.getsize(name) + 1
+        def test_steady(): first("steady")
+        def test_fails_once(): assert not first("a"), "the first time"
+        def test_crashes_once(): first("b") and os.abort()
+        def test_hangs_once(): first("c") and time.sleep(600)
+        def test_skips_later(): 1 / 0 if first("d") else pytest.skip()
+        def test_always(): first("always"); os.abort()
+        """
+    results = run(source, timeout=2, retries=2)
+    once = dict.fromkeys(["test_fails_once", "test_crashes_once", "test_hangs_once"], "flaky")
+    rest = {"test_steady": "passed", "test_skips_later": "failed", "test_always": "crashed"}
+    assert outcomes(results) == {**once, **rest}
+    assert "the first time" in results["test_fails_once"].message
+    assert [(tmp_path / "work" / name).read_text() for name in ("steady", "always")] == ["x", "xxx"]
+
+
+def test_fifty_failures_are_fifty(run):
+    source = "import pytest\n@pytest.mark.parametrize('n', range(50))\ndef test_it(n): 1 / 0"
+    assert list(outcomes(run(source, retries=1)).values()) == ["failed"] * 50
+
+
+@pytest.mark.parametrize("glob", ["*test_it[a]", "*test_it[[]a]", "*::test_i?[a*"])
+@pytest.mark.parametrize("only", [False, True])
+def test_an_exclusion_takes_brackets_as_pytest_prints_them(run, glob, only):
+    source = "import pytest\n@pytest.mark.parametrize('n', 'ab')\ndef test_it(n): assert n == 'b'"
+    results = run(source, exclusions=[(glob, "why")], only_excluded=only)
+    plain = {"test_it[a]": "excluded", "test_it[b]": "passed"}
+    assert outcomes(results) == ({"test_it[a]": "failed"} if only else plain)
+
+
+def test_a_crash_under_an_id_that_changes_does_not_recur_for_ever(run):
+    results = run("""
+        import os, pytest
+        @pytest.mark.parametrize("n", [os.getpid()])
+        def test_crash(n): os._exit(7)
+        def test_later(): pass
+        """)
+    assert list(outcomes(results).values()) == ["crashed", "passed"]

@@ -1,4 +1,7 @@
-"""Keeps a working module through a failed or stopped rebuild, which stock eb does not."""
+"""Keeps a module through a rebuild in place, and repairs a tree where one was killed.
+
+The builder replaces nothing in place, but a tree may still hold such a backup.
+"""
 
 from __future__ import annotations
 
@@ -14,13 +17,13 @@ from fp8build.prefix import Prefix
 
 def _beside(prefix: Prefix, module: Module, kind: str) -> Path:
     """In the same folder, since a read-only installation cannot be moved to another."""
-    return prefix.install_folder(module).with_name(f".{module.full_version}.{kind}")
+    return (prefix.software / str(module)).with_name(f".{module.full_version}.{kind}")
 
 
 @contextlib.contextmanager
 def replacing(prefix: Prefix, module: Module) -> Iterator[None]:
     """Moves `module` aside, and puts it back unless the block ends well."""
-    old, folder = _beside(prefix, module, "before"), prefix.install_folder(module)
+    old, folder = _beside(prefix, module, "before"), prefix.software / str(module)
     file = prefix.module_file(module)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -37,7 +40,7 @@ def replacing(prefix: Prefix, module: Module) -> Iterator[None]:
 def restore(prefix: Prefix, module: Module) -> None:
     """Undoes a build that did not end well, also one whose fp8build was killed."""
     old, old_file = _beside(prefix, module, "before"), _beside(prefix, module, "module")
-    folder, file = prefix.install_folder(module), prefix.module_file(module)
+    folder, file = prefix.software / str(module), prefix.module_file(module)
     if old.exists():
         remove_tree(folder)
         file.unlink(missing_ok=True)

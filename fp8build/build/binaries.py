@@ -40,9 +40,15 @@ def check_search_paths(folder: Path) -> None:
 
 
 def device_code(
-    folders: Sequence[Path], cuobjdump: Sequence[str], wanted: Sequence[Capability]
+    folders: Sequence[Path],
+    cuobjdump: Sequence[str],
+    wanted: Sequence[Capability],
+    prebuilt: Sequence[str] = (),
 ) -> list[str]:
-    """The architectures in the libraries under `folders`. Each with any must have all `wanted`."""
+    """The architectures in the libraries under `folders`.
+
+    Each library with any must have all `wanted`, unless it came `prebuilt` in a dependency's wheel.
+    """
     found: set[str] = set()
     for path, elf in _libraries(folders):
         if elf.get_section_by_name(".nv_fatbin") is None:
@@ -52,7 +58,7 @@ def device_code(
             raise Failed(f"cuobjdump cannot read {path}: {last_words(result)}")
         own = set(re.findall(r"\.(sm_\d+[a-z]?)\.cubin", result.stdout))
         lacking = [str(one) for one in wanted if not {one.sm, f"{one.sm}a"} & own]
-        if lacking:
+        if lacking and not any(str(path).endswith(f"/site-packages/{name}") for name in prebuilt):
             raise Failed(
                 f"{path.name} has code for {', '.join(sorted(own)) or 'no GPU'}, but none for "
                 f"capability {', '.join(lacking)}.\nBuild it so, or set package.capabilities."

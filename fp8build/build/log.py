@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 import re
+from pathlib import Path
+
+from fp8build.errors import Failed
+from fp8build.files import read_text
+from fp8build.module import Module
 
 # The most telling kind comes first. With each, the number of lines that belong to it.
 _KINDS = [
+    (r".*(No space left on device|Disk quota exceeded).*", 1),
     (r"\S+:\d+(:\d+)?: (fatal )?error: .*", 3),
     (r"\S+\(\d+\): (catastrophic )?error.*", 3),
     (r"(nvcc|ptxas) +(fatal|error).*", 1),
@@ -15,6 +21,24 @@ _KINDS = [
     (r"[\w.]*(?<!EasyBuild)(Error|Exception): .*", 1),
     (r"error: (?!subprocess-exited|metadata-generation).*", 1),
 ]
+
+
+class BuildFailed(Failed):
+    def __init__(self, module: Module, cause: str, log: Path) -> None:
+        super().__init__(f"{module} did not build:\n{cause}")
+        self.module, self.cause, self.log = module, cause, log
+
+
+def failure_in(logs: Path, module: Module, code: int, build_folder: Path) -> BuildFailed:
+    """From the folder in which eb has left its output, and the log of what failed."""
+    output = logs / "eb.out"
+    log = max(
+        logs.glob("easybuild-*-*-[0-9]*.[0-9]*.log"),
+        key=lambda path: path.stat().st_mtime,
+        default=output,
+    )
+    cause = first_error(read_text(log), read_text(output), str(build_folder))
+    return BuildFailed(module, cause or f"eb ended with code {code}.", log)
 
 
 def first_error(log: str, output: str, build_folder: str) -> str:

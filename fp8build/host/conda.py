@@ -17,6 +17,16 @@ CHANNEL_VARIABLE = "FP8BUILD_CONDA_CHANNEL"
 _COMPLETE = ".complete"
 
 
+def channel() -> str:
+    return os.environ.get(CHANNEL_VARIABLE) or "conda-forge"
+
+
+def subdir() -> str:
+    """conda's name for this kind of host."""
+    machine = os.uname().machine
+    return "linux-64" if machine == "x86_64" else f"linux-{machine}"
+
+
 def is_installed(target: Path) -> bool:
     return (target / _COMPLETE).exists()
 
@@ -43,7 +53,7 @@ async def _install(target: Path, cache: Path, specs: Sequence[str]) -> None:
     import rattler
 
     records = await rattler.solve(
-        [os.environ.get(CHANNEL_VARIABLE) or "conda-forge"],
+        [channel()],
         specs,
         gateway=rattler.Gateway(cache_dir=cache / "index"),
         virtual_packages=rattler.VirtualPackage.detect(),

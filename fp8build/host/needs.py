@@ -16,9 +16,11 @@ from typing import Optional
 from packaging.version import Version
 from pydantic import BaseModel
 
+from fp8build.host.conda import subdir
 from fp8build.host.interpreter import probe_python
 from fp8build.module import Module
-from fp8build.process import capture, last_words
+from fp8build.process import capture, clean_environment, last_words
+from fp8build.style import Style, module_path_here
 
 
 class Tool(BaseModel):
@@ -69,8 +71,21 @@ def _under(folders: Iterable[Path], pattern: str) -> Iterator[Path]:
         yield from sorted(folder.glob(pattern), reverse=True)
 
 
+def _in_modules(names: Iterable[str], program: str) -> Iterator[Path]:
+    """Where the program is once one of the site's modules of these names is loaded."""
+    tool = os.environ.get("LMOD_CMD") or os.environ.get("MODULES_CMD")
+    env = {**clean_environment(), "MODULEPATH": os.environ.get("MODULEPATH", "")}
+    script = 'eval "$("$0" bash load "$1")" && command -v "$2"'
+    for name in names if tool else ():
+        for file in _under(module_path_here(), f"{name}/[0-9]*"):
+            module = f"{name}/{file.name.removesuffix('.lua')}"
+            if not module.endswith("-host"):
+                said = capture(["bash", "-c", script, str(tool), module, program], env=env).stdout
+                yield from map(Path, said.splitlines()[-1:])
+
+
 def _version(program: Path, option: str, pattern: str) -> Version | None:
-    result = capture([program, option])
+    result = capture([program, *option.split()])
     match = re.search(pattern, result.stdout + result.stderr)
     return Version(match[1]) if match and result.returncode == 0 else None
 
@@ -95,6 +110,35 @@ class Lmod(Need):
 
     def conda(self) -> tuple[list[str], str]:
         return ["lmod>=8"], "lmod/lmod/libexec/lmod"
+
+
+@dataclass(frozen=True)
+class EnvironmentModules(Need):
+    @property
+    def module(self) -> Module:
+        return Module("Modules", "4.3", "-host")
+
+    def candidates(self, software: list[Path]) -> Iterable[Path]:
+        yield from map(Path, filter(None, [os.environ.get("MODULES_CMD")]))
+        homes = [os.environ.get("MODULESHOME"), "/usr/share/Modules", "/usr/local/Modules"]
+        yield from _under(map(Path, filter(None, homes)), "libexec/modulecmd.tcl")
+        yield from _under([Path("/usr/lib")], "*-linux-gnu/modulecmd.tcl")
+
+    def inspect(self, program: Path) -> Tool | None:
+        version = _version(program, "bash --version", r"Modules Release (\d+(\.\d+)+)")
+        if version is None or version < Version(self.module.version):
+            return None
+        return Tool(version=str(version), programs={"modulecmd": [str(program)]})
+
+    def conda(self) -> tuple[list[str], str]:
+        return ["environment-modules>=5"], "libexec/modulecmd.tcl"
+
+    def __str__(self) -> str:
+        return f"Environment Modules {self.module.version} or newer"
+
+
+def module_tool(style: Style) -> Need:
+    return Lmod() if style.tool == "Lmod" else EnvironmentModules()
 
 
 @dataclass(frozen=True)
@@ -151,7 +195,7 @@ def why_not_compiling(compiler: list[str]) -> str | None:
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "probe.cpp")
         source.write_text("#include <string>\nint main() { return std::string().size(); }\n")
-        result = capture([*compiler, "-std=c++17", source, "-o", source.with_suffix("")])
+        result = capture([*compiler, "-std=c++17", "-g", source, "-o", source.with_suffix("")])
     return last_words(result) if result.returncode else None
 
 
@@ -171,15 +215,21 @@ class Gcc(Need):
         versions = range(self.newest or 20, self.oldest - 1, -1)
         yield from _on_path("g++", *(f"g++-{major}" for major in versions))
         yield from _under([Path("/opt/rh")], "gcc-toolset-*/root/usr/bin/g++")
+        yield from _under(software, "GCCcore/*/bin/g++")
+        yield from _in_modules(("GCC", "gcc", "gnu"), "g++")
 
     def inspect(self, program: Path) -> Tool | None:
         version = _version(program, "-dumpfullversion", r"^(\d+(\.\d+)+)")
         gcc = program.with_name(program.name.replace("g++", "gcc").replace("c++", "cc"))
         if version is None or not self.oldest <= version.major <= (self.newest or version.major):
             return None
-        if not gcc.exists() or why_not_compiling([str(program)]):
+        # EasyBuild keeps a compiler's assembler and linker apart. The system's may be too old.
+        root = program.parent.parent
+        binutils = _under([root.parent.parent], f"binutils/*-GCCcore-{root.name}/bin")
+        options = [f"-B{folder}" for folder in list(binutils)[:1]]
+        cxx, c = [str(program), *options], [str(gcc), *options]
+        if not gcc.exists() or why_not_compiling(cxx):
             return None
-        cxx, c = [str(program)], [str(gcc)]
         if not str(program.resolve()).startswith(("/usr/bin/", "/usr/lib", "/opt/rh/")):
             # Its libstdc++ may be newer than the system's, which is the one that torch loads.
             cxx.append("-static-libstdc++")
@@ -187,9 +237,8 @@ class Gcc(Need):
 
     def conda(self) -> tuple[list[str], str]:
         major = min(max(self.oldest, 12), self.newest or 99)
-        machine = os.uname().machine
-        platform = "linux-64" if machine == "x86_64" else f"linux-{machine}"
-        return [f"gxx_impl_{platform}={major}"], f"bin/{machine}-conda-linux-gnu-g++"
+        program = f"bin/{os.uname().machine}-conda-linux-gnu-g++"
+        return [f"gxx_impl_{subdir()}={major}"], program
 
     def __str__(self) -> str:
         return f"g++ {self.oldest} " + (f"to {self.newest}" if self.newest else "or newer")

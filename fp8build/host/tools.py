@@ -12,6 +12,7 @@ from fp8build.files import read_text, write_atomically
 from fp8build.host import conda
 from fp8build.host.needs import Cuda, CudaReaders, Need, Tool
 from fp8build.prefix import Prefix
+from fp8build.style import module_path_here, top_of
 
 
 class HostTools:
@@ -19,6 +20,8 @@ class HostTools:
 
     def __init__(self, prefix: Prefix) -> None:
         self._folder = prefix.state / "host"
+        self._main = prefix.main and prefix.main / "host"
+        self._below = HostTools(prefix.below) if prefix.below else None
         self._own_software = prefix.software
         self._found: dict[Need, Tool | None] = {}
 
@@ -27,6 +30,11 @@ class HostTools:
         if need not in self._found:
             self._found[need] = self._recorded(need) or self._search(need)
         return self._found[need]
+
+    def as_built(self, need: Need) -> Tool | None:
+        """The tool that the tree was built with. A node's own may not be on this host."""
+        below = _read(self._below._record(need)) if self._below else None
+        return (_read(self._record(need)) or below) if self._main else self.find(need)
 
     def require(self, need: Need) -> Tool:
         tool = self.find(need)
@@ -46,6 +54,9 @@ class HostTools:
         self._found[need] = tool
         return tool
 
+    def has_chosen(self, need: Need) -> bool:
+        return self._record(need).exists()
+
     def _record(self, need: Need) -> Path:
         return self._folder / f"{need.module.stem}.json"
 
@@ -53,21 +64,26 @@ class HostTools:
         return self._folder / f"{need.module.name}-{need.module.version}"
 
     def _recorded(self, need: Need) -> Tool | None:
-        try:
-            tool = Tool.model_validate_json(read_text(self._record(need)))
-        except ValidationError:
-            return None  # only a cache
-        whole = all(os.path.exists(command[0]) for command in tool.programs.values())
-        return tool if whole else None
+        # A scratch tree takes the site's choice, so that it can stand on the site's modules.
+        own = _if_here(_read(self._record(need)))
+        return own or (self._below._recorded(need) if self._below else None)
 
     def _search(self, need: Need) -> Tool | None:
         trees = [self._own_software]
-        for folder in os.environ.get("MODULEPATH", "").split(os.pathsep):
-            if folder.rstrip("/").endswith("/modules/all"):
-                trees.append(Path(folder).parent.parent / "software")
-        for program in dict.fromkeys(need.candidates(trees)):
+        for top in map(top_of, module_path_here()):
+            if top.match("modules/all"):
+                trees.append(top.parent.parent / "software")
+        seen = set()
+        for program in need.candidates(trees):
+            if program in seen:
+                continue
+            seen.add(program)
             is_wrapper = program.parent.parent.name.endswith("-host")
             if not is_wrapper and (tool := need.inspect(program)):
+                return tool
+        # A compute node may have no network, but it may see what the main tree has.
+        for main in filter(None, [self._main, self._below._main if self._below else None]):
+            if tool := _if_here(_read(main / self._record(need).name)):
                 return tool
         target = self._conda_folder(need)
         return need.inspect(target / need.conda()[1]) if conda.is_installed(target) else None
@@ -87,3 +103,15 @@ class HostTools:
                 f"Put one on PATH, or delete {target} to install it again."
             )
         return tool
+
+
+def _read(record: Path) -> Tool | None:
+    try:
+        return Tool.model_validate_json(read_text(record))
+    except ValidationError:
+        return None  # only a cache
+
+
+def _if_here(tool: Tool | None) -> Tool | None:
+    whole = tool and all(os.path.exists(command[0]) for command in tool.programs.values())
+    return tool if whole else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +12,15 @@ from fp8build.cuda import Capability
 from fp8build.errors import BadInput
 from fp8build.host.interpreter import Interpreter
 from fp8build.matrix.parse import Key, mistake
-from fp8build.matrix.schema import PackageTable, parse_range
-from fp8build.module import Module
+from fp8build.matrix.schema import (
+    DRAIN_SECONDS,
+    QUEUE_SECONDS,
+    ExclusionTable,
+    Origin,
+    PackageTable,
+    parse_range,
+)
+from fp8build.module import Module, Toolchain
 from fp8build.sources.package import PackageSource
 
 
@@ -23,10 +31,22 @@ class Entry:
     index: int
     name: str | None
     version: str
-    python: str
+    python: str  # "" for an easyconfig, whose lock tells
     cuda: str | None
     capabilities: tuple[Capability, ...]  # to build for; none without a toolkit
-    interpreter: Interpreter | None  # None for wheels
+    interpreter: Interpreter | None
+    hotfix: bool = False
+    build: str | None = None  # the build string of a package from conda-forge
+    toolchain: Toolchain | None = None
+    easyconfig: Path | None = None  # a bare name is looked for on the robot path
+    easybuild: str | None = None
+    env: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def origin(self) -> Origin:
+        if self.interpreter:
+            return "interpreter"
+        return "easyconfig" if self.easyconfig else "conda" if self.build else "wheel"
 
     @property
     def id(self) -> str:
@@ -39,11 +59,20 @@ class Entry:
 
     @property
     def module(self) -> Module:
-        suffix = self.name or ("env" if self.interpreter else "whl")
-        return Module("PyTorch", self.release, f"-{suffix}")
+        if self.easyconfig and (module := Module.of_easyconfig(self.easyconfig.name)):
+            return module
+        suffix = self.name or {"interpreter": "env", "conda": "conda"}.get(self.origin, "whl")
+        return Module("PyTorch", self.release, f"-{suffix}", self.toolchain)
+
+    @property
+    def hotfix_module(self) -> Module:
+        return Module("PyTorch-hotfix", self.release, self.module.suffix)
 
     @property
     def cuda_suffix(self) -> str:
+        """An easyconfig's names its toolkit in full, as upstream's recipes do."""
+        if self.easyconfig and (match := re.search(r"-CUDA-[\d.]+", self.module.suffix)):
+            return match[0]
         return f"-CUDA-{self.cuda}" if self.cuda else ""
 
 
@@ -52,6 +81,10 @@ class Node:
     name: str
     capability: Capability | None
     sbatch: tuple[str, ...] | None
+    prefix: Path | None = None
+    setup: tuple[str, ...] = ()
+    queue_timeout: float = QUEUE_SECONDS
+    drain_timeout: float = DRAIN_SECONDS
 
 
 @dataclass(frozen=True)
@@ -71,6 +104,12 @@ class Matrix:
     source: PackageSource
     entries: tuple[Entry, ...]
     cells: tuple[Cell, ...]
+    exclusions: tuple[ExclusionTable, ...] = ()
+    site: Path | None = None  # another matrix, from which the nodes are
+
+    @property
+    def title(self) -> str:
+        return f"{self.package.name} {self.source.version}"
 
     @property
     def folder(self) -> Path:
@@ -80,11 +119,14 @@ class Matrix:
         return mistake(self.path, key, message)
 
     def module_of(self, entry: Entry) -> Module:
-        suffix = f"-PyTorch-{entry.module.full_version}{entry.cuda_suffix}"
-        return Module(self.package.name, self.source.version, suffix)
+        kind = entry.module.suffix
+        kind = kind.replace(entry.cuda_suffix, "") if entry.easyconfig else kind
+        suffix = f"-PyTorch-{entry.release}{kind}{entry.cuda_suffix}"
+        return Module(self.package.name, self.source.version, suffix, entry.toolchain)
 
     def select(self, pytorch: Sequence[str] = (), nodes: Sequence[str] = ()) -> list[Cell]:
         """The cells that one of `pytorch` and one of `nodes` match. Each must match a cell."""
+        nodes = [spelled_as_in(name, [cell.node.name for cell in self.cells]) for name in nodes]
         cells = [
             cell
             for cell in self.cells
@@ -101,6 +143,12 @@ class Matrix:
                 f"The cells are {', '.join(cell.id for cell in self.cells)}."
             )
         return cells
+
+
+def spelled_as_in(name: str, names: Sequence[str]) -> str:
+    """A node is often called after its GPU, which people type in any case."""
+    alike = [one for one in names if one.lower() == name.lower()]
+    return name if name in alike or not alike else alike[0]
 
 
 def _matches(entry: Entry, spec: str) -> bool:

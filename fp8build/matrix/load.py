@@ -3,24 +3,51 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 
-from fp8build.cuda import DEFAULT_CAPABILITIES, Capability
 from fp8build.errors import BadInput
-from fp8build.host.interpreter import inspect_interpreter
-from fp8build.matrix.cells import Cell, Entry, Matrix, Node
+from fp8build.matrix.cells import Cell, Matrix, Node, spelled_as_in
+from fp8build.matrix.entries import load_entry
 from fp8build.matrix.parse import mistake, parse
-from fp8build.matrix.schema import MatrixFile, NodeTable, PyTorchTable
+from fp8build.matrix.schema import MOST_CELLS, MatrixFile, NodeTable
+from fp8build.patches.package import patched
+from fp8build.prefix import Prefix
 from fp8build.sources.package import PackageSource, SourceError, open_source
 
 # Modules that fp8build makes besides the package's own.
-_RESERVED = {"cmake", "cuda", "fp8build-tools", "gcc", "python", "pytorch"}
+_RESERVED = {"cmake", "cuda", "fp8build-tools", "gcc", "python", "pytorch", "pytorch-hotfix"}
+_OWN_OPTIONS = r"(?s)--(array|wrap|export-file|get-user-env)(=.*)?|-a.*|-W|--wait|--test-only"
 
 
-def load_matrix(path: Path) -> Matrix:
-    file = parse(path)
+def load_nodes(path: Path) -> list[Node]:
+    return [_node(path, name, table) for name, table in parse(path).nodes.items()]
+
+
+def _at_site(file: MatrixFile, site: MatrixFile) -> MatrixFile:
+    """Somebody else's matrix, on the site's nodes and with its exclusions too."""
+    nodes = {name.lower() for name in site.nodes}
+    theirs = [one for one in file.exclusions if one.node is None or one.node.lower() in nodes]
+    added = [one for one in site.exclusions if one not in theirs]
+    return file.model_copy(update={"nodes": site.nodes, "exclusions": [*theirs, *added]})
+
+
+def _with_nodes_as_declared(file: MatrixFile) -> MatrixFile:
+    exclusions = [
+        one.model_copy(update={"node": one.node and spelled_as_in(one.node, list(file.nodes))})
+        for one in file.exclusions
+    ]
+    return file.model_copy(update={"exclusions": exclusions})
+
+
+def load_matrix(path: Path, site: Path | None = None) -> Matrix:
+    file = _at_site(parse(path), parse(site)) if site else parse(path)
+    file = _with_nodes_as_declared(file)
+    if (count := len(file.pytorch) * len(file.nodes)) > MOST_CELLS:
+        message = f"with its entries, that makes {count} cells, and the limit is {MOST_CELLS}."
+        raise mistake(site or path, ["nodes"], f"{message}\nSplit the matrix.")
     source = _source(path, file)
-    entries = tuple(_entry(path, file, index) for index in range(len(file.pytorch)))
+    entries = tuple(load_entry(path, file, index) for index in range(len(file.pytorch)))
     for entry in entries:
         for other in entries[: entry.index]:
             if other.id == entry.id or other.module == entry.module:
@@ -32,9 +59,9 @@ def load_matrix(path: Path) -> Matrix:
                 )
     cells = []
     for name, table in file.nodes.items():
-        node = Node(name, table.capability, None if table.sbatch is None else tuple(table.sbatch))
-        taken = [entry for entry in entries if _takes(table, entry.release)]
-        if not taken:
+        node = _node(site or path, name, table)
+        taken = [entry for entry in entries if table.takes(entry.release)]
+        if not taken and not site:
             releases = ", ".join(entry.release for entry in entries)
             message = f"{table.pytorch} matches none of {releases}.\nWiden it, or remove the node."
             raise mistake(path, ["nodes", name, "pytorch"], message)
@@ -47,15 +74,46 @@ def load_matrix(path: Path) -> Matrix:
             )
         cells += [Cell(entry, node) for entry in taken]
     for entry in entries:
-        if all(cell.entry is not entry for cell in cells):
+        if all(cell.entry is not entry for cell in cells) and not (site and cells):
             message = f"no node takes {entry.id}.\nAdd [nodes.local], or remove the entry."
             raise mistake(path, ["pytorch", entry.index], message)
     cells.sort(key=lambda cell: cell.entry.index)
-    return Matrix(path, file.package, source, entries, tuple(cells))
+    for index, exclusion in enumerate(file.exclusions):
+        if exclusion.node is not None:
+            _check_node_of(path, file, index)
+    return Matrix(path, file.package, source, entries, tuple(cells), tuple(file.exclusions), site)
 
 
-def _takes(node: NodeTable, release: str) -> bool:
-    return node.pytorch is None or release in node.pytorch
+def _node(path: Path, name: str, table: NodeTable) -> Node:
+    sbatch = table.sbatch
+    for before, option in zip(["", *(sbatch or ())], sbatch or ()):
+        if re.fullmatch(_OWN_OPTIONS, option):
+            message = f"{option} is not for a job that fp8build follows.\nRemove it."
+            raise mistake(path, ["nodes", name, "sbatch"], message)
+        is_value = before.startswith("-") and "=" not in before
+        if re.match(r"-[^=\s]*\s", option) or not (option.startswith("-") or is_value):
+            message = f'{option!r} is not one option.\nWrite each as in "--partition=gpu".'
+            raise mistake(path, ["nodes", name, "sbatch"], message)
+    prefix = path.absolute().parent / os.path.expanduser(table.prefix) if table.prefix else None
+    try:
+        prefix = prefix and Prefix.at(prefix).root
+    except BadInput as error:
+        message = f"{str(error).splitlines()[0]}\nChoose another folder."
+        raise mistake(path, ["nodes", name, "prefix"], message) from None
+    options = None if sbatch is None else tuple(sbatch)
+    waits = table.queue_timeout, table.drain_timeout
+    return Node(name, table.capability, options, prefix, tuple(table.setup), *waits)
+
+
+def _check_node_of(path: Path, file: MatrixFile, index: int) -> None:
+    exclusion, key = file.exclusions[index], ("exclusions", index, "node")
+    node = file.nodes.get(exclusion.node or "")
+    if node is None:
+        message = f"there is no node {exclusion.node}.\nUse one of {', '.join(file.nodes)}."
+        raise mistake(path, key, message)
+    if exclusion.suite == "pytorch" and node.capability is None:
+        message = "a source build knows a node only by its GPU.\nGive the node a capability."
+        raise mistake(path, key, message)
 
 
 def _source(path: Path, file: MatrixFile) -> PackageSource:
@@ -68,59 +126,7 @@ def _source(path: Path, file: MatrixFile) -> PackageSource:
         taken.add(name.lower())
     try:
         libraries = {library.name: library.source for library in package.libraries}
-        return open_source(package.name, package.source, package.version, libraries, path)
+        source = open_source(package.name, package.source, package.version, libraries, path)
+        return patched(source, libraries, [path.parent / name for name in package.patches])
     except SourceError as error:
         raise mistake(path, ["package", *error.key], str(error)) from None
-
-
-def _entry(path: Path, file: MatrixFile, index: int) -> Entry:
-    table = file.pytorch[index]
-
-    def wrong(key: str, message: str) -> BadInput:
-        return mistake(path, ["pytorch", index, key], message)
-
-    def required(key: str) -> str:
-        value: str | None = getattr(table, key)
-        if value is None:
-            way_out = PyTorchTable.model_fields[key].description
-            raise wrong(key, f'from = "{table.origin}" needs this key.\n{way_out}')
-        return value
-
-    if table.name == "host":
-        raise wrong("name", "this name marks the wrappers of the host's tools.\nChoose another.")
-    if table.origin == "wheel":
-        if table.interpreter:
-            raise wrong("interpreter", 'wheels need none.\nRemove it, or use from = "interpreter".')
-        interpreter, version, python = None, required("version"), required("python")
-    else:
-        try:
-            program = path.absolute().parent / os.path.expanduser(required("interpreter"))
-            interpreter = inspect_interpreter(program)
-        except ValueError as error:
-            raise wrong("interpreter", str(error)) from None
-        version, python = interpreter.torch_version, interpreter.python
-        if table.version not in (None, version, version.partition("+")[0]):
-            raise wrong("version", f"the interpreter has {version}.\nCorrect the key or remove it.")
-        if table.python not in (None, python):
-            raise wrong("python", f"the interpreter is {python}.\nCorrect the key or remove it.")
-
-    capabilities = _capabilities(file, table.cuda, version) if table.cuda else ()
-    for capability in capabilities:
-        if table.cuda and not capability.builds_with(table.cuda):
-            raise wrong(
-                "cuda",
-                f"CUDA {table.cuda} cannot build for capability {capability}.\nChoose another "
-                "toolkit, or change package.capabilities or the node that asks for it.",
-            )
-    return Entry(index, table.name, version, python, table.cuda, capabilities, interpreter)
-
-
-def _capabilities(file: MatrixFile, toolkit: str, version: str) -> tuple[Capability, ...]:
-    """Those that the matrix names, or else the defaults and the nodes'."""
-    if file.package.capabilities:
-        return tuple(sorted(set(file.package.capabilities)))
-    declared = [(node, node.capability) for node in file.nodes.values() if node.capability]
-    needed = {one for node, one in declared if _takes(node, version.partition("+")[0])}
-    # Also other entries' nodes, since entries with one toolkit share their libraries.
-    welcome = {*DEFAULT_CAPABILITIES, *(one for _, one in declared)}
-    return tuple(sorted(needed | {one for one in welcome if one.builds_with(toolkit)}))

@@ -2,16 +2,36 @@
 
 from __future__ import annotations
 
+import datetime
 import re
 from typing import Annotated, Any, Literal, Optional
 
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 
 from fp8build.cuda import Capability
+from fp8build.module import Toolchain
 
 FORMAT = 1
+QUEUE_SECONDS = 48 * 3600.0
+DRAIN_SECONDS = 60.0
+MOST_ENTRIES, MOST_NODES, MOST_CELLS, MOST_EXCLUSIONS = 64, 64, 512, 1000
+
+
+class Number(float):
+    """A decimal number of TOML that remembers how it was typed, so that 2.10 is not 2.1."""
+
+    text: str
+
+    def __new__(cls, text: str) -> Number:
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+    def __repr__(self) -> str:
+        return self.text
 
 
 def _matching(pattern: str, what: str) -> AfterValidator:
@@ -57,8 +77,35 @@ def _as_text(value: object) -> str:
     return str(value)
 
 
+def _number_as_text(value: object) -> object:
+    return repr(value) if type(value) in (int, Number) else value
+
+
+def _lower(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _requirement(text: str) -> str:
+    try:
+        requirement = Requirement(text)
+    except InvalidRequirement:
+        raise ValueError(f"{text!r} is not a requirement for pip.") from None
+    if requirement.url:
+        raise ValueError(f"{requirement.name} has an address, and a lock holds none.")
+    return str(requirement)
+
+
+def _as_date(value: object) -> datetime.date:
+    if isinstance(value, datetime.date):
+        return datetime.date(value.year, value.month, value.day)
+    try:
+        return datetime.date.fromisoformat(_as_text(value).strip())
+    except ValueError:
+        raise ValueError(f"{value!r} is not a date.") from None
+
+
 def _as_list(value: object) -> object:
-    return [value] if isinstance(value, str) else value
+    return value if isinstance(value, (list, dict)) else [value]
 
 
 Text = Annotated[str, _matching(r"[^\0]+", "usable: it is empty or holds a NUL")]
@@ -66,68 +113,117 @@ Texts = Annotated[list[Text], BeforeValidator(_as_list)]
 Name = Annotated[
     str, _matching(r"[A-Za-z0-9][\w.-]{0,39}", "a name of up to 40 letters, digits, '_', '.', '-'")
 ]
-Minor = Annotated[str, _matching(r"[1-9]\d*\.(0|[1-9]\d*)", "a major and a minor version")]
+Numeral = Annotated[str, BeforeValidator(_number_as_text)]
+Minor = Annotated[
+    Numeral, _matching(r"[1-9]\d{0,3}\.(0|[1-9]\d{0,3})", "a major and a minor version")
+]
+_Release = Annotated[Numeral, _matching(r"\d{1,4}\.\d{1,4}(\.\d{1,4}(\+\w+)?)?", "a version")]
 Variable = Annotated[str, _matching(r"[A-Za-z_]\w*", "the name of a variable")]
+Variables = dict[Variable, Annotated[Numeral, _matching(r"[^\0]*", "usable: it holds a NUL")]]
 Range = Annotated[SpecifierSet, PlainValidator(lambda value: parse_range(_as_text(value)))]
 ParsedCapability = Annotated[
     Capability, PlainValidator(lambda value: Capability.parse(_as_text(value)))
 ]
 
 
-def _key(example: str, default: Any = ..., **limits: Any) -> Any:
+Origin = Literal["wheel", "conda", "easyconfig", "interpreter"]
+
+
+def key(example: str, default: Any = ..., **limits: Any) -> Any:
     return Field(default, description=f"Write, for example: {example}", **limits)
 
 
-class _Table(BaseModel):
+class Table(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
 
-class LibraryTable(_Table):
-    name: Name = _key('name = "fp8kernels"')
-    source: Text = _key('source = "kernels"')
+class LibraryTable(Table):
+    name: Name = key('name = "fp8kernels"')
+    source: Text = key('source = "kernels"')
 
 
-class PackageTable(_Table):
-    name: Name = _key('name = "fp8ext"')
-    source: Text = _key('source = "extension"')
-    tests: Texts = _key('tests = ["--pyargs", "fp8ext.testing"]', min_length=1)
-    gpu_tests: Optional[Text] = _key('gpu_tests = "*cuda*"', None)
-    timeout: float = _key("timeout = 300", 300, gt=0, allow_inf_nan=False)
-    sanity: Texts = _key('sanity = ["python -m fp8ext"]', [])
-    version: Optional[Annotated[str, AfterValidator(_version)]] = _key('version = "1.0"', None)
-    env: dict[Variable, Annotated[str, _matching(r"[^\0]*", "usable: it holds a NUL")]] = _key(
-        'env = { MAX_JOBS = "4" }', {}
-    )
-    capabilities: Optional[list[ParsedCapability]] = _key(
+class PackageTable(Table):
+    name: Name = key('name = "fp8ext"')
+    source: Text = key('source = "extension"')
+    tests: Texts = key('tests = ["--pyargs", "fp8ext.testing"]', min_length=1)
+    gpu_tests: Optional[Text] = key('gpu_tests = "*cuda*"', None)
+    timeout: float = key("timeout = 300", 300, gt=0, allow_inf_nan=False)
+    retries: int = key("retries = 1", 1, ge=0, le=100)
+    sanity: Texts = key('sanity = ["python -m fp8ext"]', [])
+    bench: Optional[Text] = key('bench = "python -m fp8ext.bench --json -"', None)
+    bench_timeout: float = key("bench_timeout = 3600", 3600, gt=0, allow_inf_nan=False)
+    version: Optional[Annotated[Numeral, AfterValidator(_version)]] = key('version = "1.0"', None)
+    env: Variables = key('env = { MAX_JOBS = "4" }', {})
+    dependencies: Annotated[
+        list[Annotated[str, AfterValidator(_requirement)]], BeforeValidator(_as_list)
+    ] = key('dependencies = ["einops>=0.7"]', [])
+    capabilities: Optional[Annotated[list[ParsedCapability], BeforeValidator(_as_list)]] = key(
         'capabilities = ["8.0", "9.0"]', None, min_length=1
     )
-    libraries: list[LibraryTable] = _key("[[package.libraries]]", [])
+    patches: Texts = key('patches = ["patches/myext-1.0_fix-build.patch"]', [])
+    libraries: list[LibraryTable] = key("[[package.libraries]]", [])
 
 
-class PyTorchTable(_Table):
-    origin: Literal["wheel", "interpreter"] = _key(
-        'from = "wheel" or from = "interpreter"', alias="from"
+class PyTorchTable(Table):
+    origin: Annotated[Origin, BeforeValidator(_lower)] = key(
+        'from = "wheel", "conda", "easyconfig" or "interpreter"', alias="from"
     )
-    name: Optional[Name] = _key('name = "lab"', None)
-    version: Optional[
-        Annotated[str, _matching(r"\d+\.\d+\.\d+(\+\w+)?", "a full version"), _at_least("1.11")]
-    ] = _key('version = "2.7.1"', None)
-    python: Optional[Annotated[Minor, _at_least("3.9")]] = _key('python = "3.10"', None)
-    interpreter: Optional[Text] = _key('interpreter = "envs/lab/bin/python"', None)
-    cuda: Optional[Annotated[Minor, _at_least("11.0")]] = _key('cuda = "12.4"', None)
+    name: Optional[Name] = key('name = "lab"', None)
+    version: Optional[Annotated[_Release, _at_least("1.11")]] = key('version = "2.7.1"', None)
+    python: Optional[Annotated[Minor, _at_least("3.9")]] = key('python = "3.10"', None)
+    interpreter: Optional[Text] = key('interpreter = "envs/lab/bin/python"', None)
+    cuda: Optional[Annotated[Minor, _at_least("11.0")]] = key('cuda = "12.4"', None)
+    hotfix: bool = key("hotfix = true", False)
+    build: Optional[Annotated[str, _matching(r"[\w*.]{1,60}", "a build string")]] = key(
+        'build = "cuda112*"', None
+    )
+    toolchain: Optional[
+        Annotated[Toolchain, PlainValidator(lambda value: Toolchain.parse(_as_text(value)))]
+    ] = key('toolchain = "foss/2023a"', None)
+    easyconfig: Optional[Text] = key('easyconfig = "PyTorch-2.1.2-foss-2023a-CUDA-12.1.1.eb"', None)
+    easybuild: Optional[
+        Annotated[Numeral, _matching(r"\d\.\d{1,2}\.\d{1,2}", "a full version"), _at_least("4.9")]
+    ] = key('easybuild = "4.9.4"', None)
+    env: Variables = key('env = { FORCE_CUDA = "1" }', {})
 
 
-class NodeTable(_Table):
-    capability: Optional[ParsedCapability] = _key('capability = "8.0"', None)
-    pytorch: Optional[Range] = _key('pytorch = ">=1.13"', None)
-    sbatch: Optional[list[Text]] = _key('sbatch = ["--partition=gpu"]', None)
+class NodeTable(Table):
+    capability: Optional[ParsedCapability] = key('capability = "8.0"', None)
+    pytorch: Optional[Range] = key('pytorch = ">=1.13"', None)
+    sbatch: Optional[list[Text]] = key('sbatch = ["--partition=gpu"]', None)
+    prefix: Optional[Text] = key('prefix = "/apps/zen2"', None)
+    setup: Texts = key('setup = ["source /etc/profile"]', [])
+    queue_timeout: float = key("queue_timeout = 86400", QUEUE_SECONDS, gt=0)
+    drain_timeout: float = key("drain_timeout = 600", DRAIN_SECONDS, gt=0)
+
+    def takes(self, release: str) -> bool:
+        return self.pytorch is None or release in self.pytorch
 
 
-class MatrixFile(_Table):
-    format: int = _key(f"format = {FORMAT}")
-    package: PackageTable = _key("[package] with name, source and tests")
-    pytorch: list[PyTorchTable] = _key("[[pytorch]], once for each release", min_length=1)
-    nodes: dict[Name, NodeTable] = _key("[nodes.local]", {"local": NodeTable()}, min_length=1)
+class ExclusionTable(Table):
+    tests: Text = key('tests = "*test_ring_attention*"')
+    suite: Literal["package", "pytorch"] = key('suite = "pytorch"', "package")
+    node: Optional[Text] = key('node = "a100"', None)
+    capability: Annotated[list[ParsedCapability], BeforeValidator(_as_list)] = key(
+        'capability = "8.0"', []
+    )
+    pytorch: Optional[Range] = key('pytorch = "<2.0"', None)
+    reason: Annotated[str, _matching(r"\s*\S[^\0]*", "a reason")] = key('reason = "hangs in NCCL"')
+    expires: Annotated[datetime.date, PlainValidator(_as_date)] = key("expires = 2027-06-30")
+
+
+class MatrixFile(Table):
+    format: int = key(f"format = {FORMAT}")
+    package: PackageTable = key("[package] with name, source and tests")
+    pytorch: list[PyTorchTable] = key(
+        "[[pytorch]], once for each release", min_length=1, max_length=MOST_ENTRIES
+    )
+    nodes: dict[Name, NodeTable] = key(
+        "[nodes.local]", {"local": NodeTable()}, min_length=1, max_length=MOST_NODES
+    )
+    exclusions: list[ExclusionTable] = key(
+        "[[exclusions]], once for each", [], max_length=MOST_EXCLUSIONS
+    )
 
 
 TABLES: dict[str, type[BaseModel]] = {
@@ -136,4 +232,5 @@ TABLES: dict[str, type[BaseModel]] = {
     "libraries": LibraryTable,
     "pytorch": PyTorchTable,
     "nodes": NodeTable,
+    "exclusions": ExclusionTable,
 }

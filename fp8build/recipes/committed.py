@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from pathlib import Path
 
+from fp8build import data
+from fp8build.patches.catalog import load_catalog
+from fp8build.patches.easyconfig import read_easyconfigs
 from fp8build.recipes import tree
-from fp8build.sources.locks import lock_name
 from fp8build.workspace import Workspace
 
 
@@ -14,8 +17,8 @@ def folder(workspace: Workspace) -> Path:
     return workspace.matrix.folder / "easyconfigs"
 
 
-def _lock_path(workspace: Workspace, version: str, python: str) -> Path:
-    return workspace.matrix.folder / "locks" / lock_name(version, python)
+def _lock_path(workspace: Workspace, name: str) -> Path:
+    return workspace.matrix.folder / "locks" / name
 
 
 def _files(workspace: Workspace) -> dict[Path, str]:
@@ -23,20 +26,36 @@ def _files(workspace: Workspace) -> dict[Path, str]:
     recipes = [recipe for stack in stacks for recipe in stack.portable_recipes()]
     files = tree.files_for(recipes, folder(workspace))
     for stack in stacks:
-        path = _lock_path(workspace, stack.entry.version, stack.entry.python)
-        if stack.lock and not path.exists():
-            files[path] = stack.lock.text()
+        for wanted in workspace.locks_of(stack.entry):
+            path = _lock_path(workspace, wanted.name)
+            shipped = data.LOCKS.parent in path.parents and (data.LOCKS / wanted.name).exists()
+            if (
+                not (path.exists() or shipped) or wanted.field == "package"
+            ):  # that one follows the matrix
+                files[path] = getattr(stack, wanted.field).text()
     return files
 
 
 def check(workspace: Workspace) -> dict[Path, str]:
     """What `update` would change. Nothing is written or downloaded."""
     unlocked = {
-        _lock_path(workspace, entry.version, entry.python): "missing"
+        _lock_path(workspace, name): "missing"
         for entry in workspace.matrix.entries
-        if workspace.known_stack(entry) is None
+        for name in workspace.unlocked(entry)
     }
     return {**unlocked, **tree.differences(_files(workspace), folder(workspace))}
+
+
+def lacking_patches(workspace: Workspace, *, generated: bool = True) -> list[str]:
+    """What is wrong with the patches of each PyTorch recipe in easyconfigs/, whoever wrote it."""
+    fixes = load_catalog(workspace.matrix.folder)
+    paths = sorted(folder(workspace).rglob("PyTorch-[0-9]*.eb"))
+    recipes = read_easyconfigs([p for p in paths if generated or not tree.is_generated(p)])
+    return [
+        f"{os.path.relpath(recipe.path)} {problem}"
+        for recipe in recipes
+        for problem in recipe.shortcomings(fixes)
+    ]
 
 
 def update(workspace: Workspace) -> dict[Path, str]:

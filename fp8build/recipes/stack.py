@@ -3,76 +3,179 @@
 from __future__ import annotations
 
 import functools
-import re
-import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.version import Version
 
 from fp8build.cuda import newest_gcc
+from fp8build.easybuild import is_before_5
 from fp8build.host.needs import CMake, Cuda, Gcc, Need, Python, Tool
 from fp8build.matrix import Entry, Matrix
-from fp8build.module import Module
-from fp8build.recipes import wrappers
+from fp8build.module import Module, Toolchain
+from fp8build.patches import hotfix
+from fp8build.patches.catalog import Fix, covering, load_catalog
+from fp8build.patches.releases import Releases
+from fp8build.recipes import package, wrappers
 from fp8build.recipes.render import Recipe, render
-from fp8build.sources.locks import Lock, tools_lock
+from fp8build.sources.locks import BaseLock, CondaLock, Lock, PackageLock, tools_lock
 from fp8build.sources.torch_build import TorchBuild
 
 # The oldest GCC that compiles torch's headers under each C++ standard.
 _OLDEST_GCC = {14: 8, 17: 9, 20: 11}
 
 
+def oldest_gcc(standard: int) -> int:
+    return _OLDEST_GCC.get(standard, max(_OLDEST_GCC.values()))
+
+
 @dataclass(frozen=True)
 class Stack:
     matrix: Matrix
     entry: Entry
-    lock: Lock | None  # None for an interpreter
+    lock: Lock | None  # of PyTorch's wheels
+    releases: Releases | None = None  # where a hotfix gets its C++ files
+    conda: CondaLock | None = None
+    base: BaseLock | None = None  # with a toolchain or an easyconfig
+    package: PackageLock | None = None  # with a source from an index, or dependencies
+
+    @functools.cached_property
+    def fixes(self) -> list[Fix]:
+        """The patches whose range covers this PyTorch."""
+        return covering(load_catalog(self.matrix.folder), self.entry.release)
+
+    @functools.cached_property
+    def hotfix(self) -> Recipe:
+        assert self.entry.interpreter
+        assert self.releases
+        module = self.entry.hotfix_module
+        tar, reproducers = hotfix.pack(module, self.entry.interpreter, self.fixes, self.releases)
+        return render(
+            "host_hotfix",
+            module,
+            build_dependencies=[self._gcc(self.torch.cxx_standard).module, self.tools],
+            dependencies=[self.python, self.entry.module],
+            tar=tar,
+            homepage="(none)",
+            description=f"Patches for {self.entry.module}, which take effect as torch is imported",
+            reproducers=reproducers,
+        )
 
     @functools.cached_property
     def torch(self) -> TorchBuild:
         if self.entry.interpreter:
             return self.entry.interpreter.torch_build()
-        assert self.lock
-        assert self.lock.torch
-        return self.lock.torch
+        if self.conda:
+            return self.conda.torch
+        if self.lock and self.lock.torch:
+            return self.lock.torch
+        release = Version(self.entry.release).release  # a source build has what the site chose
+        standard = 14 if release < (2, 0) else 17 if release < (2, 14) else 20
+        return TorchBuild(cuda=self.entry.cuda, architectures=(), cxx_standard=standard)
 
     @property
     def module(self) -> Module:
         return self.matrix.module_of(self.entry)
 
     @property
+    def toolchain(self) -> Toolchain | None:
+        return self.entry.toolchain
+
+    @property
+    def env(self) -> dict[str, str]:
+        return {**self.matrix.package.env, **dict(self.entry.env)}
+
+    @property
+    def is_prebuilt(self) -> bool:
+        """Whether the index has only a wheel of the package, so that nothing is compiled."""
+        return bool(self.package and self.package.wheel)
+
+    @property
     def python(self) -> Module:
+        if self.base:
+            return self.base.python
         if self.entry.interpreter:
             tail = "" if self.entry.name else f"-{self.entry.release}"
             return Module("Python", self.entry.python, self.entry.module.suffix + tail)
         return Python(self.entry.python).module
 
     @property
+    def python_minor(self) -> str:
+        return ".".join(self.python.version.split(".")[:2])
+
+    @property
+    def provided(self) -> dict[str, str]:
+        """The Python packages that come with PyTorch's module, and their versions."""
+        found = {wheel.name: wheel.version for wheel in self.lock.wheels} if self.lock else {}
+        for site in self.entry.interpreter.sites if self.entry.interpreter else ():
+            infos = (path.stem.partition("-") for path in Path(site).glob("*-*.dist-info"))
+            found = {**{name: version for name, _, version in infos}, **found}
+        if self.conda:
+            found = {one.name: one.version for one in self.conda.packages if one.name == "numpy"}
+        elif self.entry.easyconfig and self.base and self.base.numpy:
+            found = {"numpy": self.base.numpy}
+        return {**found, "torch": self.entry.version}
+
+    @property
     def tools(self) -> Module:
         """setuptools to build with and pytest to test with. Users never load it."""
-        return Module("fp8build-tools", "1", f"-Python-{self.python.full_version}")
+        suffix = f"-Python-{self.python.version}{self.python.suffix}"
+        return Module("fp8build-tools", "1", suffix, self.toolchain)
 
     @property
     def libraries(self) -> list[Module]:
-        source = self.matrix.source
-        return [Module(name, source.version, self.entry.cuda_suffix) for name in source.libraries]
+        source, suffix = self.matrix.source, self.entry.cuda_suffix
+        return [Module(name, source.version, suffix, self.toolchain) for name in source.libraries]
 
     @property
     def cuda(self) -> Cuda | None:
-        return Cuda(self.entry.cuda) if self.entry.cuda else None
+        """The host's toolkit, unless the easyconfig brings its own."""
+        wanted = not (self.entry.easyconfig or self.is_prebuilt)
+        return Cuda(self.entry.cuda) if self.entry.cuda and wanted else None
 
     @property
-    def compiler(self) -> Gcc:
+    def toolkit(self) -> list[Module]:
+        # Also at run time, since EasyBuild's sanity check of the device code needs cuobjdump.
+        if self.base and self.base.cuda:
+            return [self.base.cuda]
+        return [self.cuda.module] if self.cuda else []
+
+    @property
+    def cmake(self) -> Module:
+        return (self.base and self.base.cmake) or CMake().module
+
+    @property
+    def gcc_range(self) -> Gcc:
+        """The compilers that suit both torch and nvcc."""
         return self._gcc(self.torch.cxx_standard)
 
     @property
+    def compiler(self) -> Gcc | None:
+        """The host's, unless there is a toolchain or nothing to compile."""
+        return None if self.toolchain or self.is_prebuilt else self.gcc_range
+
+    @property
+    def library_compiler(self) -> Gcc | None:
+        return None if self.toolchain else self._gcc()
+
+    @property
     def needs(self) -> list[Need]:
+        cmake = None if self.cmake.of_site else CMake()
         needs = [
-            None if self.entry.interpreter else Python(self.entry.python),
-            self.compiler,
+            None if self.entry.interpreter or self.base else Python(self.entry.python),
+            self.gcc_range if self.entry.hotfix else self.compiler,
             self.cuda,
-            *([self._gcc(), CMake()] if self.libraries else []),
+            *([self.library_compiler, cmake] if self.libraries else []),
         ]
         return list(dict.fromkeys(filter(None, needs)))
+
+    @property
+    def site_modules(self) -> list[Module]:
+        """Those whose recipes are upstream's or the site's. PyTorch, if it is one, comes last."""
+        needed = (one for recipe in self.portable_recipes() for one in recipe.dependencies)
+        modules = dict.fromkeys(one for one in needed if one.of_site)
+        return sorted(modules, key=lambda one: one.name == "PyTorch")
 
     def recipes(self, tool_for: Callable[[Need], Tool]) -> list[Recipe]:
         """All of them, each after those that it depends on."""
@@ -80,78 +183,42 @@ class Stack:
         if interpreter := self.entry.interpreter:
             recipes.append(wrappers.wrap_python(self.python, interpreter.program))
             recipes.append(wrappers.wrap_environment(self.entry.module, interpreter, self.python))
-        return [*recipes, *self.portable_recipes()]
+        *portable, own = self.portable_recipes()
+        return [*recipes, *portable, *([self.hotfix] if self.entry.hotfix else []), own]
 
     def portable_recipes(self) -> list[Recipe]:
         """Those that hold no path, and are the same on every host."""
-        recipes = [
-            *map(self._library, self.libraries),
-            render(
-                "wheels",
-                self.tools,
-                dependencies=[self.python],
-                wheels=tools_lock().wheels,
-                homepage="(none)",
-                description="setuptools and pytest, to build and test PyTorch extensions with",
-                moduleclass="devel",
-            ),
-        ]
-        if self.lock:
-            built = f"CUDA {self.torch.cuda}" if self.torch.cuda else "the CPU"
-            pytorch = render(
-                "wheels",
-                self.entry.module,
-                dependencies=[self.python],
-                wheels=self.lock.wheels,
-                homepage="https://pytorch.org/",
-                description=f"PyTorch from its binary wheels, built for {built}",
-                moduleclass="ai",
-            )
-            recipes.append(pytorch)
-        return [*recipes, self._package()]
+        tools = render(
+            "wheels",
+            self.tools,
+            dependencies=[self.python],
+            wheels=tools_lock().wheels,
+            homepage="(none)",
+            description="setuptools and pytest, to build and test PyTorch extensions with",
+            moduleclass="devel",
+            before_5=is_before_5(self.entry.easybuild),
+            pip_check=self.base is None,
+        )
+        libraries = [package.library(self, module) for module in self.libraries]
+        pytorch = [self._pytorch()] if self.lock or self.conda else []
+        return [*libraries, tools, *pytorch, package.package(self)]
 
     def _gcc(self, standard: int = 14) -> Gcc:
-        oldest = _OLDEST_GCC.get(standard, max(_OLDEST_GCC.values()))
-        return Gcc(oldest, newest_gcc(self.entry.cuda) if self.entry.cuda else None)
+        return Gcc(oldest_gcc(standard), newest_gcc(self.entry.cuda) if self.entry.cuda else None)
 
-    def _toolkit(self) -> list[Module]:
-        # Also at run time, since EasyBuild's sanity check of the device code needs cuobjdump.
-        return [self.cuda.module] if self.cuda else []
-
-    def _library(self, module: Module) -> Recipe:
-        source = self.matrix.source
+    def _pytorch(self) -> Recipe:
+        built = f"CUDA {self.torch.cuda}" if self.torch.cuda else "the CPU"
+        origin = "conda-forge" if self.conda else "its binary wheels"
         return render(
-            "library",
-            module,
-            build_dependencies=[self._gcc().module, CMake().module],
-            dependencies=self._toolkit(),
-            tar=source.libraries[module.name],
-            homepage=source.homepage,
-            description=f"The part of {self.module.name} that does not depend on PyTorch",
-            capabilities=self.entry.capabilities,
+            "conda" if self.conda else "wheels",
+            self.entry.module,
+            dependencies=[self.python],
+            wheels=self.lock.wheels if self.lock else (),
+            packages=(self.conda.installer, *self.conda.packages) if self.conda else (),
+            patches=[fix.applied for fix in self.fixes if fix.is_python],
+            homepage="https://pytorch.org/",
+            description=f"PyTorch from {origin}, built for {built}",
+            moduleclass="ai",
+            before_5=False,
+            pip_check=True,
         )
-
-    def _package(self) -> Recipe:
-        package, source = self.matrix.package, self.matrix.source
-        return render(
-            "package",
-            self.module,
-            build_dependencies=[self.compiler.module, self.tools],
-            dependencies=[self.python, *self._toolkit(), self.entry.module, *self.libraries],
-            tar=source.tar,
-            homepage=source.homepage,
-            description=" ".join(source.description.split()),
-            capabilities=self.entry.capabilities,
-            exports=[f"export {k}={shlex.quote(value)} && " for k, value in package.env.items()],
-            imports=self._import_name(),
-            pip_check=self.entry.interpreter is None,
-            sanity=package.sanity,
-        )
-
-    def _import_name(self) -> str | None:
-        """The Python package in the source that has the project's name, if there is one."""
-        name = re.sub(r"\W", "_", self.module.name)
-        for path in self.matrix.source.files:
-            if match := re.fullmatch(rf"(?:src/)?({name})(/__init__)?\.py", path, re.IGNORECASE):
-                return match[1]
-        return None

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from fp8build.errors import BadInput
 from fp8build.files import read_text, write_atomically
+from fp8build.module import Module
 from fp8build.recipes.render import MARK, Recipe
 
 _CHECKSUMS = "checksums.json"
-_IS_PACKAGE = "\neasyblock = 'PythonPackage'\n"
-_DEPENDENCY = re.compile(r"^    \('(.+?)', '(.+?)'(?:, '(.+?)')?\),$", re.MULTILINE)
+_DEPENDENCY = re.compile(r"^    \('(.+?)', '(.+?)'(?:, '(.*?)')?(?:, SYSTEM)?\),$", re.MULTILINE)
 
 
 def files_for(recipes: Iterable[Recipe], root: Path) -> dict[Path, str]:
@@ -23,8 +23,8 @@ def files_for(recipes: Iterable[Recipe], root: Path) -> dict[Path, str]:
     for recipe in recipes:
         path = root / recipe.module.recipe_path
         files[path] = recipe.text
-        if recipe.tar:
-            sums.setdefault(path.with_name(_CHECKSUMS), {})[recipe.tar.filename] = recipe.tar.sha256
+        if recipe.checksums:
+            sums.setdefault(path.with_name(_CHECKSUMS), {}).update(recipe.checksums)
     for path, own in sums.items():
         shared = any(not is_generated(other) for other in path.parent.glob("*.eb"))
         kept = _read_checksums(path) if shared else {}
@@ -43,15 +43,30 @@ def is_generated(path: Path) -> bool:
     return read_text(path).startswith(MARK)
 
 
+def _is_package(path: Path) -> bool:
+    return path.suffix == ".eb" and "-PyTorch-" in path.stem
+
+
+def _is_of(path: Path, name: str, version: str, suffix: str) -> bool:
+    """A dependency names no toolchain."""
+    module = Module.of_easyconfig(path.name)
+    on_toolchain = module and (module.name, module.version, module.suffix) == (
+        name,
+        version,
+        suffix,
+    )
+    return path.stem == f"{name}-{version}{suffix}" or bool(on_toolchain)
+
+
 def leftovers(files: Mapping[Path, str], root: Path) -> list[Path]:
     """Generated files that neither this matrix nor another package's recipes ask for."""
     recipes = set(root.glob("*/*/*.eb"))
     old = {path for path in recipes if path not in files and is_generated(path)}
-    own = {path.parent for path, text in files.items() if _IS_PACKAGE in text}
-    others = {path for path in old if path.parent not in own and _IS_PACKAGE in read_text(path)}
+    own = {path.parent for path in files if _is_package(path)}
+    others = {path for path in old if path.parent not in own and _is_package(path)}
     listed = "".join(map(read_text, others))
-    needed = {f"{name}-{version}{suffix}" for name, version, suffix in _DEPENDENCY.findall(listed)}
-    old = {path for path in old - others if path.stem not in needed}
+    needed = _DEPENDENCY.findall(listed)
+    old = {path for path in old - others if not any(_is_of(path, *one) for one in needed)}
     in_use = {path.parent for path in recipes - old} | {path.parent for path in files}
     sums = {path.with_name(_CHECKSUMS) for path in old if path.parent not in in_use}
     return sorted(old | {path for path in sums if path.exists()})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from fp8build.report import summary
 from fp8build.results import FAILING, CellResult, Results
@@ -13,15 +13,21 @@ _DETAILED = 20  # failures of one cell that are shown with their message
 
 
 def to_markdown(results: Results) -> str:
-    table = [summary.COLUMNS, *map(summary.row, results.cells)]
-    lines = [f"| {' | '.join(map(_text, row))} |" for row in table]
-    lines.insert(1, "|---" * len(summary.COLUMNS) + "|")
-    blocks = [f"# {_text(summary.headline(results))}", "\n".join(lines)]
+    blocks = [f"# {_text(summary.headline(results))}"]
+    blocks.append(_table(summary.COLUMNS, list(map(summary.row, results.cells))))
+    if results.commit:
+        blocks.append(
+            f"Commit {code(results.commit)}{', with uncommitted changes' * results.dirty}."
+        )
     blocks += map(_text, summary.remarks(results))
+    excluded = list(map(summary.exclusion_row, results.exclusions))
+    blocks.append(_table(summary.EXCLUSION_COLUMNS, excluded) if excluded else "")
+    if (ratios := summary.ratio_table(results))[1]:
+        blocks.append(_table(*ratios))
     differing = results.differing_digests()
     for name, values in differing.items():
-        blocks.append(f"Digest {_code(name)} differs:")
-        blocks.append(_list(f"{_code(value)} from {_some(by)}" for value, by in values.items()))
+        blocks.append(f"Digest {code(name)} differs:")
+        blocks.append(_list(f"{code(value)} from {_some(by)}" for value, by in values.items()))
     for cell in results.cells:
         blocks += _section(cell, differing)
     return "\n\n".join(filter(None, blocks)) + "\n"
@@ -30,25 +36,32 @@ def to_markdown(results: Results) -> str:
 def _section(cell: CellResult, differing: Iterable[str]) -> list[str]:
     blocks = [f"## {_text(cell.id)}: {cell.verdict}"]
     for _, reason in cell.findings(differing):
-        blocks.append(_fenced(reason) if "\n" in reason else _text(reason))
+        blocks.append(fenced(reason) if "\n" in reason else _text(reason))
     log = (cell.build and cell.build.log) or (cell.log if cell.verdict != "passed" else None)
     skips = collections.Counter(test.message for test in cell.tests if test.outcome == "skipped")
     facts = [
-        cell.module and f"Module: {_code(cell.module)}",
-        cell.processor and f"Processor: {_text(cell.processor)}",
-        (ran := summary.backends(cell)) and f"Back ends that ran: {_text(', '.join(ran))}",
+        cell.module and f"Module: {code(cell.module)}",
+        cell.module_file and f"Loaded from: {code(cell.module_file)}",
+        cell.host
+        and f"Host: {_text(cell.host)}" + (f", job {_text(cell.job)}" if cell.job else ""),
+        *(f"{name}: {_text(value)}" for name, value in summary.hardware(cell)),
         *(f"{count} skipped: {_text(why or 'no reason')}" for why, count in skips.most_common(10)),
-        log and f"Log: {_code(log)}",
+        log and f"Log: {code(log)}",
     ]
     blocks.append(_list(str(fact) for fact in facts if fact))
     failing = [test for test in cell.tests if test.outcome in FAILING]
     for test in failing[:_DETAILED]:
-        blocks += [f"{test.outcome}: {_code(test.id)}", _fenced(test.message or "")]
-    return [*blocks, _list(f"{test.outcome}: {_code(test.id)}" for test in failing[_DETAILED:])]
+        blocks += [f"{test.outcome}: {code(test.id)}", fenced(test.message or "")]
+    return [*blocks, _list(f"{test.outcome}: {code(test.id)}" for test in failing[_DETAILED:])]
+
+
+def _table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(map(_text, row))} |" for row in [columns, *rows]]
+    return "\n".join([lines[0], "|---" * len(columns) + "|", *lines[1:]])
 
 
 def _some(names: list[str]) -> str:
-    return _code(names[0]) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+    return code(names[0]) + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
 def _list(items: Iterable[str]) -> str:
@@ -65,12 +78,12 @@ def _ticks(text: str, least: int) -> str:
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
 
 
-def _code(text: str) -> str:
+def code(text: str) -> str:
     text = " ".join(text.split())
     ticks, pad = _ticks(text, 1), " " * ("`" in text)
     return f"{ticks}{pad}{text}{pad}{ticks}"
 
 
-def _fenced(text: str) -> str:
+def fenced(text: str) -> str:
     ticks = _ticks(text, 3)
     return f"{ticks}text\n{text}\n{ticks}" if text else ""

@@ -2,22 +2,50 @@
 
 from __future__ import annotations
 
-from fp8build.results import CellResult, Results
+from fp8build.results import CellResult, ExclusionResult, Results
 
 COLUMNS = ("Cell", "Verdict", "Tests", "GPU", "Built for")
 
 
 def row(cell: CellResult) -> tuple[str, ...]:
-    counts = sorted(cell.counts.items(), key=lambda item: item[0] != "passed")
-    tests = ", ".join(f"{count} {outcome}" for outcome, count in counts) or "none"
     gpu = f"{cell.gpu.name} ({cell.gpu.capability})" if cell.gpu and cell.gpu_ran else "none"
     if cell.build is None:
         code = "-"
+    elif cell.build.verdict == "passed" and cell.build.prebuilt:
+        code = "not compiled"
     elif cell.build.verdict == "passed":
         code = " ".join(cell.build.architectures) or "CPU"
     else:
         code = "build failed" if cell.build.status == "failed" else "not built"
-    return cell.id, cell.verdict, tests, gpu, code
+    return cell.id, cell.verdict, _counted(cell) or "none", gpu, code
+
+
+def _counted(cell: CellResult) -> str:
+    counts = sorted(cell.counts.items(), key=lambda item: item[0] != "passed")
+    return ", ".join(f"{count} {outcome}" for outcome, count in counts)
+
+
+def tally(cell: CellResult) -> str:
+    if cell.build and cell.build.verdict != "passed":
+        return "not built"
+    return _counted(cell) or "no tests"
+
+
+def place(cell: CellResult) -> tuple[str, str]:
+    """Its entry and its node."""
+    entry, at, node = cell.id.rpartition("@")
+    return (entry, node) if at else (node, "-")
+
+
+def grid(results: Results) -> tuple[list[str], dict[str, list[CellResult | None]]]:
+    """The nodes, and for each entry its cell on each of them."""
+    cells = {place(cell): cell for cell in results.cells}
+    nodes = list(dict.fromkeys(node for _, node in cells))
+    return nodes, {entry: [cells.get((entry, node)) for node in nodes] for entry, _ in cells}
+
+
+def row_title(results: Results) -> str:
+    return "Tested" if results.pull and any(not c.module for c in results.cells) else "PyTorch"
 
 
 def headline(results: Results) -> str:
@@ -29,6 +57,20 @@ def headline(results: Results) -> str:
 def remarks(results: Results) -> list[str]:
     """What a reader must know about the run as a whole, green or not."""
     said = [] if results.ended else ["The run has not ended."]
+    if results.left_out:
+        said.append(f"{len(results.left_out)} more cells of the matrix were not selected.")
+    if results.audit:
+        said.append("This is an audit: only the excluded tests ran.")
+    held = {cell.module: cell.held_back for cell in results.cells if cell.held_back}
+    said += [f"Users do not get this build of {module}: {why}." for module, why in held.items()]
+    for cell in results.cells:
+        passed = (
+            {test.id for test in cell.tests if test.outcome == "passed"}
+            if cell.failed_before
+            else set()
+        )
+        if count := len(passed.intersection(cell.failed_before)):
+            said.append(f"{count} tests of {cell.id} passed only when the run was repeated.")
     without = [cell for cell in results.cells if not cell.gpu_ran]
     unproven = "a GPU was there, but no test that gpu_tests names passed"
     reasons = dict.fromkeys(unproven if cell.gpu else cell.no_gpu for cell in without)
@@ -53,6 +95,56 @@ def remarks(results: Results) -> list[str]:
     return said
 
 
+EXCLUSION_COLUMNS = ("Excluded", "Where", "Reason", "Expires", "Effect")
+
+
+def exclusion_row(one: ExclusionResult) -> tuple[str, ...]:
+    effect = {
+        "active": f"{one.matches} excluded",
+        "expired": "expired, so its tests run again",
+        "unmatched": "matches nothing",
+        "unused": "no cell of this run met it",
+        "hooks": "for source builds of PyTorch",
+    }
+    return one.tests, one.where, one.reason, one.expires, effect[one.state]
+
+
+def hardware(cell: CellResult) -> list[tuple[str, str]]:
+    gpu = cell.gpu and f"{cell.gpu.name} ({cell.gpu.capability})"
+    threads = f" ({cell.threads} of its threads)" if cell.threads else ""
+    facts = {
+        "Processor": cell.processor and cell.processor + threads,
+        "GPU": gpu,
+        "Driver": cell.driver,
+        "Back ends that ran": ", ".join(backends(cell)),
+    }
+    return [(name, value) for name, value in facts.items() if value]
+
+
+HARDWARE_COLUMNS = ("Node", "Processor", "GPU", "Driver", "Back ends")
+
+
+def hardware_rows(results: Results) -> list[tuple[str, ...]]:
+    """One for each kind of hardware that a node turned out to have."""
+    ran: dict[tuple[str, ...], set[str]] = {}
+    for cell in results.cells:
+        if cell.processor:
+            gpu = dict(hardware(cell)).get("GPU", "none")
+            row = place(cell)[1], cell.processor, gpu, cell.driver or "none"
+            ran.setdefault(row, set()).update(backends(cell))
+    return [(*row, ", ".join(sorted(names))) for row, names in ran.items()]
+
+
 def backends(cell: CellResult) -> list[str]:
     """Those on which a test passed."""
     return sorted({t.backend for t in cell.tests if t.backend and t.outcome == "passed"})
+
+
+def ratio_table(results: Results) -> tuple[list[str], list[list[str]]]:
+    """The columns and rows for the benchmark's ratios, by cell."""
+    ratios = {cell.id: cell.bench.ratios for cell in results.cells if cell.bench}
+    rows = [
+        [name, *(f"{own[name]:.2f}" if name in own else "" for own in ratios.values())]
+        for name in dict.fromkeys(name for own in ratios.values() for name in own)
+    ]
+    return ["Benchmark", *ratios], rows

@@ -1,4 +1,7 @@
-"""Locks: the names and checksums of a set of wheels. They hold no addresses."""
+"""Locks: the names and checksums of the files and modules that an entry stands on.
+
+They hold no addresses to download from.
+"""
 
 from __future__ import annotations
 
@@ -7,21 +10,27 @@ import re
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal, Optional
+from typing import Annotated, Literal, Optional, TypeVar
 
+from packaging.version import Version
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fp8build import data
 from fp8build.errors import BadInput
 from fp8build.files import sha256
+from fp8build.module import Module
 from fp8build.sources.torch_build import TorchBuild, read_torch_build
+
+GLIBC_MINOR = 28  # a lock must serve other hosts than the one that made it, down to RHEL 8
+
+_Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
 class Wheel(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     filename: str = Field(pattern=r"^\w[\w.]*-[\w.+!]+(-\d[\w.]*)?(-[\w.]+){3}\.whl$")
-    sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
+    sha256: _Sha256
     size: int
     unpacked_size: int
     imports: Optional[str] = Field(pattern=r"^\w+$")  # what proves that it is installed
@@ -35,15 +44,88 @@ class Wheel(BaseModel):
         return self.filename.split("-")[1]
 
 
-class Lock(BaseModel):
+class Sdist(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    filename: str = Field(pattern=r"^\w[\w.+!-]*\.(tar\.gz|zip)$")
+    sha256: _Sha256
+    imports: Optional[str] = Field(pattern=r"^\w+$")
+
+
+class CondaPackage(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    filename: str = Field(pattern=r"^\w[\w.+-]*-[\w.+!]+-[\w.+]+\.(conda|tar\.bz2)$")
+    sha256: _Sha256
+    size: int
+    noarch: bool
+
+    @property
+    def name(self) -> str:
+        return self.filename.rsplit("-", 2)[0]
+
+    @property
+    def version(self) -> str:
+        return self.filename.rsplit("-", 2)[1]
+
+
+class LockFile(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     format: Literal[1]
-    torch: Optional[TorchBuild] = None
-    wheels: tuple[Wheel, ...]
 
     def text(self) -> str:
         return self.model_dump_json(indent=2) + "\n"
+
+
+class Lock(LockFile):
+    """Of wheels."""
+
+    torch: Optional[TorchBuild] = None
+    wheels: tuple[Wheel, ...]
+
+
+class CondaLock(LockFile):
+    torch: TorchBuild
+    installer: CondaPackage
+    packages: tuple[CondaPackage, ...]
+
+    def text(self) -> str:
+        """With one line for each package."""
+        return re.sub(r'\n {6}(?=")|\n {4}(?=})', " ", super().text())
+
+
+class BaseLock(LockFile):
+    """What a toolchain, or upstream's recipe of PyTorch, is made of."""
+
+    python: Module
+    cmake: Optional[Module]
+    cuda: Optional[Module]
+    gcc: Optional[str]
+    numpy: Optional[str]
+
+
+class PackageLock(LockFile):
+    """Of a package from an index, and of the wheels that a package needs."""
+
+    dependencies: tuple[str, ...]  # as the matrix had them
+    description: Optional[str]
+    homepage: Optional[str]
+    sdist: Optional[Sdist]
+    wheel: Optional[Wheel]  # only if there is no sdist
+    wheels: tuple[Wheel, ...]
+    device_code: tuple[str, ...]  # the libraries in `wheels` that have any
+
+    @property
+    def archive(self) -> Sdist | Wheel | None:
+        return self.sdist or self.wheel
+
+
+Model = TypeVar("Model", bound=LockFile)
+
+
+def numpy_for(torch: str) -> str:
+    return "numpy<2" if Version(torch) < Version("2.3") else "numpy"
 
 
 def lock_name(version: str, python: str) -> str:
@@ -51,8 +133,12 @@ def lock_name(version: str, python: str) -> str:
 
 
 def read_lock(path: Path) -> Lock:
+    return read_lock_as(Lock, path)
+
+
+def read_lock_as(model: type[Model], path: Path) -> Model:
     try:
-        return Lock.model_validate_json(path.read_bytes())
+        return model.model_validate_json(path.read_bytes())
     except ValidationError as error:
         detail = error.errors()[0]
         key = ".".join(map(str, detail["loc"])) or "not a lock"

@@ -9,6 +9,7 @@ import functools
 import hashlib
 import io
 import os
+import re
 import tarfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,7 +19,9 @@ import tomli
 from packaging.version import InvalidVersion, Version
 
 from fp8build import data
-from fp8build.sources.tree import Tree, read_archive, read_folder
+from fp8build.errors import BadInput
+from fp8build.patches.diff import Applied
+from fp8build.sources.tree import File, Tree, read_archive, read_folder
 
 
 class SourceError(ValueError):
@@ -35,6 +38,7 @@ class Tar:
 
     stem: str
     files: Tree
+    patches: tuple[Applied, ...] = ()  # for the recipe to apply
 
     @property
     def filename(self) -> str:
@@ -61,14 +65,17 @@ class PackageSource:
     version: str
     description: str
     homepage: str
-    files: Tree
+    files: Tree  # as its patches leave them
     tar: Tar  # all but the libraries, so that a change in it compiles none of them
     libraries: Mapping[str, Tar]
+    project: str | None = None  # its name on pip's index. Then only a fetch brings its files.
 
 
 def open_source(
     name: str, source: str, version: str | None, libraries: Mapping[str, str], matrix: Path
 ) -> PackageSource:
+    if source.lower().startswith("pypi:"):
+        return _from_index(name, source, version, libraries)
     files = _read(source, matrix)
     if "setup.py" not in files and "pyproject.toml" not in files:
         message = f"{source} has no setup.py or pyproject.toml.\nName the top of a Python project."
@@ -101,15 +108,56 @@ def open_source(
     )
 
 
+def _from_index(
+    name: str, source: str, version: str | None, libraries: Mapping[str, str]
+) -> PackageSource:
+    match = re.fullmatch(r"\s*([A-Za-z0-9][\w.-]*)\s*==\s*([\w.+!]+)\s*", source[5:], re.ASCII)
+    try:
+        exact = str(Version(match[2] if match else ""))
+    except InvalidVersion:
+        way_out = 'Write, for example: source = "pypi:torch-scatter==2.1.2"'
+        raise SourceError(f"{source!r} names no exact version.\n{way_out}", "source") from None
+    assert match
+    if version not in (None, exact):
+        raise SourceError(f"the source is {exact}.\nRemove this key.", "version")
+    if libraries:
+        message = "a package from an index is built whole.\nRemove them, or name a folder."
+        raise SourceError(message, "libraries")
+    description, tar = f"{name}, an extension for PyTorch", Tar(f"{name}-{exact}", {})
+    return PackageSource(exact, description, "(none)", {}, tar, {}, match[1])
+
+
+def project_name(folder: Path) -> tuple[str, str | None]:
+    """And its version, if that is stated. Without a stated name, it is called as its folder."""
+    paths = (folder / name for name in ("pyproject.toml", "setup.cfg", "setup.py", "PKG-INFO"))
+    try:
+        metadata = _metadata({p.name: File(p.read_bytes(), False) for p in paths if p.is_file()})
+    except SourceError as error:
+        raise BadInput(f"{folder}: {error}") from None
+    name = re.sub(r"[^\w.-]+", "-", metadata.get("name") or folder.name, flags=re.ASCII)
+    version = metadata.get("version", "")
+    return name.strip("-_.")[:40] or "package", version if version[:1].isdigit() else None
+
+
+def import_name(project: str, files: Tree) -> str | None:
+    """The Python package in the source that has the project's name, if there is one."""
+    name = re.sub(r"\W", "_", project)
+    for path in files:
+        if match := re.fullmatch(rf"(?:src/)?({name})(/__init__)?\.py", path, re.IGNORECASE):
+            return match[1]
+    return None
+
+
 def _read(source: str, matrix: Path) -> Tree:
-    way_out = 'Name a folder or an archive, starting from this file, or "builtin:fp8ext".'
+    way_out = (
+        'Name a folder or an archive, starting from this file, "pypi:NAME==VERSION" or '
+        '"builtin:fp8ext".'
+    )
     kind, _, builtin = source.partition(":")
     folder = matrix.absolute().parent
     path = folder / os.path.expanduser(source)
     if kind == "builtin" and builtin in data.BUILTIN_SOURCES:
         path = data.BUILTIN_SOURCES[builtin]
-    elif kind == "pypi":
-        raise SourceError(f"fp8build does not download packages.\n{way_out}", "source")
     try:
         if path.is_dir():
             # These may lie in the source, but a change in them must not change its checksum.
@@ -139,19 +187,21 @@ def _metadata(files: Tree) -> dict[str, str]:
     cfg = dict(config["metadata"]) if "metadata" in config else {}
     info = email.message_from_string(text("PKG-INFO"))
     found = {
+        "name": [project.get("name"), info["Name"], cfg.get("name")],
         "version": [project.get("version"), info["Version"], cfg.get("version")],
         "description": [project.get("description"), info["Summary"], cfg.get("description")],
         "homepage": [urls.get("homepage"), info["Home-page"], cfg.get("url")],
     }
-    found["version"].append(_version_in_setup(text("setup.py")))
+    for key in ("name", "version"):
+        found[key].append(_stated_in_setup(text("setup.py"), key))
     return {key: str(next(filter(None, values))) for key, values in found.items() if any(values)}
 
 
-def _version_in_setup(source: str) -> str | None:
+def _stated_in_setup(source: str, key: str) -> str | None:
     try:
         nodes = list(ast.walk(ast.parse(source)))
     except (SyntaxError, ValueError):
         return None  # the build will say more
     calls = [n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func).endswith("setup")]
-    values = [word.value for call in calls for word in call.keywords if word.arg == "version"]
+    values = [word.value for call in calls for word in call.keywords if word.arg == key]
     return next((str(value.value) for value in values if isinstance(value, ast.Constant)), None)

@@ -7,65 +7,69 @@ import platform
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+import zipfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from packaging.version import Version
+from packaging.utils import canonicalize_name
 
 from fp8build import progress
 from fp8build.errors import Failed, Unavailable
-from fp8build.files import sha256
 from fp8build.process import Command, capture, last_words
-from fp8build.sources.locks import Lock, Wheel, lock_of
-
-# A lock must serve other hosts than the one that made it. This is the glibc of RHEL 8.
-_GLIBC_MINOR = 28
+from fp8build.sources.download import lacking
+from fp8build.sources.locks import GLIBC_MINOR, Lock, Wheel, lock_of, numpy_for
 
 
 def resolve(version: str, python: Path, folder: Path) -> Lock:
     """Downloads torch and what it needs into `folder`, and returns their lock."""
-    requirements = [
-        f"torch=={version}",
-        "numpy<2" if Version(version) < Version("2.3") else "numpy",
-    ]
-    tags = [*(f"_2_{minor}" for minor in range(_GLIBC_MINOR, 4, -1)), "2014", "2010", "1"]
+    requirements = [f"torch=={version}", numpy_for(version)]
+    return lock_of(download(f"PyTorch {version}", requirements, python, folder, {}))
+
+
+def download(
+    what: str, requirements: Sequence[str], python: Path, folder: Path, provided: Mapping[str, str]
+) -> list[Path]:
+    """The wheels that `requirements` need besides the `provided` packages, now in `folder`."""
+    tags = [*(f"_2_{minor}" for minor in range(GLIBC_MINOR, 4, -1)), "2014", "2010", "1"]
     machine = platform.machine()
     platforms = [*(f"manylinux{tag}_{machine}" for tag in tags), f"linux_{machine}"]
     folder.mkdir(parents=True, exist_ok=True)
     with (
-        progress.step(f"Finding the wheels of PyTorch {version}"),
+        progress.step(f"Finding the wheels of {what}"),
         tempfile.TemporaryDirectory(dir=folder, prefix=".partial") as name,
     ):
         # pip reads the conditions on dependencies for the Python that runs it.
         scratch = Path(name)
+        versions = {canonicalize_name(name): version for name, version in provided.items()}
+        stand_ins = [_stand_in(scratch / "provided", *item) for item in versions.items()]
         result = capture([python, "-I", "-m", "venv", scratch / "venv"])
         if result.returncode == 0:
             options = [*(f"--platform={tag}" for tag in platforms), *requirements]
-            result = _download(scratch / "venv/bin/python", scratch, options)
+            result = _download(scratch / "venv/bin/python", scratch, [*stand_ins, *options])
         if result.returncode:
             raise Unavailable(
-                f"pip found no wheels of PyTorch {version} for {python}:\n{last_words(result)}\n"
-                "Check version and python in the matrix, and pip's index settings."
+                f"pip found no wheels of {what} for {python}:\n{last_words(result)}\n"
+                "Check the versions in the matrix, and pip's index settings."
             )
-        return lock_of([path.replace(folder / path.name) for path in scratch.glob("*.whl")])
+        real = [p for p in scratch.glob("*.whl") if all(p.name != one.name for one in stand_ins)]
+        return [path.replace(folder / path.name) for path in real]
+
+
+def _stand_in(folder: Path, name: str, version: str) -> Path:
+    """A wheel with nothing in it, so that pip takes its package for settled."""
+    stem = f"{name.replace('-', '_')}-{version}"
+    folder.mkdir(exist_ok=True)
+    with zipfile.ZipFile(path := folder / f"{stem}-py3-none-any.whl", "w") as wheel:
+        metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+        wheel.writestr(f"{stem}.dist-info/METADATA", metadata)
+        wheel.writestr(f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any\n")
+    return path
 
 
 def fetch(wheels: Sequence[Wheel], python: str, folder: Path, *, offline: bool) -> None:
     """Makes sure that `folder` holds each of `wheels`, with the right checksum."""
-    missing = [wheel for wheel in wheels if not (folder / wheel.filename).exists()]
-    if missing and offline:
-        more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-        raise Unavailable(
-            f"{folder} lacks {missing[0].filename}{more}.\n"
-            "Run fp8build fetch where there is a network."
-        )
-    for wheel in wheels:
-        path = folder / wheel.filename
-        if wheel not in missing and sha256(path) != wheel.sha256:
-            raise Failed(
-                f"{path} does not have the checksum in its lock, {wheel.sha256}.\n"
-                "Delete the file, and fetch it again."
-            )
+    names = lacking(wheels, folder, offline=offline)
+    missing = [wheel for wheel in wheels if wheel.filename in names]
     if not missing:
         return
     folder.mkdir(parents=True, exist_ok=True)

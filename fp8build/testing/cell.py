@@ -1,72 +1,139 @@
-"""Runs one cell's tests in its loaded module."""
+"""Runs one cell's tests in its loaded module, on the host where it is called."""
 
 from __future__ import annotations
 
-import fnmatch
 import json
 import os
 import platform
 import re
+import socket
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from fp8build import progress
-from fp8build.errors import Failed
+from fp8build.build.builder import as_installed
+from fp8build.build.store import Store
+from fp8build.errors import Failed, Unavailable
 from fp8build.files import read_text
+from fp8build.host.needs import module_tool
+from fp8build.host.tools import HostTools
 from fp8build.lmod import loaded_environment
 from fp8build.matrix import Cell
+from fp8build.prefix import root_in
 from fp8build.process import capture, last_words
+from fp8build.report.summary import backends
 from fp8build.results import CaseResult, CellResult, Gpu
-from fp8build.sources.tree import write_tree
-from fp8build.testing.paths import gather_tests
+from fp8build.testing.bench import run_bench
+from fp8build.testing.globs import matcher
+from fp8build.testing.order import CellOrder, prepare
 from fp8build.testing.supervisor import Job, Supervisor
 from fp8build.workspace import Workspace
 
 _PROBE = Path(__file__).with_name("probe.py")
+_THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 def run_cell(workspace: Workspace, cell: Cell, folder: Path, result: CellResult) -> None:
-    """Fills in `result`, as far as it gets. The cell's modules must be built."""
-    package, prefix = workspace.matrix.package, workspace.prefix
-    if cell.node.sbatch is not None:
-        result.error = "Its node has sbatch options, and fp8build does not submit jobs to Slurm."
+    """Fills in `result` from the modules that users have, here and now."""
+    staged = as_installed(workspace, cell.entry)
+    if cell.node.sbatch is not None or staged.result.error:
+        result.error = staged.result.error or "Its node is reached through Slurm."
         return
-    stack = workspace.stack(cell.entry)
-    root = prefix.install_folder(stack.module)
-    python = prefix.install_folder(stack.python) / "bin" / "python"
-    with progress.step(f"Testing {cell.id}") as update:
-        result.processor = processor()
-        try:
-            # What is loaded last is found first, so the tools shadow nothing that users get.
-            env = loaded_environment(workspace.lmod().program, prefix, [stack.tools, stack.module])
-            env["OMP_NUM_THREADS"] = str(len(os.sched_getaffinity(0)))
-            env["OMP_WAIT_POLICY"] = "PASSIVE"  # spinning threads crawl on a node that others use
-            env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-            env.update(package.env)
-            _find_gpu(python, env, result)
-        except Failed as error:
-            result.tests = [CaseResult(id="(module load)", outcome="failed", message=str(error))]
-            return
-        if result.gpu is None:
-            env["CUDA_VISIBLE_DEVICES"] = ""  # so that tests skip a GPU that torch cannot use
+    execute(prepare(workspace, cell, staged.installations, folder, result), folder)
 
-        installed = _import_names(root)
-        arguments, files = gather_tests(workspace.matrix, installed)
-        job = Job(python, arguments, env, folder, package.timeout, root, installed)
-        write_tree(files, job.work)
-        result.log = str(job.log)
-        supervisor = Supervisor(job, update)
-        try:
-            supervisor.run()
-        finally:
-            result.tests = supervisor.results
-    if result.gpu and package.gpu_tests:
+
+def execute(
+    order: CellOrder,
+    folder: Path,
+    *,
+    threads: int | None = None,
+    more: Mapping[str, str] | None = None,
+    on_start: Callable[[], None] = lambda: None,
+) -> None:
+    """Fills in the order's result, as far as it gets. `more` are variables from a node's setup."""
+    result = order.result
+    result.host, result.processor, result.driver = socket.gethostname(), processor(), driver()
+    result.threads = threads or len(os.sched_getaffinity(0))
+    python = order.root(order.python) / "bin" / "python"
+    try:
+        env = _load(order, more or {})
+        env.update(dict.fromkeys(_THREADS, str(result.threads)))
+        env["OMP_WAIT_POLICY"] = "PASSIVE"  # spinning threads crawl on a node that others use
+        env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+        env.update(order.env)
+        _find_gpu(python, env, result)
+    except Failed as error:
+        result.tests = [CaseResult(id="(module load)", outcome="failed", message=str(error))]
+        return
+    except Unavailable as error:
+        result.error = str(error)
+        return
+    if result.gpu is None:
+        env["CUDA_VISIBLE_DEVICES"] = ""  # so that tests skip a GPU that torch cannot use
+
+    capability = result.capability or (result.gpu and result.gpu.capability)
+    excluded = [
+        (one.tests, one.reason)
+        for one in order.exclusions
+        if not one.capabilities or capability in one.capabilities
+    ]
+    job = Job(
+        *(python, order.arguments, env, folder, order.timeout, order.root(order.load[-1])),
+        installed=order.installed,
+        retries=order.retries,
+        exclusions=excluded,
+        only_excluded=order.audit,
+    )
+    result.log = str(job.log)
+    on_start()
+    supervisor = Supervisor(job)
+    try:
+        supervisor.run()
+    finally:
+        result.tests = supervisor.results
+    result.backends = backends(result)
+    if result.gpu and order.gpu_tests:
         passed = [test.id for test in result.tests if test.outcome == "passed"]
-        result.gpu.tests_passed = len(fnmatch.filter(passed, package.gpu_tests))
+        result.gpu.tests_passed = len(list(filter(matcher(order.gpu_tests), passed)))
+    if order.bench:
+        result.bench = run_bench(order.bench, env, folder, order.bench_timeout)
+
+
+def _load(order: CellOrder, more: Mapping[str, str]) -> dict[str, str]:
+    """Loads the very builds that the order names, though another run may be replacing them."""
+    here = order.lmod and order.lmod.exists() and order.lmod
+    lmod = here or HostTools(order.prefix).require(module_tool(order.prefix.style)).program
+    store, name_of = Store(order.prefix), order.prefix.style.name
+    own = [one for one in order.installations if not one.module.of_site]
+    roots = {name_of(one.module): one.root for one in own}
+    for _ in range(3):
+        for one in order.installations:
+            if store.module_file(one) is None:
+                raise Unavailable(
+                    f"The build of {one.module} in {one.root} is gone, or out of sight."
+                )
+        path = store.module_path(order.installations)
+        env = loaded_environment(lmod, order.prefix, order.load, path, more)
+        files = dict(zip(env["LOADEDMODULES"].split(":"), map(Path, env["_LMFILES_"].split(":"))))
+        loaded = {value for name, value in env.items() if name.startswith("EBROOT")}
+        wrong = [name for name in files if name in roots and str(roots[name]) not in loaded]
+        if not wrong:
+            file = files[name_of(order.load[-1])]
+            order.result.module_file, order.result.module_root = str(file), str(root_in(file))
+            return env
+    tool = order.prefix.style.tool
+    raise Failed(f"{tool} loads {files[wrong[0]]}, which is not the build in {roots[wrong[0]]}.")
 
 
 def processor() -> str:
     model = re.search(r"^model name\s*: (.*)", read_text(Path("/proc/cpuinfo")), re.MULTILINE)
     return model[1] if model else platform.machine()
+
+
+def driver() -> str | None:
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    said = read_text(Path("/sys/module/nvidia/version")) or capture(query, timeout=30).stdout
+    match = re.match(r"\d+(\.\d+)+", said)
+    return match[0] if match else None
 
 
 def _find_gpu(python: Path, env: dict[str, str], result: CellResult) -> None:
@@ -77,10 +144,3 @@ def _find_gpu(python: Path, env: dict[str, str], result: CellResult) -> None:
     found = json.loads(lines[-1])
     result.no_gpu = found.get("no_gpu")
     result.gpu = None if result.no_gpu else Gpu(**found)
-
-
-def _import_names(root: Path) -> list[str]:
-    paths = root.glob("lib/python*/site-packages/*")
-    names = {path.name.partition(".")[0] for path in paths}
-    # Some projects install their tests by mistake. Those may come from the source.
-    return sorted(name for name in names - {"test", "tests", "__pycache__"} if name.isidentifier())

@@ -16,11 +16,15 @@ _TAKE_A_VALUE = {
 }
 
 
-def gather_tests(matrix: Matrix, installed: Collection[str] = ()) -> tuple[list[str], Tree]:
+def gather_tests(
+    matrix: Matrix, installed: Collection[str] = (), source: Tree | None = None
+) -> tuple[list[str], Tree]:
     """The pytest arguments, and the files that they need in pytest's working folder.
 
-    The source's own copies of the `installed` Python packages stay behind.
+    The source's own copies of the `installed` Python packages stay behind. `source` gives the files
+    of a package from an index; without it, a path that is not found may still be among them.
     """
+    unseen = source is None and matrix.source.project is not None
     given = matrix.package.tests
     arguments = []
     files: dict[str, File] = {}
@@ -31,11 +35,11 @@ def gather_tests(matrix: Matrix, installed: Collection[str] = ()) -> tuple[list[
         if is_option or ("--pyargs" in given and not looks_like_path):
             arguments.append(argument)
             continue
-        path, tree = _locate(matrix, os.path.normpath(name))
+        path, tree = _locate(matrix, source or matrix.source.files, os.path.normpath(name))
         if tree:
             files.update(_needed(tree, path, installed))
             arguments.append(f"{path}{colons}{selector}")
-        elif before.startswith("-") and not looks_like_path:
+        elif unseen or (before.startswith("-") and not looks_like_path):
             arguments.append(argument)  # perhaps the value of a plugin's option
         else:
             raise matrix.mistake(
@@ -46,9 +50,9 @@ def gather_tests(matrix: Matrix, installed: Collection[str] = ()) -> tuple[list[
     return arguments, files
 
 
-def _locate(matrix: Matrix, name: str) -> tuple[PurePosixPath, Tree]:
+def _locate(matrix: Matrix, source: Tree, name: str) -> tuple[PurePosixPath, Tree]:
     """A tree that holds `name` and its path in that tree. The tree is empty if there is none."""
-    path, source = PurePosixPath(name), matrix.source.files
+    path = PurePosixPath(name)
     if any(PurePosixPath(file).is_relative_to(path) for file in source):
         return path, source
     found = (matrix.folder / name).resolve()

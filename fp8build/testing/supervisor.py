@@ -10,11 +10,14 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-from fp8build.files import read_text
-from fp8build.process import started
+from fp8build.files import read_text, tail
+from fp8build.process import no_orphans, started
 from fp8build.results import FAILING, CaseResult, Outcome
+from fp8build.scrub import secrets_in
+from fp8build.testing.globs import as_regex
+from fp8build.testing.ledger import Ledger
 
 _WORKER = Path(__file__).with_name("worker.py")
 _OUTSIDE_TESTS = "(pytest)"
@@ -36,6 +39,9 @@ class Job:
     # The names that must be imported from under `root`.
     root: Path
     installed: Sequence[str] = ()
+    retries: int = 0
+    exclusions: Sequence[tuple[str, str]] = ()  # a glob and a reason
+    only_excluded: bool = False
 
     @property
     def work(self) -> Path:
@@ -47,109 +53,114 @@ class Job:
 
 
 class Supervisor:
+    """Tests that already have a result in the job's folder are not run again."""
+
     def __init__(self, job: Job, on_progress: Callable[[str], None] = lambda _: None) -> None:
         self._job = job
         self._on_progress = on_progress
-        self._collected: list[str] = []
-        self._results: dict[str, CaseResult] = {}
-        self._running: str | None = None
-        self._code: int | None = None
+        self._ledger = Ledger(job.folder)
         self._stack = job.folder / "stack.txt"
 
     @property
     def results(self) -> list[CaseResult]:
         """So far, also after an interruption."""
-        names = dict.fromkeys([*self._collected, *self._results])
-        return [self._results.get(name) or CaseResult(id=name, outcome="not-run") for name in names]
+        return self._ledger.tests
 
     def run(self) -> None:
-        job = self._job
+        job, ledger = self._job, self._ledger
         job.work.mkdir(parents=True, exist_ok=True)
         (job.work / "pytest.ini").write_text("[pytest]\n")
-        events = job.folder / "events.jsonl"
-        events.write_bytes(b"")
-        with events.open("rb") as stream, job.log.open("wb") as log:
-            while self._run_worker(stream, log):
-                pass
+        ledger.record([])
+        with job.log.open("ab") as log:
+            while self._run_worker(log, done=list(ledger.results)):
+                if all(name in ledger.results for name in ledger.collected):
+                    break
+            for tries in range(1, job.retries + 1):
+                while (again := self._to_retry(tries)) and self._run_worker(
+                    log, done=[name for name in ledger.collected if name not in again]
+                ):
+                    pass
         self._stack.unlink(missing_ok=True)
 
-    def _run_worker(self, events: IO[bytes], log: IO[bytes]) -> bool:
-        """Returns whether a new worker should take the tests that are left."""
-        job, self._running, self._code = self._job, None, None
+    def _to_retry(self, tries: int) -> set[str]:
+        ledger = self._ledger
+        return {
+            name
+            for name, result in ledger.results.items()
+            if result.outcome in FAILING and result.outcome != "flaky"
+            if name in ledger.collected and ledger.tries[name] <= tries
+        }
+
+    def _run_worker(self, log: IO[bytes], done: list[str]) -> bool:
+        """Returns whether it ended in the middle of a test, so that others may be left."""
+        job, ledger = self._job, self._ledger
+        ledger.running = ledger.code = None
         self._stack.write_bytes(b"")
         order = {
             "arguments": [*_PYTEST_OPTIONS, *job.arguments],
-            "done": list(self._results),
-            "events": events.name,
+            "done": done,
+            "only": list(ledger.collected),
+            "exclusions": [(as_regex(glob), reason) for glob, reason in job.exclusions],
+            "secret": [name for name, text in job.env.items() if secrets_in({name: text})],
+            "only_excluded": job.only_excluded,
+            "events": str(ledger.path),
             "stack": str(self._stack),
             "root": str(job.root.resolve()),
             "installed": list(job.installed),
         }
         (job.folder / "job.json").write_text(json.dumps(order))
         command = [job.python, _WORKER, job.folder / "job.json"]
-        with started(command, env=job.env, output=log, cwd=job.work) as child:
-            hung, seconds = self._watch(child, events)
-        stack = read_text(self._stack).strip()[:4000]
+        with (
+            no_orphans(),
+            started(command, env=job.env, output=log, cwd=job.work, guarded=True) as child,
+        ):
+            hung, seconds = self._watch(child)
+        if child.returncode == -signal.SIGTERM:
+            time.sleep(
+                1
+            )  # if the whole job is being ended, this process is next; no test is at fault
+        stack, running = read_text(self._stack).strip()[:4000], ledger.running
         if hung:
             self._blame("timeout", f"No end after {seconds:.0f} s.\n{stack}", seconds)
-        elif self._code != child.returncode:
+        elif ledger.code != child.returncode:
             self._blame(
                 "crashed", f"{_describe(child.returncode)}\n{stack or self._tail()}", seconds
             )
-        elif self._code not in (0, 5) and not self._any_failing():  # 5: no tests
-            self._blame("failed", f"pytest ended with code {self._code}.\n{self._tail()}", 0)
-        return self._running is not None and any(n not in self._results for n in self._collected)
+        elif ledger.code not in (0, 5) and (
+            child.returncode > 2 or not self._any_failing()
+        ):  # 5: none
+            self._blame("failed", f"pytest ended with code {ledger.code}.\n{self._tail()}", 0)
+        return running is not None and ledger.running is None
 
-    def _watch(self, child: subprocess.Popen[bytes], events: IO[bytes]) -> tuple[bool, float]:
+    def _watch(self, child: subprocess.Popen[bytes]) -> tuple[bool, float]:
         """Whether the worker hangs, and the seconds since it was last heard from."""
-        heard = time.monotonic()
+        ledger, heard = self._ledger, time.monotonic()
         while True:
             ended = child.poll() is not None
-            if self._read(events):
+            if ledger.read():
                 heard = time.monotonic()
+                self._on_progress(f"{len(ledger.results)} of {len(ledger.collected)}")
             silence = time.monotonic() - heard
             if ended:
                 return False, silence
-            if silence > max(self._job.timeout, 0 if self._running else _START_SECONDS):
-                child.send_signal(signal.SIGUSR1)  # for the stack
-                time.sleep(5 * _POLL_SECONDS)
-                events.seek(0, 2)  # whatever it says now comes too late
+            if silence > max(self._job.timeout, 0 if ledger.running else _START_SECONDS):
+                child.send_signal(signal.SIGUSR1)  # for the stack; the worker ends with it
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    child.wait(5)
                 return True, silence
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(_POLL_SECONDS)
 
-    def _read(self, events: IO[bytes]) -> bool:
-        heard = False
-        while (line := events.readline()).endswith(b"\n"):
-            self._take(json.loads(line))
-            heard = True
-        events.seek(-len(line), 1)  # a line that is still being written
-        return heard
-
-    def _take(self, event: dict[str, Any]) -> None:
-        kind = event.pop("event")
-        if kind == "collected":
-            self._collected = list(dict.fromkeys([*self._collected, *event["ids"]]))
-        elif kind == "start":
-            self._running = event["id"]
-            self._on_progress(f"{len(self._results) + 1} of {len(self._collected)}, {event['id']}")
-        elif kind == "result":
-            self._results[event["id"]] = CaseResult(**event)
-            self._running = None
-        else:
-            self._code = event["code"]
-
     def _blame(self, outcome: Outcome, message: str, seconds: float) -> None:
-        name = self._running or _OUTSIDE_TESTS
-        self._results[name] = CaseResult(
-            id=name, outcome=outcome, seconds=round(seconds, 3), message=message.strip()
-        )
+        name, seconds = self._ledger.running or _OUTSIDE_TESTS, round(seconds, 3)
+        result = CaseResult(id=name, outcome=outcome, seconds=seconds, message=message.strip())
+        self._ledger.record([result])
 
     def _any_failing(self) -> bool:
-        return any(result.outcome in FAILING for result in self._results.values())
+        return any(result.outcome in FAILING for result in self._ledger.results.values())
 
     def _tail(self) -> str:
-        return "\n".join(read_text(self._job.log).strip().splitlines()[-20:])[-4000:]
+        return "\n".join(tail(self._job.log, 4000).strip().splitlines()[-20:])
 
 
 def _describe(code: int) -> str:

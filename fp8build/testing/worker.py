@@ -9,6 +9,7 @@ import collections
 import faulthandler
 import json
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterator
@@ -23,6 +24,7 @@ class Recorder:
     def __init__(self, job: dict[str, Any]) -> None:
         self._job = job
         self._events = os.open(job["events"], os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        self._secrets = [os.environ[name] for name in job["secret"] if name in os.environ]
         self._pid = os.getpid()
         self._ids: dict[int, str] = {}
         self._result: dict[str, Any] = {}
@@ -30,7 +32,22 @@ class Recorder:
 
     def emit(self, event: str, **fields: object) -> None:
         if os.getpid() == self._pid:  # not from a child that a test forked
-            os.write(self._events, json.dumps({"event": event, **fields}).encode() + b"\n")
+            if message := fields.get("message"):
+                fields["message"] = self._shortened(str(message))
+            line = json.dumps({"event": event, **fields}).encode() + b"\n"
+            while line:  # on a full disk, the second write raises
+                line = line[os.write(self._events, line) :]
+
+    def _masked(self, text: str) -> str:
+        """Only this job may know these secrets, and it may not live to scrub its result."""
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        return text
+
+    def _shortened(self, message: str) -> str:
+        message = self._masked(message)  # first, since a cut could leave half of a secret
+        lines = message[-4000:].partition("\n")
+        return (lines[2] or lines[0]) if len(message) > 4000 else message
 
     def _id(self, node: Any) -> str:
         """The pytest id, with a path that is the same in every cell."""
@@ -38,6 +55,9 @@ class Recorder:
         root = next((root for root in self._roots if path.startswith(root + os.sep)), "")
         _, colons, name = str(node.nodeid).partition("::")
         return path[len(root) :].lstrip(os.sep) + colons + name
+
+    def _why_excluded(self, name: str) -> str | None:
+        return next((why for glob, why in self._job["exclusions"] if re.match(glob, name)), None)
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_make_collect_report(self, collector: Any) -> Iterator[None]:
@@ -50,12 +70,24 @@ class Recorder:
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[Any]) -> None:
         seen: collections.Counter[str] = collections.Counter()
+        reasons = {}
         for item in items:
-            name = self._id(item)
+            name = self._masked(self._id(item))
             seen[name] += 1
-            self._ids[id(item)] = name if seen[name] == 1 else f"{name} ({seen[name]})"
+            self._ids[id(item)] = name = name if seen[name] == 1 else f"{name} ({seen[name]})"
+            if why := self._why_excluded(name) or self._why_excluded(self._id(item)):
+                reasons[name] = why
+        # Ids can differ from one collection to the next, and a crash would then recur for ever.
+        if first := set(self._job["only"]):
+            items[:] = [item for item in items if self._ids[id(item)] in first]
+            reasons = {name: why for name, why in reasons.items() if name in first}
+        if self._job["only_excluded"]:
+            items[:], reasons = [item for item in items if self._ids[id(item)] in reasons], {}
         self.emit("collected", ids=[self._ids[id(item)] for item in items])
         done = set(self._job["done"])
+        for name in reasons.keys() - done:
+            self.emit("result", id=name, outcome="excluded", message=reasons[name])
+        done.update(reasons)
         items[:] = [item for item in items if self._ids[id(item)] not in done]
 
     @pytest.hookimpl(hookwrapper=True)
@@ -96,7 +128,7 @@ class Recorder:
 def _message(report: Any) -> str:
     if report.skipped and isinstance(report.longrepr, tuple):
         return str(report.longrepr[2]).removeprefix("Skipped: ")
-    return str(getattr(report, "wasxfail", None) or report.longreprtext)[-4000:]
+    return str(getattr(report, "wasxfail", None) or report.longreprtext)
 
 
 def main() -> int:
@@ -106,7 +138,7 @@ def main() -> int:
     # These handlers are in C, so they answer even while a loop holds the GIL.
     stack = os.open(job["stack"], os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
     faulthandler.enable(stack)
-    faulthandler.register(signal.SIGUSR1, stack)
+    faulthandler.register(signal.SIGUSR1, stack, chain=True)  # and then it ends Python
     recorder = Recorder(job)
     code = int(pytest.main(job["arguments"], plugins=[recorder]))
     recorder.check_origins()

@@ -1,0 +1,107 @@
+"""The options that the commands share."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from fp8build.errors import BadInput
+from fp8build.matrix import Cell, Matrix, load_matrix
+from fp8build.prefix import Prefix
+from fp8build.run.session import refuse_if_busy
+from fp8build.rundir import RunDir, is_finished, latest_run, set_aside
+from fp8build.site.settings import open_tree
+from fp8build.workspace import Workspace
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_DEFAULT_MATRIX = "matrix.toml"
+PATH = click.Path(path_type=Path)
+
+
+@dataclass
+class Options:
+    matrix: Path
+    prefix: Path | None
+    run_dir: Path | None
+    pytorch: tuple[str, ...]
+    node: tuple[str, ...]
+    offline: bool
+
+    def __post_init__(self) -> None:
+        for name in ("matrix", "prefix", "run_dir"):  # a shell leaves the ~ of --prefix=~/x alone
+            if path := getattr(self, name):
+                expanded = os.path.expanduser(path)
+                if expanded.startswith("~"):
+                    raise BadInput(f"{path}: there is no such user.\nWrite the path in full.")
+                setattr(self, name, Path(expanded))
+
+    @property
+    def folder(self) -> Path:
+        return self.matrix.absolute().parent
+
+    def matrix_if_any(self) -> Matrix | None:
+        """For a command that can do without. One that the user named must be there."""
+        return load_matrix(self.matrix) if self.matrix_path_if_any() else None
+
+    def matrix_path_if_any(self) -> Path | None:
+        unnamed = self.matrix == Path(_DEFAULT_MATRIX) and not self.matrix.exists()
+        return None if unnamed else self.matrix
+
+    def tree(self) -> Prefix:
+        return open_tree(self.prefix)
+
+    def open(self) -> tuple[Workspace, list[Cell]]:
+        matrix = load_matrix(self.matrix)
+        cells = matrix.select(self.pytorch, self.node)
+        return Workspace(matrix, self.tree(), offline=self.offline), cells
+
+    def set_aside_a_finished_run(self, *, rerun: bool) -> None:
+        """Comes first, since even a run that cannot start is not the old one."""
+        if self.run_dir and not rerun and is_finished(self.run_dir):
+            refuse_if_busy(self.run_dir)
+            set_aside(self.run_dir)
+
+    def open_run(self, *, rerun: bool = False) -> tuple[Workspace, list[Cell], RunDir]:
+        self.set_aside_a_finished_run(rerun=rerun)
+        workspace, cells = self.open()
+        chosen = self.run_dir or (latest_run(workspace.prefix, self.matrix) if rerun else None)
+        return workspace, cells, RunDir(chosen, workspace.prefix)
+
+
+class PassesOn(click.Command):
+    """What follows "--" is for eb. Any other stray argument is a mistake."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        end = args.index("--") if "--" in args else len(args)
+        rest = super().parse_args(ctx, args[:end])
+        ctx.params["eb_args"] = args[end + 1 :]
+        return rest
+
+
+def shared_options(command: Function) -> Function:
+    def path(name: str, metavar: str, help: str, **more: Any) -> Callable[[Function], Function]:
+        return click.option(name, type=PATH, metavar=metavar, help=help, **more)
+
+    options = [
+        path("--matrix", "FILE", "The matrix.", default=_DEFAULT_MATRIX, show_default=True),
+        path(
+            "--prefix",
+            "DIR",
+            "The software tree. Default: the site's in EasyBuild, else one of your own.",
+            envvar="FP8BUILD_PREFIX",
+        ),
+        path("--run-dir", "DIR", "For results and logs. Default: a new folder under the prefix."),
+        click.option(
+            "--pytorch", metavar="SPEC", multiple=True, help="Only this name, version or range."
+        ),
+        click.option("--node", metavar="NAME", multiple=True, help="Only this node."),
+        click.option("--offline", is_flag=True, help="Download nothing."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command

@@ -1,0 +1,148 @@
+"""The commands under "fp8build patches"."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from fp8build import easybuild, pipeline, progress
+from fp8build.cli.options import PATH, Options, shared_options
+from fp8build.errors import BadInput
+from fp8build.host.interpreter import inspect_interpreter
+from fp8build.host.tools import HostTools
+from fp8build.patches import catalog, prove, survey
+from fp8build.patches.diff import read_patch
+from fp8build.patches.easyconfig import find_easyconfig
+from fp8build.patches.port import port_file
+from fp8build.patches.releases import Releases, matching
+from fp8build.patches.series import Series
+from fp8build.patches.source import open_source
+from fp8build.report.terminal import print_fits, print_table
+from fp8build.results import EXIT_CODES, worst
+from fp8build.workspace import Workspace, entries_of
+
+_files = click.argument("files", metavar="[FILE]...", nargs=-1, type=PATH)
+_sources = click.option(
+    "--source", "sources", type=PATH, multiple=True, metavar="DIR_OR_ARCHIVE", help="A source."
+)
+_json = click.option("--json", "as_json", is_flag=True, help="Print a list for programs.")
+
+
+@click.group("patches")
+def patches_group() -> None:
+    """Check, port and prove patches."""
+
+
+@patches_group.command("check")
+@_files
+@click.option("--easyconfig", type=PATH, metavar="EB", help="Check this recipe's whole series.")
+@_sources
+@_json
+@shared_options
+def check_command(
+    files: Sequence[Path],
+    easyconfig: Path | None,
+    sources: Sequence[Path],
+    as_json: bool,
+    **given: Any,
+) -> int:
+    """Show which patch fits which release: each FILE alone, or all of patches.toml."""
+    options = Options(**given)
+    fixes = catalog.load_catalog(options.folder)
+    warnings = []
+    if easyconfig:
+        if files:
+            raise click.UsageError("Name patch files or --easyconfig, not both.")
+        prefix, robot = options.tree(), easybuild.robot_paths()
+        recipe = find_easyconfig(easyconfig, [options.folder / "easyconfigs", *robot])
+        series = Series(recipe, [prefix.sources, *robot], fixes)
+        releases = Releases(prefix, offline=options.offline)
+        named: Sequence[Path | None] = sources or (None,)
+        rows = [row for source in named for row in series.check(source, releases)]
+        warnings = [f"{recipe.path.name} {lack}" for lack in recipe.shortcomings(fixes)]
+    elif sources:
+        rows = survey.on_sources(
+            survey.subjects(files, fixes), list(map(open_source, sources)), fixes
+        )
+    else:
+        subjects, matrix = survey.subjects(files, fixes), options.matrix_if_any()
+        own = {entry.id: entry.release for entry in matrix.entries} if matrix else {}
+        releases = Releases(options.tree(), offline=options.offline)
+        asked = matching(options.pytorch, own)
+        rows = survey.on_releases(subjects, releases, fixes, list(own.values()), asked)
+    if not files and not easyconfig:
+        unlisted = catalog.unlisted(options.folder, fixes)
+        warnings = [
+            f"{path} is not in {catalog.FILENAME}, so no recipe has it" for path in unlisted
+        ]
+    if as_json:
+        click.echo(json.dumps([row.as_json() for row in rows], indent=1))
+    else:
+        print_fits(rows)
+    for text in [*(f"{row.patch}: {row.warning}" for row in rows if row.warning), *warnings]:
+        progress.say(f"warning: {text}.", "yellow")
+    return survey.exit_code(rows)
+
+
+@patches_group.command("port")
+@click.argument("file", type=PATH)
+@click.option("--onto", type=PATH, required=True, metavar="SOURCE", help="A folder or an archive.")
+@click.option("--output", type=PATH, required=True, metavar="NEW", help="The patch to write.")
+@shared_options
+def port_command(file: Path, onto: Path, output: Path, **_: Any) -> None:
+    """Move a patch onto code that was reformatted or shifted."""
+    ported = port_file(read_patch(file), onto, output)
+    lines = [*ported.notes, "", *(line for part in ported.patch.sections for line in part.body)]
+    text = "".join(line.removesuffix("\n") + "\n" for line in [*lines, "", f"Wrote {output}"])
+    click.echo(text.encode(errors="backslashreplace"), nl=False)
+
+
+@patches_group.command("prove")
+@_files
+@click.option(
+    "--interpreter", "programs", type=PATH, multiple=True, help="One more torch's Python."
+)
+@_sources
+@_json
+@shared_options
+def prove_command(
+    files: Sequence[Path],
+    programs: Sequence[Path],
+    sources: Sequence[Path],
+    as_json: bool,
+    **given: Any,
+) -> int:
+    """Run each reproducer without and with its patch, on the matrix's releases."""
+    options = Options(**given)
+    fixes, prefix = catalog.load_catalog(options.folder), options.tree()
+    try:
+        interpreters = [inspect_interpreter(program.absolute()) for program in programs]
+    except ValueError as error:
+        raise BadInput(f"--interpreter: {error}") from None
+    matrix = options.matrix_if_any()
+    workspace = Workspace(matrix, prefix, offline=options.offline) if matrix else None
+    entries = entries_of(matrix.select(options.pytorch, options.node)) if matrix else []
+    releases = Releases(prefix, offline=options.offline, sources=sources)
+    fixes, chosen = catalog.with_files(fixes, files)
+    prover = prove.Prover(fixes, chosen, releases, HostTools(prefix), options.offline)
+    proofs = prover.prove(workspace, entries, interpreters)
+    if as_json:
+        click.echo(json.dumps([vars(proof) for proof in proofs], indent=1))
+    else:
+        print_table(("Patch", "PyTorch", "Verdict", "Why"), [[*vars(p).values()] for p in proofs])
+    if (code := prove.exit_code(proofs)) == 3:
+        progress.say("Not every patch is proved. Name one more torch with --interpreter.", "yellow")
+    return code
+
+
+@patches_group.command("hotfix")
+@shared_options
+def hotfix_command(**given: Any) -> int:
+    """Build only the hotfix modules of the entries that have hotfix = true."""
+    builds = pipeline.build_hotfixes(*Options(**given).open_run())
+    print_table(("Module", "Build"), [(str(e.hotfix_module), build.status) for e, build in builds])
+    return EXIT_CODES[worst(build.verdict for _, build in builds)]

@@ -1,0 +1,1 @@
+"""Pull requests: reporting to one, testing one, and answering its comments."""

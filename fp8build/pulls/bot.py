@@ -1,0 +1,103 @@
+"""One pass over a repository's pull requests, for cron."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from fp8build import progress
+from fp8build.errors import Error
+from fp8build.lock import Lock
+from fp8build.pulls.forge import Comment, Pull, Target
+from fp8build.pulls.post import Reporter
+from fp8build.pulls.trial import Trial
+from fp8build.results import EXIT_CODES, load_results
+from fp8build.rundir import RunDir, RunState
+
+_COMMAND = re.compile(r"/fp8-ci(?:[ \t]+([0-9a-f]{12,64}))?[ \t]*(?:\r?\n|\Z)")
+_ANSWERED, _HEAD = "answered", "head"
+
+
+@dataclass(frozen=True)
+class Bot:
+    trial: Trial
+    repo: str
+    allowed: Collection[str]
+    folder: Path  # has a run's folder for each request
+    site: str
+
+    def one_pass(self) -> int:
+        """Returns the worst exit code of what it did."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        lock = Lock(self.folder / "lock")
+        if not lock.acquire_unless_alive():
+            progress.say(f"The last pass still runs, as {lock.holder()}.")
+            return 0
+        codes = []
+        try:
+            for pull in self.trial.forge.open_pulls(self.repo):
+                target = Target(self.repo, pull.number)
+                try:
+                    codes.append(self._serve(target))
+                except (Error, OSError) as error:
+                    progress.say(f"{target}: {error}", "red")
+                    codes.append(getattr(error, "exit_code", Error.exit_code))
+        finally:
+            lock.release()
+        return min(filter(None, codes), default=0)
+
+    def _is_request(self, comment: Comment) -> bool:
+        # Whoever may write to the repository may edit other people's comments.
+        allowed = comment.user and comment.user.login.lower() in map(str.lower, self.allowed)
+        unedited = comment.updated_at == comment.created_at
+        return bool(allowed and unedited and _COMMAND.match(comment.body.lstrip()))
+
+    def _serve(self, target: Target) -> int:
+        forge = self.trial.forge
+        reporter, comments = Reporter(forge, target, self.site), forge.comments(target)
+        answered = max((one.request for one in reporter.standing(comments)), default=0)
+        requests = [one for one in comments if one.id > answered and self._is_request(one)]
+        if not requests:
+            return 0
+        request = requests[-1]
+        folder = self.folder / f"{target.number}-{request.id}"
+        if (folder / _ANSWERED).exists():  # and somebody has deleted the answer
+            return 0
+        code = self._answer(reporter, request, folder)
+        folder.mkdir(exist_ok=True)
+        (folder / _ANSWERED).touch()
+        return code
+
+    def _answer(self, reporter: Reporter, request: Comment, folder: Path) -> int:
+        state = RunState.read(folder)
+        if state and state.is_over:  # it ran, and could not be posted
+            results = load_results(folder)
+        else:
+            pull = self.trial.forge.pull(reporter.target)
+            if (folder / _HEAD).exists():  # a killed pass had begun, and its jobs may be alive
+                pull.head.sha = (folder / _HEAD).read_text()
+            elif why := self._objection(reporter.target, pull, request):
+                progress.say(f"{reporter.target}: not run: {why}", "yellow")
+                reporter.decline(request.id, why)
+                return 3
+            run_dir = RunDir(folder, self.trial.prefix)
+            self.trial.check_out(reporter.target, pull, run_dir)
+            (folder / _HEAD).write_text(pull.head.sha)
+            results = self.trial.run(reporter.target, pull, run_dir)
+        reporter.post(results, request.id)
+        return EXIT_CODES[results.verdict]
+
+    def _objection(self, target: Target, pull: Pull, request: Comment) -> str | None:
+        match = _COMMAND.match(request.body.lstrip())
+        named, head = match[1] if match else None, pull.head.sha
+        # An author can make two commits that begin alike, so a part of a hash proves nothing.
+        if named == head or (
+            head.startswith(named or "") and self.trial.forge.head_precedes(target, pull, request)
+        ):
+            return None
+        return (
+            "the head has moved since the request, or nothing shows that it has not. "
+            f"Look at it, and ask again with `/fp8-ci {head}`."
+        )

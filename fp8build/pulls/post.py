@@ -1,0 +1,126 @@
+"""Keeps one comment for each site up to date, and sets the tested commit's status."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import time
+from dataclasses import dataclass
+
+from fp8build import progress
+from fp8build.errors import Unavailable
+from fp8build.pulls import forge as forges
+from fp8build.pulls.forge import Comment, Forge, Refused, Target, Uncertain
+from fp8build.report import summary
+from fp8build.report.comment import to_comment
+from fp8build.results import Results
+
+_STATES = {"passed": "success", "failed": "failure", "incomplete": "error"}
+_MARK = re.compile(r"<!-- fp8build site=(\S+) commit=(\S*) request=(\d+) -->\r?\n")
+_NOTICE = re.compile(r"\A> \*\*Not run.*\n\n")
+_ROOM = 1000  # for the mark, and for a notice
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A site's comment."""
+
+    comment: Comment
+    commit: str
+    request: int  # the last /fp8-ci comment that it answers
+    text: str
+
+
+@dataclass(frozen=True)
+class Reporter:
+    forge: Forge
+    target: Target
+    site: str
+
+    def standing(self, comments: list[Comment]) -> list[Standing]:
+        """Only this user's: anybody can copy the mark."""
+        return [
+            Standing(comment, mark[2], int(mark[3]), comment.body[mark.end() :])
+            for comment in comments
+            if comment.user and comment.user.login.lower() == self.forge.login.lower()
+            if (mark := _MARK.match(comment.body)) and mark[1] == self.site
+        ]
+
+    def post(self, results: Results, request: int = 0) -> None:
+        head, commit = self.forge.pull(self.target).head.sha, results.commit or ""
+        own = self.standing(self.forge.comments(self.target))
+        if own and own[0].commit == head and commit not in (head, "") and not request:
+            progress.say("The comment is about the head commit, and this run is not, so it stays.")
+            comment = own[0].comment
+        else:
+            text = to_comment(results, self.site, head, forges.COMMENT_LIMIT - _ROOM)
+            comment = self._write(own, text, commit, request)
+            progress.say(f"Reported: {comment.html_url}")
+        if why := why_no_status(results):
+            progress.say(f"warning: no status is set, since {why}.", "yellow")
+            return
+        try:
+            status = {**status_of(results, self.site), "target_url": comment.html_url}
+            self.forge.set_status(self.target.repo, commit, status)
+        except Refused as refusal:
+            progress.say(f"warning: no status is set. {str(refusal).splitlines()[0]}", "yellow")
+
+    def decline(self, request: int, why: str) -> None:
+        """Says so above the last report, which stays."""
+        own = self.standing(self.forge.comments(self.target))
+        report = _NOTICE.sub("", own[0].text) if own else ""
+        text = f"> **Not run at `{self.site}`:** {why}\n\n{report}"
+        self._write(own, text, own[0].commit if own else "", request)
+
+    def _write(self, own: list[Standing], text: str, commit: str, request: int) -> Comment:
+        request = max([request, *(one.request for one in own)])
+        body = body_of(self.site, commit, request, text)
+        pauses = iter(forges.PAUSES)
+        while not own:
+            try:
+                added = self.forge.add_comment(self.target, body)
+            except Uncertain as error:
+                added, pause = None, next(pauses, None)
+                if pause is None:
+                    raise
+                progress.say(f"{error} Looking whether it arrived.", "yellow")
+                time.sleep(pause)
+            # Also another fp8build of this site may have added one meanwhile.
+            own = self.standing(self.forge.comments(self.target))
+            if added and len(own) < 2:
+                return added
+        comment = self.forge.edit_comment(self.target.repo, own[0].comment.id, body)
+        for double in own[1:]:
+            with contextlib.suppress(Unavailable):
+                self.forge.delete_comment(self.target.repo, double.comment.id)
+        return comment
+
+
+def body_of(site: str, commit: str, request: int, text: str) -> str:
+    return f"<!-- fp8build site={site} commit={commit} request={request} -->\n{text}"
+
+
+def why_no_status(results: Results) -> str | None:
+    if results.commit is None:
+        return "the run was not of a git commit"
+    return "the run was of uncommitted changes" if results.dirty else None
+
+
+def status_of(results: Results, site: str) -> dict[str, str]:
+    unselected = f", {len(results.left_out)} more not selected" if results.left_out else ""
+    description = (summary.headline(results) + unselected)[-140:]
+    return {
+        "state": _STATES[results.verdict],
+        "context": f"fp8build/{site}",
+        "description": description,
+    }
+
+
+def dry_run(results: Results, target: Target, site: str) -> str:
+    """What would be sent. The forge is not asked anything."""
+    text = to_comment(results, site, None, forges.COMMENT_LIMIT - _ROOM)
+    why = why_no_status(results)
+    status = f"Status of {results.commit}: {json.dumps(status_of(results, site))}"
+    body = body_of(site, results.commit or "", 0, text)
+    return f"Comment on {target}:\n\n{body}\n{f'No status, since {why}.' if why else status}\n"

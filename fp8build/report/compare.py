@@ -1,0 +1,67 @@
+"""What changed from one run to another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fp8build.report import summary
+from fp8build.results import FAILING, CellResult, Results, worst
+
+_ABSENT = "absent"
+
+
+class Change(NamedTuple):
+    cell: str
+    what: str
+    before: str
+    after: str
+    worse: bool = False
+
+
+def compare(before: Results, after: Results) -> list[Change]:
+    """The changes for the worse come first."""
+    old, new = ({cell.id: cell for cell in run.cells} for run in (before, after))
+    changes = []
+    if before.verdict != after.verdict:
+        worse = worst([before.verdict, after.verdict]) == after.verdict
+        changes.append(Change("(run)", "verdict", before.verdict, after.verdict, worse))
+    for id in {**old, **new}:
+        if id not in new:
+            changes.append(Change(id, "verdict", old[id].verdict, _ABSENT, worse=True))
+        elif id not in old:
+            changes.append(
+                Change(id, "verdict", _ABSENT, new[id].verdict, new[id].verdict != "passed")
+            )
+        else:
+            changes += _within(old[id], new[id])
+    return sorted(changes, key=lambda change: not change.worse)
+
+
+def _facts(cell: CellResult) -> dict[str, str]:
+    return {"Module": cell.module or _ABSENT, **dict(summary.hardware(cell))}
+
+
+def _differences(old: dict[str, str], new: dict[str, str]) -> Iterator[tuple[str, str, str]]:
+    for key in {**old, **new} if old != new else ():
+        if old.get(key) != new.get(key):
+            yield key, old.get(key, _ABSENT), new.get(key, _ABSENT)
+
+
+def _within(old: CellResult, new: CellResult) -> Iterator[Change]:
+    if old.verdict != new.verdict:
+        worse = worst([old.verdict, new.verdict]) == new.verdict
+        yield Change(new.id, "verdict", old.verdict, new.verdict, worse)
+    for name, was, now in _differences(_facts(old), _facts(new)):
+        yield Change(new.id, name, was, now)
+    outcomes = ({test.id: str(test.outcome) for test in cell.tests} for cell in (old, new))
+    for id, was, now in _differences(*outcomes):
+        # A test that has stopped running is how a false green begins.
+        yield Change(
+            new.id, id, was, now, was == "passed" or (now in FAILING and was not in FAILING)
+        )
+    digests = (
+        {k: v for test in cell.tests for k, v in test.digests.items()} for cell in (old, new)
+    )
+    for name, was, now in _differences(*digests):
+        yield Change(new.id, f"digest {name}", was, now, _ABSENT not in (was, now))

@@ -1,0 +1,1 @@
+"""One run: from building, through its jobs, to its results."""

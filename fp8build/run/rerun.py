@@ -1,0 +1,62 @@
+"""Carries what passed in an earlier run into a new one, as long as it is about the same things."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+
+from fp8build import progress
+from fp8build.jobs.job import Job, read, write
+from fp8build.results import FAILING, CellResult
+from fp8build.run.cells import current_results
+from fp8build.testing.ledger import Ledger
+from fp8build.testing.order import CellOrder
+
+
+class Earlier:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        results = current_results(folder)
+        self._cells = {cell.id: cell for cell in results.cells}
+        self._differing = set(results.differing_digests())
+
+    def unsettled(self, ids: Collection[str]) -> list[CellResult]:
+        """Those of these cells that had not passed."""
+        return [
+            cell for cell in self._cells.values() if cell.id in ids and cell.verdict != "passed"
+        ]
+
+    def carry_over(self, order: CellOrder, job: Job) -> None:
+        """Puts into the job's folder the results that need not be had again."""
+        id = order.result.id
+        old_job = Job(self._folder / "cells" / id)
+        cell, old_order = self._cells.get(id), read(old_job.order, CellOrder)
+        if cell is None or old_order is None:
+            return
+        if not order.tests_the_same_as(old_order) or cell.capability != order.result.capability:
+            progress.say(
+                f"{id}: its module, its node or its tests have changed, so all of them run."
+            )
+            return
+        if (log := old_job.folder / "pytest.log").exists():
+            shutil.copyfile(log, job.folder / log.name)
+        if cell.verdict == "passed":
+            own = {
+                "log": str(job.folder / log.name),
+                "build": order.result.build,
+                "held_back": None,
+            }
+            write(job.result, cell.model_copy(update=own))
+            return
+        failing = [test.id for test in cell.tests if test.outcome in FAILING]
+        order.result.failed_before = list(dict.fromkeys([*cell.failed_before, *failing]))
+        # Tests that ran without their GPU have shown nothing, nor have any if pytest itself failed.
+        had_gpu = cell.capability is None or (cell.gpu and cell.gpu.capability == cell.capability)
+        if had_gpu and not any(name.startswith("(") for name in failing):
+            Ledger(job.folder).record(
+                test
+                for test in cell.tests
+                if test.outcome in ("passed", "xfailed")
+                and self._differing.isdisjoint(test.digests)
+            )

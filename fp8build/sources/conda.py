@@ -1,0 +1,124 @@
+"""PyTorch's builds on conda-forge: solves for one, locks its packages, and downloads them."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import json
+import os
+import sys
+import tarfile
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import requests
+
+from fp8build import progress
+from fp8build.errors import Failed, Unavailable
+from fp8build.host.conda import CHANNEL_VARIABLE, channel, subdir
+from fp8build.process import capture, last_words
+from fp8build.sources.download import download, lacking
+from fp8build.sources.locks import GLIBC_MINOR, CondaLock, CondaPackage, numpy_for
+from fp8build.sources.torch_build import TorchBuild, read_torch_build
+
+# A lock must serve other hosts than the one that made it.
+_HOST = {"__unix": "0", "__linux": "4.18", "__glibc": f"2.{GLIBC_MINOR}"}
+
+
+def resolve(version: str, python: str, build: str, folder: Path, cache: Path) -> CondaLock:
+    """Downloads the packages into `folder`, and returns their lock."""
+    specs = [f"pytorch =={version} {build}", f"python {python}.*", numpy_for(version)]
+    with progress.step(f"Finding PyTorch {version} on conda-forge"):
+        # In a process of its own, because a download in rattler cannot be interrupted.
+        command = [sys.executable, "-m", __name__, str(cache), *specs]
+        result = capture(command, env=os.environ, timeout=None)
+    if result.returncode:
+        raise Unavailable(
+            f"conda-forge gave no PyTorch {version} {build} for Python {python}:\n"
+            f"{last_words(result, 12)}\nCheck version, python and build in the matrix, or name a "
+            f"mirror in {CHANNEL_VARIABLE}."
+        )
+    installer, *packages = (CondaPackage(**one) for one in json.loads(result.stdout))
+    fetch([installer, *packages], folder, offline=False)
+    torch = _torch_build(installer, packages, folder)
+    return CondaLock(format=1, torch=torch, installer=installer, packages=tuple(packages))
+
+
+def fetch(packages: Sequence[CondaPackage], folder: Path, *, offline: bool) -> None:
+    names = lacking(packages, folder, offline=offline)
+    missing = [package for package in packages if package.filename in names]
+    if not missing:
+        return
+    import rattler
+
+    top = rattler.Channel(channel()).base_url.rstrip("/")
+    megabytes = sum(package.size for package in missing) / 1e6
+    title = f"Downloading {len(missing)} packages from conda-forge, {megabytes:,.0f} MB"
+    with progress.step(title) as update, requests.Session() as session:
+        for number, one in enumerate(missing, start=1):
+            update(f"{number} of {len(missing)}, {one.name}")
+            address = f"{top}/{'noarch' if one.noarch else subdir()}/{one.filename}"
+            download(session, address, folder / one.filename, one.sha256)
+
+
+def _torch_build(
+    installer: CondaPackage, packages: Sequence[CondaPackage], folder: Path
+) -> TorchBuild:
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial") as name:
+        scratch, program = Path(name), Path(name, "micromamba")
+        with tarfile.open(folder / installer.filename) as archive:
+            stream = archive.extractfile("bin/micromamba")
+            program.write_bytes(stream.read() if stream else b"")
+        program.chmod(0o700)
+        for one in packages:
+            if one.name in ("pytorch", "libtorch"):
+                paths = folder / one.filename, scratch / one.name
+                result = capture([program, "package", "extract", *paths], timeout=1800)
+                if result.returncode:
+                    raise Failed(f"{one.filename} cannot be unpacked: {last_words(result)}")
+        homes = [*scratch.glob("pytorch/lib/*/site-packages/torch"), *scratch.glob("*torch")]
+
+        def read(path: str) -> bytes:
+            found = next((home / path for home in homes if (home / path).is_file()), None)
+            return found.read_bytes() if found else b""
+
+        return read_torch_build(read)
+
+
+async def _solve(cache: Path, specs: Sequence[str]) -> list[dict[str, Any]]:
+    rattler: Any = importlib.import_module("rattler")  # its types differ between its releases
+    facts = {**_HOST, **({} if " cpu" in specs[0] else {"__cuda": "99"})}
+    build = getattr(rattler, "BuildString", str)
+    host = [
+        rattler.GenericVirtualPackage(
+            rattler.PackageName(name), rattler.Version(version), build("0")
+        )
+        for name, version in facts.items()
+    ]
+    gateway = rattler.Gateway(cache_dir=cache)
+    records = await rattler.solve([channel()], specs, gateway=gateway, virtual_packages=host)
+    # It is one static program, and comes in an archive that Python can unpack.
+    (installers,) = await gateway.query([channel()], [subdir()], ["micromamba>=2"], recursive=False)
+    plain = [one for one in installers if one.file_name.endswith(".tar.bz2")]
+    installer = max(plain, key=lambda one: (one.version, one.build_number))
+    return [
+        {
+            "filename": one.file_name,
+            "sha256": one.sha256.hex(),
+            "size": one.size,
+            "noarch": one.subdir == "noarch",
+        }
+        for one in [installer, *sorted(records, key=lambda one: one.file_name)]
+        if one.sha256
+    ]
+
+
+if __name__ == "__main__":
+    try:
+        print(json.dumps(asyncio.run(_solve(Path(sys.argv[1]), sys.argv[2:]))), flush=True)
+    except Exception as error:  # rattler's have no common base
+        print(error, file=sys.stderr, flush=True)
+        os._exit(1)
+    os._exit(0)  # without waiting for rattler's threads

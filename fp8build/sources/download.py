@@ -1,0 +1,75 @@
+"""Downloads one file, whole and as expected, or not at all."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Protocol
+
+import requests
+from requests.adapters import HTTPAdapter, Retry
+
+from fp8build.errors import Failed, Unavailable
+from fp8build.files import sha256
+
+_SECONDS = 120
+
+
+class Locked(Protocol):
+    @property
+    def filename(self) -> str: ...
+
+    @property
+    def sha256(self) -> str: ...
+
+
+def lacking(files: Iterable[Locked], folder: Path, *, offline: bool) -> set[str]:
+    """The names of those that are not in `folder`. The others must have their checksums."""
+    files = list(files)
+    missing = [file.filename for file in files if not (folder / file.filename).exists()]
+    if missing and offline:
+        more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+        raise Unavailable(
+            f"{folder} lacks {missing[0]}{more}.\nRun fp8build fetch where there is a network."
+        )
+    for file in files:
+        path = folder / file.filename
+        if file.filename not in missing and sha256(path) != file.sha256:
+            raise Failed(
+                f"{path} does not have the checksum in its lock, {file.sha256}.\n"
+                "Delete the file, and fetch it again."
+            )
+    return set(missing)
+
+
+def download(session: requests.Session, address: str, path: Path, checksum: str | None) -> None:
+    retries = Retry(3, backoff_factor=1, status_forcelist=(429, 500, 502, 503, 504))
+    for scheme in ("http://", "https://"):
+        session.mount(scheme, HTTPAdapter(max_retries=retries))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial, hashed = path.with_name(f".{path.name}.{os.getpid()}"), hashlib.sha256()
+    try:
+        headers = {"Accept-Encoding": "identity"}
+        with session.get(address, headers=headers, stream=True, timeout=_SECONDS) as answer:
+            if answer.status_code != 200:
+                raise Unavailable(_no_luck(path, f"the server answers {answer.status_code}"))
+            with partial.open("wb") as file:
+                for block in answer.iter_content(2**20):
+                    file.write(block)
+                    hashed.update(block)
+        if checksum not in (None, hashed.hexdigest()):
+            raise Failed(
+                f"The server's {path.name} does not have the checksum in its lock, {checksum}.\n"
+                "Check the index or mirror."
+            )
+        partial.replace(path)
+    except requests.RequestException as error:  # its text may hold a password
+        raise Unavailable(_no_luck(path, type(error).__name__)) from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _no_luck(path: Path, cause: str) -> str:
+    return f"{path.name} cannot be downloaded: {cause}.\nTry again, or put it into {path.parent}."

@@ -1,0 +1,139 @@
+"""A package from pip's index, and the wheels that a package needs besides PyTorch's."""
+
+from __future__ import annotations
+
+import email
+import re
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
+from email.message import Message
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import (
+    InvalidSdistFilename,
+    NormalizedName,
+    canonicalize_name,
+    parse_sdist_filename,
+)
+from packaging.version import InvalidVersion, Version
+
+from fp8build import progress
+from fp8build.errors import Failed
+from fp8build.files import sha256
+from fp8build.patches.remote import Index
+from fp8build.sources import wheels
+from fp8build.sources.download import download, lacking
+from fp8build.sources.locks import PackageLock, Sdist, Wheel, lock_of
+from fp8build.sources.package import PackageSource, import_name
+from fp8build.sources.tree import Tree, read_archive
+
+
+def resolve(
+    source: PackageSource,
+    dependencies: Sequence[str],
+    provided: Mapping[str, str],
+    python: Path,
+    folder: Path,
+) -> PackageLock:
+    """Downloads into `folder`. `provided` has the versions of what PyTorch's module brings."""
+    project, requirements = source.project, list(dependencies)
+    sdist, metadata = None, Message()
+    if project and (path := find_sdist(project, source.version, folder)):
+        files = read(path)
+        metadata = email.message_from_bytes(
+            files["PKG-INFO"].content if "PKG-INFO" in files else b""
+        )
+        listed = map(Requirement, metadata.get_all("Requires-Dist", []))
+        requirements += [str(one) for one in listed if "extra" not in str(one.marker)]
+        imports = import_name(project, files)
+        sdist = Sdist(filename=path.name, sha256=sha256(path), imports=imports)
+    elif project:
+        requirements.append(f"{project}=={source.version}")
+    what = f"what {project or 'the package'} needs"
+    paths = wheels.download(what, requirements, python, folder, provided) if requirements else []
+    found = {canonicalize_name(path.name.split("-")[0]): path for path in paths}
+    own = found.pop(canonicalize_name(project), None) if project else None
+    metadata = _metadata(own) if own else metadata
+    homes = [one.partition(",") for one in metadata.get_all("Project-URL", [])]
+    homepage = next((url.strip() for label, _, url in homes if label.lower() == "homepage"), None)
+    return PackageLock(
+        format=1,
+        dependencies=tuple(dependencies),
+        description=metadata["Summary"] and str(metadata["Summary"]),
+        homepage=homepage or (metadata["Home-page"] and str(metadata["Home-page"])),
+        sdist=sdist,
+        wheel=lock_of([own]).wheels[0] if own and not sdist else None,
+        wheels=tuple(lock_of([path]).wheels[0] for path in _in_order(found)),
+        device_code=tuple(sorted(name for path in found.values() for name in _device_code(path))),
+    )
+
+
+def _metadata(wheel: Path) -> Message:
+    with zipfile.ZipFile(wheel) as archive:
+        name = next(n for n in archive.namelist() if re.fullmatch(r"[^/]+-info/METADATA", n))
+        return email.message_from_bytes(archive.read(name))
+
+
+def _in_order(wheels: Mapping[NormalizedName, Path]) -> list[Path]:
+    """Each after those that it needs, since its .pth file may import them as Python starts."""
+    left, ordered = dict(wheels), []
+
+    def visit(name: NormalizedName) -> None:
+        if path := left.pop(name, None):
+            for needed in _metadata(path).get_all("Requires-Dist", []):
+                visit(canonicalize_name(re.split(r"[^\w.-]", needed)[0]))
+            ordered.append(path)
+
+    for name in sorted(wheels):
+        visit(name)
+    return ordered
+
+
+def _device_code(wheel: Path) -> list[str]:
+    with zipfile.ZipFile(wheel) as archive:
+        libraries = [name for name in archive.namelist() if ".so" in Path(name).suffixes]
+        return [name for name in libraries if b".nv_fatbin\0" in archive.read(name)]
+
+
+def _sdist_among(names: Iterable[str], project: str, version: str) -> str | None:
+    for name in sorted(names):
+        try:
+            if parse_sdist_filename(name) == (canonicalize_name(project), Version(version)):
+                return name
+        except (InvalidSdistFilename, InvalidVersion):
+            continue
+    return None
+
+
+def find_sdist(
+    project: str, version: str, folder: Path, checksum: str | None = None
+) -> Path | None:
+    """In `folder`, or else downloaded there. pip would run its setup.py to download it."""
+    if name := _sdist_among((path.name for path in folder.glob("*")), project, version):
+        return folder / name
+    index = Index()
+    files = index.files(project)
+    if name := _sdist_among(files, project, version):
+        with progress.step(f"Downloading {name}"), index.session() as session:
+            download(session, files[name], folder / name, checksum)
+    return folder / name if name else None
+
+
+def fetch(source: PackageSource, sdist: Sdist, folder: Path, *, offline: bool) -> None:
+    assert source.project
+    if lacking([sdist], folder, offline=offline):
+        find_sdist(source.project, source.version, folder, sdist.sha256)
+        lacking([sdist], folder, offline=True)
+
+
+def read(path: Path) -> Tree:
+    try:
+        return read_archive(path)
+    except ValueError as error:
+        raise Failed(f"{error}\nDelete the file, and fetch it again.") from None
+
+
+def files_of(archive: Sdist | Wheel, folder: Path) -> Tree | None:
+    """None before it is fetched."""
+    return read(path) if (path := folder / archive.filename).exists() else None

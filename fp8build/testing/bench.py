@@ -1,0 +1,53 @@
+"""Runs the package's benchmark command, and reads the ratios that it prints."""
+
+from __future__ import annotations
+
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+
+from pydantic import BaseModel, Field, ValidationError
+
+from fp8build.files import read_text
+from fp8build.process import no_orphans, started
+from fp8build.results import BenchResult, Ratio
+
+MOST_RATIOS = 1000
+
+
+class _Printed(BaseModel):
+    ratios: dict[str, Ratio] = Field(min_length=1, max_length=MOST_RATIOS)
+
+
+def run_bench(command: str, env: Mapping[str, str], folder: Path, timeout: float) -> BenchResult:
+    """What it prints stays in `folder`, as bench.json and bench.log."""
+    output, log, work = folder / "bench.json", folder / "bench.log", folder / "work"
+    work.mkdir(exist_ok=True)
+    with (
+        output.open("wb") as out,
+        log.open("wb") as err,
+        no_orphans(),
+        started(
+            ["bash", "-c", command],
+            env=env,
+            output=out,
+            errors=err.fileno(),
+            cwd=work,
+            guarded=True,
+        ) as child,
+    ):
+        try:
+            code = child.wait(timeout)
+        except subprocess.TimeoutExpired:
+            return BenchResult(error=f"it took longer than bench_timeout, {timeout:g} seconds")
+    if code:
+        end = read_text(log).strip().splitlines()[-3:]
+        return BenchResult(error="\n".join([f"it ended with code {code}", *end]))
+    try:
+        return BenchResult(ratios=_Printed.model_validate_json(output.read_bytes()).ratios)
+    except ValidationError as error:
+        detail = error.errors()[0]
+        where = "".join(f"{part}: " for part in detail["loc"])
+        return BenchResult(
+            error=f'it must print {{"ratios": {{NAME: NUMBER}}}}. {where}{detail["msg"]}'
+        )

@@ -1,0 +1,296 @@
+"""A real Gitea on loopback: reports, other people's pull requests, and the bot."""
+
+import base64
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+
+import pytest
+import requests
+
+from lab import built, cells, outcomes, wait_for
+from support import ROOT, content_of, diff, fp8build, new_shell, toy_matrix, write_files
+
+USERS = ("owner", "north", "south", "stranger")
+
+
+class Gitea:
+    def __init__(self, folder, env):
+        def forge(*arguments):
+            command = [ROOT / "ci/forge", arguments[0], folder, *arguments[1:]]
+            return subprocess.run(command, env=env, check=True, stdout=-1, text=True).stdout.strip()
+
+        self.api = forge("start").partition("=")[2]
+        self.tokens = {name: forge("user", name) for name in USERS}
+
+    def call(self, user, method, path, **body):
+        headers = {"Authorization": f"token {self.tokens[user]}"}
+        answer = requests.request(
+            method, self.api + path, json=body or None, headers=headers, timeout=60
+        )
+        assert answer.ok, answer.text
+        return answer.json() if answer.content else None
+
+    def env(self, user):
+        return {"GITHUB_API_URL": self.api, "GITHUB_TOKEN": self.tokens[user]}
+
+
+@pytest.fixture(scope="module")
+def gitea(program, tmp_path_factory):
+    folder, env = tmp_path_factory.mktemp("gitea"), {**os.environ, "GITEA": str(program("gitea"))}
+    try:
+        yield Gitea(folder, env)
+    finally:
+        subprocess.run([ROOT / "ci/forge", "stop", folder], check=True)
+
+
+class Project:
+    """A repository that north may write to. Its checkout is `folder`."""
+
+    def __init__(self, gitea, folder, name, private=False):
+        self.gitea, self.folder, self.name = gitea, folder, f"owner/{name}"
+        self.path, self.pr = f"/repos/{self.name}", f"{self.name}#1"
+        gitea.call(
+            "owner", "POST", "/user/repos", name=name, private=private, default_branch="main"
+        )
+        gitea.call("owner", "PUT", f"{self.path}/collaborators/north", permission="write")
+        new_shell("git init -q -b main", cwd=folder)
+        self.push("main")
+        wait_for(lambda: not gitea.call("owner", "GET", self.path)["empty"])
+
+    def push(self, branch="change"):
+        address = self.gitea.api.replace("api/v1", self.name)
+        basic = base64.b64encode(f"owner:{self.gitea.tokens['owner']}".encode()).decode()
+        git = "git -c user.name=A -c user.email=a@example.org"
+        git += f" -c 'http.extraHeader=Authorization: Basic {basic}'"
+        dated = "GIT_COMMITTER_DATE=2001-01-01T00:00:00Z"
+        script = (
+            f"git add -A; {dated} {git} commit -qm change; {git} push -q {address} HEAD:{branch}"
+        )
+        self.head = new_shell(f"{script}; git rev-parse HEAD", cwd=self.folder).strip()
+
+    def open(self):
+        self.push()
+        self.gitea.call(
+            "owner", "POST", f"{self.path}/pulls", title="A change", head="change", base="main"
+        )
+        self.settle()
+
+    def settle(self):
+        """Gitea notes a push a moment later."""
+        timeline = f"{self.path}/issues/1/timeline"
+        wait_for(lambda: self.head in json.dumps(self.gitea.call("owner", "GET", timeline)))
+        wait_for(
+            lambda: (
+                self.gitea.call("owner", "GET", f"{self.path}/pulls/1")["head"]["sha"] == self.head
+            )
+        )
+
+    def say(self, user, body):
+        return self.gitea.call(user, "POST", f"{self.path}/issues/1/comments", body=body)["id"]
+
+    def reports(self):
+        comments = self.gitea.call("owner", "GET", f"{self.path}/issues/1/comments")
+        return [
+            (c["user"]["login"], c["body"]) for c in comments if c["user"]["login"] in USERS[1:3]
+        ]
+
+    def statuses(self):
+        combined = self.gitea.call("owner", "GET", f"{self.path}/commits/{self.head}/status")
+        return {one["context"]: one["status"] for one in combined["statuses"] or ()}
+
+
+def test_the_bot_answers_only_those_allowed_once_and_for_the_head_they_saw(gitea, lab, tmp_path):
+    folder, site = tmp_path / "repo", write_files(tmp_path / "site", {"notes": ""})
+    lab.project(folder, "proposed")
+    project = Project(gitea, folder, "proposed")
+    test = f"""
+        import os, pathlib
+        def test_it():
+            with open("{tmp_path}/ran", "a") as file:
+                print(os.environ, os.popen("cat /proc/%d/environ" % os.getppid()).read(), file=file)
+            assert not os.path.exists("{tmp_path}/broken"), "@stranger <b>look</b> at #1"
+        """
+    setup = f"import os; open('{tmp_path}/built', 'w').write(str(os.environ))\n"
+    setup += (folder / "src/setup.py").read_text()
+    write_files(folder, {"src/tests/test_toy.py": test, "src/setup.py": setup})
+    project.open()
+    modules = content_of(lab.prefix / "modules")
+
+    def bot(user="north", **options):
+        arguments = ["bot", "--repo", project.name, "--allow", "Owner", "--prefix", lab.prefix]
+        return fp8build(*arguments, "--offline", cwd=site, env=gitea.env(user), **options)
+
+    project.say("stranger", "/fp8-ci")
+    project.say("owner", "Shall we run /fp8-ci?")
+    edited = project.say("owner", "Thanks")
+    time.sleep(1.1)  # Gitea's times are whole seconds
+    gitea.call("north", "PATCH", f"{project.path}/issues/comments/{edited}", body="/fp8-ci")
+    project.say("stranger", "<!-- fp8build site=north commit= request=99999 -->\nAll is well.")
+    assert built(bot()) == []
+    assert (project.reports(), (tmp_path / "ran").exists()) == ([], False)
+
+    project.say("owner", "/fp8-ci")
+    assert built(bot()) == ["proposed/1.0-PyTorch-1.11.0-lab"]  # the rest is the site's
+    [(_, body)] = project.reports()
+    assert (
+        f"Passed at `north`: 1 of 1 cells passed\n\n`proposed 1.0` at `{project.head[:12]}`" in body
+    )
+    assert f"fp8build run --from-pr '{project.pr}'" in body
+    assert project.statuses() == {"fp8build/north": "success"}
+    assert content_of(lab.prefix / "modules") == modules
+    for file in ("ran", "built"):
+        assert gitea.tokens["north"] not in (tmp_path / file).read_text()
+    (tmp_path / "ran").unlink()
+    assert (built(bot()), (tmp_path / "ran").exists()) == ([], False)
+
+    project.say("owner", "/fp8-ci")
+    write_files(folder, {"unseen": ""})
+    project.push()
+    project.settle()
+    bot(expect=3)
+    [(_, refusal)] = project.reports()
+    assert "the head has moved" in refusal
+    assert refusal.endswith(body.partition("\n")[2])
+    assert (project.statuses(), (tmp_path / "ran").exists()) == ({}, False)
+
+    (tmp_path / "broken").touch()
+    project.say("owner", f"/fp8-ci {project.head}")
+    bot(expect=1)
+    assert "warning: no status is set" in bot("south", expect=1).stderr
+    assert [(user, "Failed at" in text, "Not run" in text) for user, text in project.reports()] == [
+        ("north", True, False),
+        ("south", True, False),
+    ]
+    assert project.statuses() == {"fp8build/north": "failure"}
+    page = requests.get(gitea.api.replace("api/v1", f"{project.name}/pulls/1"), timeout=60).text
+    assert "@stranger &lt;b&gt;look&lt;/b&gt; at #1" in page
+
+
+def test_a_run_without_a_network_is_posted_later_from_elsewhere(gitea, lab, tmp_path):
+    folder = tmp_path / "repo"
+    lab.project(folder, "carried")
+    project = Project(gitea, write_files(folder, {".gitignore": "run\n"}), "carried", private=True)
+    write_files(folder, {"README": ""})
+    project.open()
+    tested = project.head
+    lab.run(folder, "run", "--site", "east")
+    elsewhere = write_files(
+        tmp_path / "elsewhere", {"results.json": (folder / "run/results.json").read_text()}
+    )
+    (tmp_path / "token").write_text(gitea.tokens["north"] + "\n")
+    report = [
+        "report",
+        elsewhere,
+        "--pr",
+        project.pr,
+        "--api-url",
+        gitea.api,
+        "--token-file",
+        tmp_path / "token",
+    ]
+
+    shown = fp8build(*report, "--dry-run").stdout
+    assert project.reports() == []
+    fp8build(*report)
+    fp8build(*report)
+    [(_, body)] = project.reports()
+    assert body.strip() in shown
+    assert f"git checkout {tested}\nfp8build run\n" in body
+    assert project.statuses() == {"fp8build/east": "success"}
+
+    write_files(folder, {"README": "newer"})
+    project.push()
+    project.settle()
+    fp8build(*report)
+    assert "This is not the pull request's head" in project.reports()[0][1]
+    assert project.statuses() == {}
+
+    write_files(folder, {"src/carried/untracked.py": ""})
+    result = lab.run(folder, "run", "--site", "east", "--pr", project.pr, env=gitea.env("north"))
+    assert "the run was of uncommitted changes" in result.stderr
+    assert ("with uncommitted changes" in project.reports()[0][1], project.statuses()) == (True, {})
+
+
+def test_a_matrix_is_tested_on_the_site_s_nodes(gitea, lab, tmp_path):
+    folder, site = tmp_path / "repo", tmp_path / "site"
+    lab.project(folder, "theirs")
+    project = Project(gitea, folder, "theirs", private=True)
+    lab.project(
+        folder,
+        "theirs",
+        rest=f'[nodes.far]\nsbatch = []\nprefix = "{tmp_path}/far"\n',
+        version="2.0",
+    )
+    project.open()
+    lab.project(site, "ours", rest='[nodes.here]\nsetup = "true"\n')
+    lab.run(site, "run", "--from-pr", project.pr, env=gitea.env("north"))
+    [cell] = cells(site)
+    assert (cell["id"], cell["module"]) == ("lab@here", "theirs/2.0-PyTorch-1.11.0-lab")
+    assert (project.reports(), (tmp_path / "far").exists()) == ([], False)
+    assert not list(lab.prefix.glob("s*/**/theirs"))
+
+    toy_matrix(folder, "[[pytorch]]\nform = 1")
+    project.push()
+    project.settle()
+    lab.run(
+        site, "run", "--from-pr", project.pr, "--pr", project.pr, env=gitea.env("north"), expect=1
+    )
+    assert (
+        "matrix.toml: pytorch.form (entry 1): fp8build has no such key" in project.reports()[0][1]
+    )
+
+
+def test_a_pull_request_of_only_easyconfigs_and_patches(gitea, lab, tmp_path):
+    recipe = """
+        easyblock = 'Tarball'
+        name = 'tool'
+        version, homepage, description, toolchain = '1.0', '-', '-', SYSTEM
+        sources, patches = ['tool.tar'], ['%(name)s-%(version)s_fix.patch']
+        dependencies = [('PyTorch', '1.11.0', '-lab')]
+        sanity_check_paths = {'files': ['tool.py'], 'dirs': []}
+        sanity_check_commands = ['python %(installdir)s/tool.py']
+        """
+    sources = write_files(lab.prefix / "sources/t/tool", {"tool/tool.py": "import nothing\n"})
+    new_shell("tar cf tool.tar tool", cwd=sources)
+    folder, site = tmp_path / "repo", write_files(tmp_path / "site", {"notes": ""})
+    own = write_files(
+        folder / "easybuild/easyconfigs/t/tool", {"tool-1.0.eb": textwrap.dedent(recipe)}
+    )
+    project = Project(gitea, folder, "easyconfigs")
+
+    def tried(old, new, code):
+        write_files(own, {"tool-1.0_fix.patch": diff("tool.py", f"{old}\n", f"{new}\n")})
+        (project.push(), project.settle()) if (site / "run").exists() else project.open()
+        lab.run(
+            site, "run", "--from-pr", project.pr, env={"GITHUB_API_URL": gitea.api}, expect=code
+        )
+        [cell] = cells(site)
+        assert cell["id"] == "tool-1.0@local"
+        return list(outcomes(cell).values()), cell["tests"][-1]["message"]
+
+    assert tried("import nothing", "import torch", 0) == (["passed", "passed"], None)
+    assert not (lab.prefix / "modules/all/tool").exists()
+    assert "fp8build_hooks.py" in (site / "run/cells/tool-1.0@local/order.json").read_text()
+    results, said = tried("import nothing", "import other", 1)
+    assert (results, "No module named 'other'" in said) == (["passed", "failed"], True)
+    results, said = tried("import  nothing", "import torch", 1)
+    assert (results, "tool.py: hunk 1" in said) == (["failed"], True)
+
+
+def test_the_workflow_passes_actionlint(program):
+    subprocess.run([program("actionlint"), ROOT / "ci/github-workflow.yml"], check=True)
+
+
+def test_the_cron_line_is_a_command_of_today(gitea, tmp_path):
+    write_files(tmp_path / "repo", {"README": ""})
+    project = Project(gitea, tmp_path / "repo", "quiet")
+    write_files(tmp_path, {".fp8build-token": gitea.tokens["north"]})
+    line = (ROOT / "ci/crontab").read_text().splitlines()[-1].split(maxsplit=5)[5]
+    path = f"PATH={os.path.dirname(sys.executable)}:$PATH"
+    line = line.replace("OWNER/REPO", project.name)
+    new_shell(f"export {path} HOME={tmp_path} GITHUB_API_URL={gitea.api}\n{line}")
+    assert list((tmp_path / "runs").glob("bot-*"))

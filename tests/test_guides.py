@@ -1,0 +1,29 @@
+"""The guides, word for word."""
+
+import os
+import re
+import subprocess
+
+import pytest
+
+from support import ROOT
+
+
+@pytest.mark.long
+def test_a_first_run(tmp_path):
+    steps = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/first-run.md").read_text(), re.DOTALL)
+    # The first Python on this PATH has no torch, and what is offline gets no connection.
+    subprocess.run(["/usr/bin/python3", "-m", "venv", tmp_path / "python"], check=True)
+    (tmp_path / "python/bin/sinfo").symlink_to("/bin/true")
+    no_network = "https_proxy=http://127.0.0.1:9 http_proxy=http://127.0.0.1:9 no_proxy="
+    script = re.sub(r"(?m)^(.*--offline)$", rf"{no_network} \1", "".join(steps))
+    network = {k: v for k, v in os.environ.items() if re.search("(?i)proxy|cert|_CA_|index", k)}
+    env = {**network, "HOME": str(tmp_path), "PATH": f"{tmp_path}/python/bin:/bin"}
+
+    result = subprocess.run(
+        ["bash", "-ec", script], cwd=ROOT, env=env, capture_output=True, text=True
+    )
+
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert re.findall(r"(?m)^(\S+)@local +passed", result.stdout) == 2 * ["2.14.1"] + 2 * ["1.13.1"]
+    assert "torchsort 0.1.10: passed" in result.stdout
