@@ -14,21 +14,28 @@ unexport PYTHONPATH PYTHONHOME PIP_USER PIP_PREFIX PIP_TARGET
 BIN := $(VENV)/bin
 PEERS := $(PREFIX)/venvs/peers
 FP8BUILD := $(BIN)/fp8build
-CXX_FILES = $(shell find extension tests -name build -prune -o -regex '.*\.\(h\|cpp\|cu\|cuh\)' -print)
+CXX_FILES = $(shell find ci extension tests -name build -prune -o -regex '.*\.\(h\|cpp\|cu\|cuh\)' -print)
 NEWEST = $$($(FP8BUILD) list | awk 'END { print $$NF }')
 IN_NEWEST = eval "$$($(FP8BUILD) env)" && module load $(NEWEST) &&
 SHELL := bash
 
-.PHONY: run test test-long lint types format recipes build bench bench-linear bench-build finetune peers env
+.PHONY: run test test-long sweep lint types format recipes build bench bench-linear bench-build bench-supervision bench-reports finetune generate peers env
 
 run: $(VENV)/.tool  # build and test matrix.toml
 	$(FP8BUILD) run $(ARGS)
 
-test: $(VENV)/.test build  # the repository's tests
-	$(BIN)/pytest -m 'not long' -n 2 --dist loadfile $(ARGS)
+test: $(VENV)/.test  # the repository's tests; some wait for Slurm, so there are three workers
+	$(BIN)/python -m compileall -q fp8build  # its many starts write no bytecode themselves
+	$(FP8BUILD) build & build=$$!; ci/packages && \
+		$(BIN)/pytest -m 'not long' -n 3 --dist loadfile --no-loadscope-reorder $(ARGS); \
+		code=$$?; wait $$build && exit $$code
 
 test-long: $(VENV)/.test build  # after a change to the recipes, the host tools or the indexing
 	$(BIN)/pytest -m long $(ARGS)
+
+sweep: $(VENV)/.tool  # every PyTorch release, toolkit and processor; it writes docs/support.md
+	ci/packages sweep
+	PYTHONPATH=ci $(BIN)/python -m sweep --prefix $(PREFIX)/sweep $(ARGS)
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check
@@ -36,26 +43,35 @@ lint: $(VENV)/.lint
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 types: $(VENV)/.lint build  # what imports torch is checked against the newest one
-	$(BIN)/mypy fp8build extension/setup.py benchmarks/builds.py --exclude probe.py
-	$(IN_NEWEST) $(BIN)/mypy --python-executable python --cache-dir .mypy_cache/torch \
-		extension/fp8ext $(addprefix benchmarks/,casts.py linear.py) examples fp8build/testing/probe.py
+	$(BIN)/mypy fp8build ci/sweep extension/setup.py benchmarks/{builds,reports,supervision}.py \
+		--exclude 'probe.py|install.py'
+	$(IN_NEWEST) $(BIN)/mypy --python-executable python --follow-imports=silent --cache-dir .mypy_cache/torch \
+		extension/fp8ext $(addprefix benchmarks/,casts.py linear.py) examples patches \
+		fp8build/testing/probe.py fp8build/patches/hotfix/install.py
 
 format: $(VENV)/.lint
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CXX_FILES)
 
-recipes build: $(VENV)/.tool
-	$(FP8BUILD) $@
+recipes: $(VENV)/.tool
+	$(FP8BUILD) recipes
+	$(FP8BUILD) recipes --matrix examples/site/matrix.toml
 
-bench: build
-	$(IN_NEWEST) python benchmarks/casts.py $(ARGS)
+build: $(VENV)/.tool
+	$(FP8BUILD) build
+
+bench: peers  # beside torchao too, which the module lacks
+	$(IN_NEWEST) $(PEERS)/bin/python -m fp8ext.bench $(ARGS)
 
 bench-linear: peers
 	$(IN_NEWEST) $(PEERS)/bin/python benchmarks/linear.py $(ARGS)
 
 finetune: peers  # after a change to the numerics of training
 	$(IN_NEWEST) $(PEERS)/bin/python examples/finetune.py $(ARGS)
+
+generate: peers  # after a change to FP8 weights
+	$(IN_NEWEST) $(PEERS)/bin/python examples/generate.py $(ARGS)
 
 peers: build $(PEERS)/.installed  # a venv on top of the newest module
 
@@ -65,6 +81,9 @@ $(PEERS)/.installed: tests/peers.txt | build
 
 bench-build: build
 	$(BIN)/python benchmarks/builds.py
+
+bench-supervision bench-reports: $(VENV)/.test
+	$(BIN)/python benchmarks/$(subst bench-,,$@).py
 
 env: $(VENV)/.tool  # eval "$(make -s env)" gives a shell fp8build, module and the built modules
 	@printf 'export PATH="$$PATH":%q FP8BUILD_PREFIX=%q\n' $(BIN) $(PREFIX)

@@ -1,0 +1,94 @@
+"""The tables of docs/support.md, from the findings alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from fp8build.results import CellResult, Results
+from fp8build.workspace import Workspace
+from sweep.ledger import Finding
+from sweep.processors import TRIPLETS
+
+START, END = "<!-- make sweep writes from here -->\n", "<!-- to here -->\n"
+_RELEASES = ("PyTorch", "From", "Python", "Kernels", "Built", "Suite", "Run on a GPU")
+_SITE = ("Module", "Nodes", "Resolved", "Built", "Run on a GPU")
+_PROCESSORS = ("Processor", "Portable kernels under qemu")
+Findings = Mapping[str, Finding]
+
+
+def digests(findings: Findings) -> tuple[int, list[str]]:
+    """How many every tested release gave, and the names of those that differ anywhere."""
+    cells = [one.cell for one in findings.values() if one.cell and one.cell.tests]
+    names = [{name for test in cell.tests for name in test.digests} for cell in cells]
+    shared = set.intersection(*names) if names else set()
+    return len(shared), sorted(Results(format=1, cells=cells).differing_digests())
+
+
+def agreement(findings: Findings) -> str:
+    shared, differing = digests(findings)
+    tested = sum(bool(one.cell and one.cell.tests) for one in findings.values())
+    if tested < 2:
+        return "No digests were compared, which takes two releases"
+    if differing:
+        return f"{len(differing)} digests differ between them"
+    return f"The {shared} digests that all {tested} tested releases give agree"
+
+
+def tables(sweep: Workspace, site: Workspace, findings: Findings) -> str:
+    cells = [one.cell for one in findings.values() if one.cell]
+    processors = ", ".join(sorted({cell.processor for cell in cells if cell.processor})) or "none"
+    passed = sum(cell.verdict == "passed" for cell in cells)
+    dates = [one.date for one in findings.values()]
+    parts = [
+        f"Swept on {max(dates, default='no day')}; processor: {processors}. {passed} of "
+        f"{len(sweep.matrix.entries)} releases passed.\n{agreement(findings)}.\n",
+        "## Releases\n",
+        _table(_RELEASES, _releases(sweep, findings)),
+        "## The site matrix\n",
+        _table(_SITE, _site(site, findings)),
+        "## Other processors\n",
+        _table(_PROCESSORS, ((name, _said(findings.get(name))) for name in TRIPLETS)),
+    ]
+    return "\n".join(parts)
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |\n" for row in (head, *rows)]
+    return "".join([lines[0], "|---" * len(head) + "|\n", *lines[1:]])
+
+
+def _said(finding: Finding | None) -> str:
+    return "not run" if finding is None else "**failed**" if finding.error else finding.detail
+
+
+def _built(cell: CellResult | None) -> str:
+    return "yes" if cell and cell.build and cell.build.verdict == "passed" else "no"
+
+
+def _gpu(cell: CellResult | None, capability: str | None = None) -> str:
+    ran = cell and cell.verdict == "passed" and cell.gpu_ran and cell.gpu
+    return ran.name if ran and capability in (None, ran.capability) else "no"
+
+
+def _releases(sweep: Workspace, findings: Findings) -> Iterator[Sequence[str]]:
+    for entry in sweep.matrix.entries:
+        finding, stack = findings.get(entry.id), sweep.known_stack(entry)
+        cell, suite = finding.cell if finding else None, _said(finding)
+        if cell and finding and not finding.error:
+            suite = f"{cell.counts['passed']} passed, {cell.counts['skipped']} skipped"
+        cuda = stack and stack.torch.cuda
+        origin = f"{entry.origin}, {f'CUDA {cuda}' if cuda else 'CPU'}"
+        kernels = f"CUDA {entry.cuda}" if entry.cuda else "CPU"
+        yield entry.release, origin, entry.python, kernels, _built(cell), suite, _gpu(cell)
+
+
+def _site(site: Workspace, findings: Findings) -> Iterator[Sequence[str]]:
+    by_module = {one.cell.module: one.cell for one in findings.values() if one.cell}
+    for entry in site.matrix.entries:
+        module = str(site.matrix.module_of(entry))
+        nodes = [cell.node for cell in site.matrix.cells if cell.entry is entry]
+        cell = by_module.get(module)
+        resolved = _said(findings.get(entry.module.stem)) if entry.easyconfig else _built(cell)
+        gpus = ", ".join(f"{node.name}: {_gpu(cell, str(node.capability))}" for node in nodes)
+        names = ", ".join(node.name for node in nodes)
+        yield f"`{module}`", names, resolved, _built(cell), gpus
