@@ -12,6 +12,12 @@ from fp8ext.testing.inputs import DTYPES, FORMATS
 from fp8ext.testing.ranks import Ranks
 
 
+@pytest.fixture(autouse=True)
+def _subnormals():
+    """The reference needs them, and torch.compile may have turned them off in an earlier test."""
+    torch.set_flush_denormal(False)
+
+
 def on_path(path, record_property):
     device = CAST_PATHS[path]
     if FORCED.get(device, path) != path:

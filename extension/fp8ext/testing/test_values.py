@@ -1,6 +1,7 @@
 """Every value that can be listed, and the scales that follow from an amax."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -92,6 +93,30 @@ def test_largest_amax_with_a_margin(device, format):
     x = torch.tensor([torch.finfo(torch.float32).max, 1e37], device=device)
     for power_of_two in (False, True):
         assert_quantize_matches(x, format, margin=7, power_of_two=power_of_two)
+
+
+@pytest.mark.parametrize(
+    "options", [{"scale": 2.0**120}, {"margin": 23}, {"margin": 23, "granularity": "row"}]
+)
+def test_threads_that_flush_subnormals_get_the_same_bytes(device, format, options):
+    x = from_bits(torch.arange(400 * 300) * 69, torch.float32).view(400, 300).to(device)
+    if "margin" in options:
+        x[0, 0] = 3e38  # now the scale is a subnormal
+
+    def cast():
+        q = fp8ext.quantize(x, format, **options)
+        return q, q.amax, q.dequantize()
+
+    def flushing():
+        if not torch.set_flush_denormal(True):
+            pytest.skip("this processor always keeps subnormals")
+        torch.ones(2**17).sum()  # its helper threads start here, and inherit the mode
+        results = cast()
+        assert not (from_bits([1], torch.float32) * 2).view(torch.int32).any()  # it is back
+        return results
+
+    with ThreadPoolExecutor(1) as thread:
+        assert digest(*thread.submit(flushing).result()) == digest(*cast())
 
 
 def test_dequantize_every_code(device, dtype, format, record_property):

@@ -4,6 +4,7 @@
 
 #include "common/backend.h"
 #include "common/numerics.h"
+#include "cpu/subnormals.h"
 
 namespace {
 
@@ -22,6 +23,7 @@ fp8k_error dispatch(Operation Backend::* operation, const fp8k_context* context,
   if (fp8k_error error = fp8k_check_path(context->path, context->device)) return error;
   // On a GPU, the kernels read the flag.
   if (context->path < FP8K_CUDA_INTEGER && context->skip && *context->skip) return nullptr;
+  const fp8k::cpu::KeepSubnormals keep;
   return (backend_of(context->path).*operation)(context, args...);
 }
 

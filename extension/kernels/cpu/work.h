@@ -5,6 +5,7 @@
 
 #include "common/numerics.h"
 #include "cpu/kernels.h"
+#include "cpu/subnormals.h"
 
 namespace fp8k::cpu {
 
@@ -53,6 +54,7 @@ uint32_t run(const fp8k_context& context, int64_t count, Order order, Piece piec
   };
   if (count > 1 && context.parallel_for) {
     const fp8k_task task = [](const void* data, int64_t begin, int64_t end) {
+      const KeepSubnormals keep;
       (*static_cast<decltype(&range)>(data))(begin, end);
     };
     context.parallel_for(count, task, &range);
