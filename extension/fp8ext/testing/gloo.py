@@ -9,12 +9,27 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fp8ext import _compat
+
 
 def supply_events() -> None:
-    """The CPU's streams record None, and PyTorch 2.7's HSDP asserts that it got an event."""
+    """The CPU's streams lack events in 2.6. In 2.7 they record None, which HSDP refuses."""
     cpu: Any = torch.cpu
-    if hasattr(cpu.Stream, "record_event") and cpu.Stream().record_event() is None:
+    if not hasattr(cpu.Stream, "wait_event"):
+        cpu.Stream.wait_event = lambda _, event: None
+    if not hasattr(cpu.Stream, "record_event") or cpu.Stream().record_event() is None:
         cpu.Stream.record_event = lambda _: cpu.Event()
+
+
+def keep_versions() -> None:
+    """On the CPU, 2.6 counts the gather for backward as a change to the weight that was saved."""
+    split = torch.split_with_sizes_copy
+
+    def unseen(*args: Any, out: Any = None, **kwargs: Any) -> Any:
+        return split(*args, **kwargs, **({"out": [one.data for one in out]} if out else {}))
+
+    if _compat.RELEASE == (2, 6):
+        torch.split_with_sizes_copy = unseen
 
 
 def supply_the_mean() -> None:

@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from fp8ext import _compat
-from fp8ext.testing.gloo import supply_events, supply_the_mean
+from fp8ext.testing.gloo import keep_versions, supply_events, supply_the_mean
 
 _GRACE_SECONDS = 2  # that the other ranks get to report, once one has failed
 
@@ -128,6 +128,7 @@ def _serve(pipe: Connection, store: str, rank: int, size: int, backend: str, lim
     timeout = datetime.timedelta(seconds=limit)
     dist.init_process_group(backend, f"file://{store}", timeout, size, rank)
     if backend == "gloo" and not _compat.why_no_fp8_gather():
+        keep_versions()
         supply_events()
         supply_the_mean()
     with contextlib.suppress(EOFError):
