@@ -78,7 +78,7 @@ def _matrix(workspace: Workspace, cells: Sequence[Cell]) -> Iterator[Finding]:
     for entry in entries_of(cells):
         stack = workspace.known_stack(entry)
         if stack is None:
-            yield Finding("warning", f"PyTorch {entry.id} has no lock yet, so it is not checked.")
+            yield Finding("warning", f"Entry {entry.id} lacks a lock, so it is not checked yet.")
         elif why := _why_no_compiler(stack):
             key = "toolchain" if entry.toolchain else "cuda"
             yield Finding.of(matrix.mistake(["pytorch", entry.index, key], why))
