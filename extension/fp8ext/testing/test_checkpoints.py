@@ -1,6 +1,5 @@
 """State dicts, files, and moves between types and devices."""
 
-import inspect
 import io
 import pickle
 
@@ -8,6 +7,7 @@ import pytest
 import torch
 
 import fp8ext
+from fp8ext._compat import RELEASE
 from fp8ext._history import RING, SCALE
 from fp8ext.testing.models import assert_same_state, batch, mlp, plain_mlp, train
 
@@ -23,12 +23,11 @@ def adam(model):
     return torch.optim.Adam(model.parameters(), lr=0.01)
 
 
-def through_a_file(content):
+def through_a_file(content, safe_from=(1, 13)):
     file = io.BytesIO()
     torch.save(content, file)
     file.seek(0)
-    safe = "weights_only" in inspect.signature(torch.load).parameters
-    return torch.load(file, **({"weights_only": True} if safe else {}))
+    return torch.load(file, **({"weights_only": True} if safe_from <= RELEASE else {}))
 
 
 def test_plain_state_dicts_load_strictly_both_ways(scaling):
@@ -47,7 +46,8 @@ def test_a_resumed_run_equals_the_unbroken_one(place, scaling):
     model, resumed = (mlp(scaling, place, history=3, cache_weights=True) for _ in range(2))
     optimizer, other = adam(model), adam(resumed)
     train(model, optimizer, range(4))
-    saved = through_a_file([model.state_dict(), optimizer.state_dict()])
+    # The safe loader of 1.13 knows no floats, such as the learning rate.
+    saved = through_a_file(model.state_dict()), through_a_file(optimizer.state_dict(), (2, 0))
     assert {type(value) for value in saved[0].values()} == {torch.Tensor}
     losses = train(model, optimizer, range(4, 9))
     train(resumed, other, range(1))
