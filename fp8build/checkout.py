@@ -38,8 +38,7 @@ def _inputs_beside(matrix: Matrix, source: Path) -> Iterator[Path]:
     yield source  # if it is an archive
     tests = gather_tests(matrix)[1]
     yield from (matrix.folder / name for name in tests if name not in matrix.source.files)
-    for tar in [matrix.source.tar, *matrix.source.libraries.values()]:
-        yield from (patch.path for patch, _ in tar.patches)
+    yield from (patch.path for patch, _ in matrix.source.patches)
     yield from (fix.patch.path for fix in load_catalog(matrix.folder))
 
 

@@ -13,6 +13,7 @@ from fp8build.host.needs import module_tool
 from fp8build.matrix import Entry
 from fp8build.module import Module
 from fp8build.patches.faults import require_fit
+from fp8build.patches.package import require_wheels_fit
 from fp8build.recipes import tree
 from fp8build.recipes.render import Recipe
 from fp8build.sources import conda, pypi, wheels
@@ -45,6 +46,8 @@ def fetch_sources(workspace: Workspace, entry: Entry, recipes: Iterable[Recipe])
             write_atomically(folder / patch.name, patch.stored)
         if recipe.module == entry.module and recipe.patches:
             require_fit(stack, workspace.prefix)
+        if recipe.module == stack.module and (series := workspace.matrix.source.dependency_patches):
+            require_wheels_fit(series, [folder / wheel.filename for wheel in recipe.wheels])
         if recipe.module == stack.module and workspace.matrix.source.project:
             gather_tests(workspace.matrix, (), workspace.package_files(entry))  # before it builds
 

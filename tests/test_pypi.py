@@ -37,7 +37,7 @@ SDIST = {
         import ctypes, glob, far_away, needed
         def test_it():
             assert ctypes.CDLL(*glob.glob(far_away.__path__[0] + "/core*")).value() == 7
-            assert far_away.PATCHED
+            assert far_away.PATCHED and needed.MENDED
         """,
 }
 
@@ -98,8 +98,11 @@ def fetch(lab, folder, index, expect=0):
 def test_a_source_distribution_is_patched_and_built_on_its_dependencies(lab, index, tmp_path):
     index.sdist(SDIST)
     index.wheel("helper", requires=["torch>=1.11"])  # which this index lacks
-    index.wheel("needed")
-    project(tmp_path, f'{lab.entry}name = "lab"\nenv = {{ VALUE = 7 }}', dependencies=["helper"])
+    index.wheel("needed", code="MENDED = False\n")
+    mend = diff("needed/__init__.py", "MENDED = False\n", "MENDED = True\n")
+    write_files(tmp_path, {"mend.patch": mend})
+    keys = {"dependencies": ["helper"], "dependency_patches": ["mend.patch"]}
+    project(tmp_path, f'{lab.entry}name = "lab"\nenv = {{ VALUE = 7 }}', **keys)
     assert "Run fp8build fetch" in lab.run(tmp_path, "run", expect=3).stdout
     fetch(lab, tmp_path, index)
 
@@ -110,7 +113,11 @@ def test_a_source_distribution_is_patched_and_built_on_its_dependencies(lab, ind
     assert [test["id"] for test in cell["tests"]] == ["tests/test_it.py::test_it"]
     assert "prebuilt" not in cell["build"]
 
-    write_files(tmp_path, {"fix.patch": diff("core.c", "something else\n", "new\n")})
+    write_files(tmp_path, {"mend.patch": mend.replace("False", "None")})
+    assert "mend.patch" in fetch(lab, tmp_path, index, expect=1).stderr
+    write_files(
+        tmp_path, {"mend.patch": mend, "fix.patch": diff("core.c", "something else\n", "new\n")}
+    )
     assert "fix.patch" in fetch(lab, tmp_path, index, expect=1).stderr
     project(tmp_path, f'{lab.entry}name = "lab"', dependencies=["helper"], tests=["tsets"])
     assert "tsets is neither in the source" in fetch(lab, tmp_path, index, expect=2).stderr
@@ -118,6 +125,20 @@ def test_a_source_distribution_is_patched_and_built_on_its_dependencies(lab, ind
     index.sdist({**SDIST, "core.c": "other"})
     assert "checksum in its lock" in fetch(lab, tmp_path, index, expect=1).stderr
     assert not list(lab.prefix.glob("sources/f/far/*far_away*"))
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ({"source": ".", "patches": []}, "has no dependencies"),
+        ({}, "two are called fix.patch"),
+        ({"dependency_patches": ["lost.patch"]}, "lost.patch"),
+    ],
+)
+def test_mistakes_in_dependency_patches(tmp_path, keys, said):
+    write_files(tmp_path, {"setup.py": ""})
+    project(tmp_path, WHEEL_ENTRY, version="1.10", **{"dependency_patches": ["fix.patch"], **keys})
+    assert said in fp8build("list", cwd=tmp_path, expect=2).stderr
 
 
 @pytest.mark.long

@@ -74,7 +74,7 @@ def trees_of(workspace: Workspace, cells: Sequence[Cell]) -> list[Tree]:
 def inputs_of(matrix: Matrix) -> str:
     """Changes with the matrix, the source and the patches."""
     tars = [matrix.source.tar, *matrix.source.libraries.values()]
-    patches = [patch for tar in tars for patch, _ in tar.patches]
+    patches = [patch for patch, _ in matrix.source.patches]
     patches += [fix.patch for fix in load_catalog(matrix.folder)]
     sums = "".join(item.sha256 for item in tars) + "".join(patch.sha256 for patch in patches)
     texts = b"".join(path.read_bytes() for path in (matrix.path, matrix.site) if path)

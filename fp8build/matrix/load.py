@@ -11,7 +11,7 @@ from fp8build.matrix.cells import Cell, Matrix, Node, spelled_as_in
 from fp8build.matrix.entries import load_entry
 from fp8build.matrix.parse import mistake, parse
 from fp8build.matrix.schema import MOST_CELLS, MatrixFile, NodeTable
-from fp8build.patches.package import patched
+from fp8build.patches.package import patched, with_dependency_patches
 from fp8build.prefix import Prefix
 from fp8build.sources.package import PackageSource, SourceError, open_source
 
@@ -127,6 +127,11 @@ def _source(path: Path, file: MatrixFile) -> PackageSource:
     try:
         libraries = {library.name: library.source for library in package.libraries}
         source = open_source(package.name, package.source, package.version, libraries, path)
-        return patched(source, libraries, [path.parent / name for name in package.patches])
+        source = patched(source, libraries, [path.parent / name for name in package.patches])
+        if package.dependency_patches and not (package.dependencies or source.project):
+            message = "the package has no dependencies.\nList them, or use the key patches."
+            raise SourceError(message, "dependency_patches")
+        paths = [path.parent / name for name in package.dependency_patches]
+        return with_dependency_patches(source, paths)
     except SourceError as error:
         raise mistake(path, ["package", *error.key], str(error)) from None

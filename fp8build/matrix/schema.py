@@ -161,6 +161,7 @@ class PackageTable(Table):
         'capabilities = ["8.0", "9.0"]', None, min_length=1
     )
     patches: Texts = key('patches = ["patches/myext-1.0_fix-build.patch"]', [])
+    dependency_patches: Texts = key('dependency_patches = ["einops-0.8.2_fix.patch"]', [])
     libraries: list[LibraryTable] = key("[[package.libraries]]", [])
 
 

@@ -1,10 +1,11 @@
-"""A matrix's patches for its own package."""
+"""A matrix's patches for its own package, and for the wheels that this needs."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from fp8build.errors import BadInput
@@ -13,7 +14,7 @@ from fp8build.patches.check import check
 from fp8build.patches.diff import Applied, Patch, read_for_recipe
 from fp8build.patches.source import of_tree
 from fp8build.sources.package import PackageSource, SourceError, Tar
-from fp8build.sources.tree import Tree
+from fp8build.sources.tree import File, Tree
 
 
 def patched(
@@ -24,12 +25,7 @@ def patched(
     folders = {name: PurePosixPath(os.path.normpath(path)) for name, path in libraries.items()}
     series: dict[str | None, list[Applied]] = {}
     for index, path in enumerate(paths):
-        try:
-            patch = read_for_recipe(path)
-        except BadInput as error:
-            raise SourceError(str(error), "patches", index) from None
-        if any(other.name == path.name for other in paths[:index]):
-            raise SourceError(f"two are called {path.name}.\nRename one.", "patches", index)
+        patch = _read(path, [other.name for other in paths[:index]], "patches", index)
         if source.project:  # its files are not here yet, so `require_fit` tries it later
             series.setdefault(None, []).append(Applied(patch, _level_by_name(patch, source)))
             continue
@@ -58,6 +54,24 @@ def patched(
     )
 
 
+def with_dependency_patches(source: PackageSource, paths: Sequence[Path]) -> PackageSource:
+    """Only a fetch brings their wheels, so `require_wheels_fit` tries them later."""
+    for index, path in enumerate(paths):
+        patch = _read(path, [one.name for one, _ in source.patches], "dependency_patches", index)
+        series = (*source.dependency_patches, Applied(patch, levels.plain_level(patch)))
+        source = dataclasses.replace(source, dependency_patches=series)
+    return source
+
+
+def _read(path: Path, taken: Sequence[str], *key: str | int) -> Patch:
+    if path.name in taken:
+        raise SourceError(f"two are called {path.name}.\nRename one.", *key)
+    try:
+        return read_for_recipe(path)
+    except BadInput as error:
+        raise SourceError(str(error), *key) from None
+
+
 def _level_by_name(patch: Patch, source: PackageSource) -> int:
     in_top_folder = all(source.version in name.partition("/")[0] for name in patch.names)
     return max(levels.plain_level(patch), int(in_top_folder))
@@ -69,3 +83,13 @@ def require_fit(series: Sequence[Applied], files: Tree, label: str) -> Tree:
     for patch, level in series:
         check(patch, of_tree(after), level).require(patch, label).apply_to(after)
     return after
+
+
+def require_wheels_fit(series: Sequence[Applied], wheels: Iterable[Path]) -> None:
+    names = {name for patch, level in series for name in patch.paths(level)}
+    files = {}
+    for wheel in wheels:
+        with zipfile.ZipFile(wheel) as archive:
+            for name in names.intersection(archive.namelist()):
+                files[name] = File(archive.read(name), False)
+    require_fit(series, files, "the wheels of the package's dependencies")

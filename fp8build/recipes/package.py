@@ -48,6 +48,7 @@ def package(stack: Stack, *, export: bool = False) -> Recipe:
         dependencies=[stack.python, *stack.toolkit, *pytorch, *stack.libraries],
         tar=None if archive else source.tar,
         patches=source.tar.patches,
+        dependency_patches=source.dependency_patches,
         wheels=(*lock.wheels, *filter(None, [lock.wheel])) if lock else (),
         lock=lock,
         project=source.project or stack.module.name,
@@ -64,4 +65,10 @@ def package(stack: Stack, *, export: bool = False) -> Recipe:
         before_5=is_before_5(entry.easybuild),
         export=export,
     )
-    return replace(recipe, of_package=True, sdist=lock.sdist if lock else None, inline=bool(lock))
+    return replace(
+        recipe,
+        patches=(*recipe.patches, *source.dependency_patches),
+        of_package=True,
+        sdist=lock.sdist if lock else None,
+        inline=bool(lock),
+    )

@@ -69,6 +69,12 @@ class PackageSource:
     tar: Tar  # all but the libraries, so that a change in it compiles none of them
     libraries: Mapping[str, Tar]
     project: str | None = None  # its name on pip's index. Then only a fetch brings its files.
+    dependency_patches: tuple[Applied, ...] = ()  # for the wheels that it needs, once installed
+
+    @property
+    def patches(self) -> list[Applied]:
+        tars = [self.tar, *self.libraries.values()]
+        return [*(one for tar in tars for one in tar.patches), *self.dependency_patches]
 
 
 def open_source(
