@@ -23,7 +23,7 @@ def supply_events() -> None:
 
 def keep_versions() -> None:
     """On the CPU, 2.6 counts the gather for backward as a change to the weight that was saved."""
-    split = torch.split_with_sizes_copy
+    split: Any = torch.split_with_sizes_copy
 
     def unseen(*args: Any, out: Any = None, **kwargs: Any) -> Any:
         return split(*args, **kwargs, **({"out": [one.data for one in out]} if out else {}))
