@@ -13,7 +13,12 @@
 
 using Bytes = std::vector<uint8_t>;
 
-inline Stream stream;
+// In bare_runtime.cpp, work on a stream is refused while another device is current.
+struct CUstream_st {
+  int device;
+};
+
+inline CUstream_st stream;
 inline fp8k_context cpu = {FP8K_CPU_PORTABLE, nullptr, 0, nullptr}, gpu;
 inline int comparisons = 0;
 

@@ -31,7 +31,7 @@ def compare(tmp_path_factory):
         KERNELS / "common/api.cpp",
         *(p for p in KERNELS.glob("cpu/*.cpp") if p.stem != "simd"),
     ]
-    sources.append(HERE / "emulator" / "fibers.cpp")
+    sources += [HERE / "emulator" / "fibers.cpp", HERE / "bare_runtime.cpp"]
     objects = [folder / f"{number}.o" for number in range(len(sources))]
 
     def compile_one(source, output):

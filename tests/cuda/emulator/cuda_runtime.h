@@ -6,7 +6,7 @@
 
 #include <cstdint>
 #include <cstring>
-#include <functional>
+#include <new>
 
 #define __global__
 #define __device__
@@ -23,40 +23,62 @@ struct alignas(16) uint4 {
   uint32_t x, y, z, w;
 };
 struct dim3 {
-  explicit dim3(unsigned x = 1) : x(x) {}
+  explicit constexpr dim3(unsigned x = 1) : x(x) {}
   unsigned x;
 };
-inline dim3 threadIdx, blockIdx, gridDim;
 
-enum cudaError_t { cudaSuccess, cudaErrorInvalidDevice, cudaErrorInvalidResourceHandle };
+enum cudaError_t {
+  cudaSuccess,
+  cudaErrorInvalidDevice,
+  cudaErrorInvalidResourceHandle,
+  cudaErrorLaunchFailure
+};
 enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone, cudaStreamCaptureStatusActive };
 struct cudaFuncAttributes {
   int ptxVersion;
 };
+using cudaStream_t = struct CUstream_st*;
 
-// A stream belongs to one device, and work on it is refused while another is current.
-struct Stream {
-  int device;
-};
-using cudaStream_t = Stream*;
+#pragma GCC visibility push(default)
 
+extern dim3 threadIdx, blockIdx, gridDim;
+
+// fibers.cpp
 namespace emulator {
 
-constexpr int kArchitectures[] = {80, 90};  // of the two devices, each with one multiprocessor
+extern bool reverse;         // the order of threads and of blocks
+extern const char* dropped;  // "FILE:LINE" of a barrier to leave out
+extern int architecture;     // of the running kernel, such as 90
 
-inline int device = 0;
-inline bool reverse = false;           // the order of threads and of blocks
-inline const char* dropped = nullptr;  // "FILE:LINE" of a barrier to leave out
+struct Launch {
+  void* kernel;
+  void (*thread)(const Launch&);  // calls `kernel` with `parameters`
+  unsigned blocks, threads;
+  alignas(16) char parameters[4096];
+};
 
-void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& kernel);
+void run_grid(const Launch&);
 void sync_block(const char* file, int line);
 uint32_t exchange(uint32_t value, unsigned from_thread);
 
-inline cudaError_t check(cudaStream_t stream) {
-  return stream && stream->device == device ? cudaSuccess : cudaErrorInvalidResourceHandle;
-}
+}  // namespace emulator
+
+// The runtime: ../bare_runtime.cpp, or that of the simulated GPU.
+namespace emulator {
+
+cudaError_t enqueue(const Launch&, cudaStream_t);
 
 }  // namespace emulator
+
+cudaError_t cudaGetLastError();
+const char* cudaGetErrorString(cudaError_t);
+cudaError_t cudaSetDevice(int device);
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int device);
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, void (*kernel)());
+cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus*);
+
+#pragma GCC visibility pop
 
 template <class T>
 T __ldg(const T* address) {
@@ -80,37 +102,33 @@ inline void atomicMax(uint32_t* address, uint32_t value) {
   if (value > old) std::memcpy(address, &value, sizeof value);
 }
 
-inline cudaError_t cudaGetLastError() { return cudaSuccess; }
-
-inline const char* cudaGetErrorString(cudaError_t error) {
-  return error == cudaErrorInvalidDevice ? "invalid device" : "the stream is not this device's";
-}
-
-inline cudaError_t cudaSetDevice(int device) {
-  if (device > 1) return cudaErrorInvalidDevice;
-  emulator::device = device;
-  return cudaSuccess;
-}
-
-inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
-  *value = 1;
-  return cudaSuccess;
-}
-
-inline cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*)()) {
-  attributes->ptxVersion = emulator::kArchitectures[emulator::device];
-  return cudaSuccess;
-}
+namespace emulator {
 
 template <class First, class Second>
-void call_kernel(void (*kernel)(First, Second), void** parameters) {
-  static_assert(sizeof(First) + sizeof(Second) <= 4096, "too many bytes of parameters");
-  kernel(*static_cast<First*>(parameters[0]), *static_cast<Second*>(parameters[1]));
+Launch bind(void (*kernel)(First, Second), void** parameters) {
+  struct Parameters {
+    First first;
+    Second second;
+  };
+  static_assert(sizeof(Parameters) <= sizeof(Launch::parameters), "too many bytes of parameters");
+  Launch launch;
+  launch.kernel = reinterpret_cast<void*>(kernel);
+  launch.thread = [](const Launch& self) {
+    const auto& own = *reinterpret_cast<const Parameters*>(self.parameters);
+    reinterpret_cast<void (*)(First, Second)>(self.kernel)(own.first, own.second);
+  };
+  new (launch.parameters)
+      Parameters{*static_cast<First*>(parameters[0]), *static_cast<Second*>(parameters[1])};
+  return launch;
 }
+
+}  // namespace emulator
 
 template <class Kernel>
 cudaError_t cudaLaunchKernel(Kernel* kernel, dim3 grid, dim3 block, void** parameters, size_t,
                              cudaStream_t stream) {
-  emulator::run_grid(grid.x, block.x, [=] { call_kernel(kernel, parameters); });
-  return emulator::check(stream);
+  emulator::Launch launch = emulator::bind(kernel, parameters);
+  launch.blocks = grid.x;
+  launch.threads = block.x;
+  return emulator::enqueue(launch, stream);
 }

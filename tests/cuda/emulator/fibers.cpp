@@ -7,7 +7,14 @@
 
 #include "cuda_runtime.h"
 
+dim3 threadIdx, blockIdx, gridDim;
+
 namespace emulator {
+
+bool reverse = false;
+const char* dropped = nullptr;
+int architecture = 0;
+
 namespace {
 
 constexpr unsigned kMaxThreads = 1024, kWarp = 32;
@@ -20,7 +27,7 @@ struct Barrier {
 // ucontext only starts a fiber.
 using Place = void* [5];
 
-#define UNSANITIZED __attribute__((noinline, no_sanitize("address", "undefined")))
+#define UNSANITIZED __attribute__((noipa, no_sanitize("address", "undefined")))
 
 UNSANITIZED void jump(Place to) { __builtin_longjmp(to, 1); }
 
@@ -33,15 +40,17 @@ struct Fiber {
   bool done;
   const Barrier* waits_at;
   unsigned waits_in;  // the generation
-  uint32_t offered;   // to a shuffle
-  char stack[32 * 1024];
 };
 
 Fiber fibers[kMaxThreads];
+// The odd size keeps the tops of the stacks out of each other's cache sets.
+alignas(64) char stacks[kMaxThreads][32 * 1024 + 704];
+// What each thread offers to a shuffle. Two sets take turns, so one barrier is enough.
+uint32_t offered[2][kMaxThreads];
 Place scheduler;
 Barrier block_barrier, warp_barriers[kMaxThreads / kWarp];
 unsigned thread_count;
-const std::function<void()>* current_kernel;
+Launch current;
 
 [[noreturn]] void fail(const char* why) {
   std::fprintf(stderr, "emulator: %s\n", why);
@@ -59,14 +68,14 @@ void wait(Barrier& barrier, unsigned threads) {
 void run_threads() {
   for (Fiber& fiber = fibers[threadIdx.x];; fiber.done = true) {
     switch_to(scheduler, fiber.place);
-    (*current_kernel)();
+    current.thread(current);
   }
 }
 
-UNSANITIZED void start(Fiber& fiber) {
+UNSANITIZED void start(unsigned thread) {
   ucontext_t context;
   getcontext(&context);
-  context.uc_stack = {fiber.stack, 0, sizeof fiber.stack};
+  context.uc_stack = {stacks[thread], 0, sizeof stacks[thread]};
   context.uc_link = nullptr;
   makecontext(&context, run_threads, 0);
   if (!__builtin_setjmp(scheduler)) setcontext(&context);
@@ -99,7 +108,7 @@ void run_block() {
     fiber.done = false;
     fiber.waits_at = nullptr;
     threadIdx.x = i;
-    if (!fiber.place[0]) start(fiber);
+    if (!fiber.place[0]) start(i);
   }
   const unsigned warps = thread_count / kWarp;
   for (bool moved = true; moved;) {
@@ -113,11 +122,12 @@ void run_block() {
 
 }  // namespace
 
-void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& kernel) {
+void run_grid(const Launch& launch) {
+  const unsigned blocks = launch.blocks, threads = launch.threads;
   if (!blocks || !threads || threads > kMaxThreads || threads % kWarp) fail("a bad launch shape");
   gridDim.x = blocks;
   thread_count = threads;
-  current_kernel = &kernel;
+  current = launch;
   for (unsigned i = 0; i < blocks; ++i) {
     blockIdx.x = in_order(i, blocks);
     run_block();
@@ -131,11 +141,10 @@ void sync_block(const char* file, int line) {
 
 uint32_t exchange(uint32_t value, unsigned from_thread) {
   Barrier& barrier = warp_barriers[threadIdx.x / kWarp];
-  fibers[threadIdx.x].offered = value;
+  uint32_t* const values = offered[barrier.generation % 2];
+  values[threadIdx.x] = value;
   wait(barrier, kWarp);
-  value = fibers[from_thread].offered;
-  wait(barrier, kWarp);
-  return value;
+  return values[from_thread];
 }
 
 }  // namespace emulator

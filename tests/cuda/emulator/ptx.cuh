@@ -1,5 +1,5 @@
-// The PTX conversions as the PTX manual defines them, in double arithmetic that shares nothing
-// with the kernels' integer path.
+// The PTX conversions as the PTX manual defines them, by shifting significands. That shares nothing
+// with the kernels' own path for GPUs without them, which lets the float adder round.
 #pragma once
 
 #include <cmath>
@@ -11,60 +11,70 @@
 
 namespace fp8k::ptx {
 
+// `Largest` and `Infinity` are codes. With `satfinite`, a result stops at the first.
+template <int Bits, int Mantissa, int Bias, uint32_t Largest, uint32_t Infinity>
 struct Layout {
-  int bits, mantissa, bias;
-  uint32_t largest, infinity;  // codes; with `satfinite`, a result stops at the first
+  static constexpr uint32_t kSign = 1u << (Bits - 1);
 
-  uint32_t encode(double x, bool satfinite) const {
-    const uint32_t sign = 1u << (bits - 1);
-    if (std::isnan(x)) return sign - 1;
-    const double magnitude = std::fmin(std::fabs(x), 1e300);
-    const int exponent = std::ilogb(std::fmax(magnitude, std::ldexp(1.0, 1 - bias)));
-    const double steps = std::nearbyint(std::ldexp(magnitude, mantissa - exponent));
-    const double code = std::ldexp(exponent + bias - 1, mantissa) + steps;
-    return uint32_t(std::fmin(code, satfinite ? largest : infinity)) | (std::signbit(x) ? sign : 0);
+  static uint32_t encode(float x, bool satfinite) {
+    if (x != x) return kSign - 1;
+    uint32_t bits;
+    std::memcpy(&bits, &x, sizeof bits);
+    const int field = bits >> 23 & 0xff, own = (field ? field : 1) - 127;
+    const int exponent = own > 1 - Bias ? own : 1 - Bias, excess = 23 - Mantissa + exponent - own;
+    const int shift = excess < 30 ? excess : 30;
+    const uint32_t significand = (bits & 0x7fffff) | (field ? 0x800000 : 0);
+    const uint32_t kept = significand >> shift, rest = significand - (kept << shift);
+    const uint32_t steps = kept + (rest + kept % 2 > 1u << (shift - 1));
+    const uint32_t code = (uint32_t(exponent + Bias - 1) << Mantissa) + steps;
+    const uint32_t limit = satfinite ? Largest : Infinity;
+    return (code < limit ? code : limit) | (bits >> 31 ? kSign : 0);
   }
 
-  double decode(uint32_t code) const {
-    const uint32_t sign = 1u << (bits - 1), magnitude = code & (sign - 1);
-    const int field = magnitude >> mantissa, steps = magnitude & ((1 << mantissa) - 1);
-    double value = field ? std::ldexp(steps + (1 << mantissa), field - bias - mantissa)
-                         : std::ldexp(steps, 1 - bias - mantissa);
-    if (magnitude > largest) value = magnitude == infinity ? INFINITY : NAN;
-    return code & sign ? -value : value;
+  static float decode(uint32_t code) {
+    const uint32_t magnitude = code & (kSign - 1);
+    const int field = magnitude >> Mantissa, steps = magnitude & ((1 << Mantissa) - 1);
+    const uint32_t step_bits = uint32_t(127 + (field ? field : 1) - Bias - Mantissa) << 23;
+    float step;
+    std::memcpy(&step, &step_bits, sizeof step);
+    float value = float(field ? steps + (1 << Mantissa) : steps) * step;
+    if (magnitude > Largest) value = magnitude == Infinity ? INFINITY : NAN;
+    return code & kSign ? -value : value;
   }
 };
 
-constexpr Layout kE4M3 = {8, 3, 7, 0x7e, 0}, kE5M2 = {8, 2, 15, 0x7b, 0x7c};
-constexpr Layout kF16 = {16, 10, 15, 0x7bff, 0x7c00}, kBF16 = {16, 7, 127, 0x7f7f, 0x7f80};
+using Fp8E4M3 = Layout<8, 3, 7, 0x7e, 0>;
+using Fp8E5M2 = Layout<8, 2, 15, 0x7b, 0x7c>;
+using F16 = Layout<16, 10, 15, 0x7bff, 0x7c00>;
+using BF16 = Layout<16, 7, 127, 0x7f7f, 0x7f80>;
 
 inline void trap_without_fp8() {
-  if (emulator::kArchitectures[emulator::device] < FP8K_FIRST_FP8_ARCH) std::abort();
+  if (emulator::architecture < FP8K_FIRST_FP8_ARCH) std::abort();
 }
 
 inline uint16_t cvt_e4m3x2_f32(float upper, float lower) {
   trap_without_fp8();
-  return kE4M3.encode(upper, true) << 8 | kE4M3.encode(lower, true);
+  return Fp8E4M3::encode(upper, true) << 8 | Fp8E4M3::encode(lower, true);
 }
 
 inline uint16_t cvt_e5m2x2_f32(float upper, float lower) {
   trap_without_fp8();
-  return kE5M2.encode(upper, true) << 8 | kE5M2.encode(lower, true);
+  return Fp8E5M2::encode(upper, true) << 8 | Fp8E5M2::encode(lower, true);
 }
 
 inline uint32_t cvt_f16x2_f32(float upper, float lower) {
-  return kF16.encode(upper, false) << 16 | kF16.encode(lower, false);
+  return F16::encode(upper, false) << 16 | F16::encode(lower, false);
 }
 
 inline uint32_t cvt_bf16x2_f32(float upper, float lower) {
-  return kBF16.encode(upper, false) << 16 | kBF16.encode(lower, false);
+  return BF16::encode(upper, false) << 16 | BF16::encode(lower, false);
 }
 
 inline uint32_t cvt_f16x2_e4m3x2(uint16_t codes) {
   trap_without_fp8();
-  return cvt_f16x2_f32(kE4M3.decode(codes >> 8), kE4M3.decode(codes & 0xff));
+  return cvt_f16x2_f32(Fp8E4M3::decode(codes >> 8), Fp8E4M3::decode(codes & 0xff));
 }
 
-inline float cvt_f32_f16(uint16_t half) { return kF16.decode(half); }
+inline float cvt_f32_f16(uint16_t half) { return F16::decode(half); }
 
 }  // namespace fp8k::ptx
