@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <fp8kernels.h>
 
+#include <array>
 #include <map>
 #include <mutex>
 
@@ -58,60 +59,98 @@ class Owned {
 #define FP8K_TRY(call) \
   if (const Status status = (call)) return status
 
-Status describe(const fp8k_matmul_args& args, const fp8k_operand& a, const fp8k_operand& b,
-                Object* operation) {
-  FP8K_TRY(lt.MatmulDescCreate(operation, kComputeFloat32, kFloat32));
-  const auto set = [&](Attribute attribute, auto value) {
-    return lt.MatmulDescSetAttribute(*operation, attribute, &value, sizeof value);
-  };
-  FP8K_TRY(set(kTransposeA, kTranspose));
-  FP8K_TRY(set(kScalePointerA, a.scale_inv));
-  FP8K_TRY(set(kScalePointerB, b.scale_inv));
-  if (a.scaling != FP8K_PER_TENSOR || b.scaling != FP8K_PER_TENSOR) {
-    if (version < kFirstWithScaleModes) return kNotSupported;
-    FP8K_TRY(set(kScaleModeA, kScaleModes[a.scaling]));
-    FP8K_TRY(set(kScaleModeB, kScaleModes[b.scaling]));
+// The descriptors and the algorithm for one shape.
+//
+// cuBLAS is column-major, and so sees every matrix transposed. It is asked for
+// transpose(out) = b * transpose(a), which is the "TN" form that its FP8 kernels need. So its A is
+// args.b, and its B is args.a.
+class Plan {
+ public:
+  Status prepare(Object handle, const fp8k_matmul_args& args) {
+    FP8K_TRY(describe(args));
+    FP8K_TRY(point_at(args));  // the heuristic looks at which pointers are set
+    const auto lay_out = [&](Owned& layout, const fp8k_operand& operand) {
+      const Type type = operand.format == FP8K_E4M3 ? kE4M3 : kE5M2;
+      return lt.MatrixLayoutCreate(&layout.object, type, args.depth, operand.rows, args.depth);
+    };
+    FP8K_TRY(lay_out(a_, args.b));
+    FP8K_TRY(lay_out(b_, args.a));
+    const Type out_types[] = {kFloat32, kFloat16, kBFloat16};  // for each fp8k_dtype
+    FP8K_TRY(lt.MatrixLayoutCreate(&d_.object, out_types[args.dtype], args.b.rows, args.a.rows,
+                                   args.b.rows));
+    Owned preference(lt.MatmulPreferenceDestroy);
+    const uint64_t bytes = args.workspace_bytes;
+    FP8K_TRY(lt.MatmulPreferenceCreate(&preference.object));
+    FP8K_TRY(
+        lt.MatmulPreferenceSetAttribute(preference.object, kMaxWorkspace, &bytes, sizeof bytes));
+    return lt.MatmulAlgoGetHeuristic(handle, operation_.object, a_.object, b_.object, d_.object,
+                                     d_.object, preference.object, 1, &best_, &found_);
   }
-  // Block scales are applied as partial sums leave the short accumulator, so they cannot stay
-  // there.
-  FP8K_TRY(set(kFastAccumulation, int8_t(args.fast_accumulation && a.scaling < FP8K_PER_1X128)));
-  if (args.bias) {
-    FP8K_TRY(set(kEpilogue, kBiasEpilogue));
-    FP8K_TRY(set(kBiasPointer, args.bias));
+
+  Status run(Object handle, const fp8k_matmul_args& args, void* stream) {
+    if (!found_) return kNotSupported;
+    FP8K_TRY(point_at(args));
+    const float alpha = 1, beta = 0;
+    return lt.Matmul(handle, operation_.object, &alpha, args.b.codes, a_.object, args.a.codes,
+                     b_.object, &beta, args.out, d_.object, args.out, d_.object, best_.algorithm,
+                     args.workspace, args.workspace_bytes, stream);
   }
-  return kSuccess;
+
+ private:
+  template <class T>
+  Status set(Attribute attribute, T value) {
+    return lt.MatmulDescSetAttribute(operation_.object, attribute, &value, sizeof value);
+  }
+
+  Status describe(const fp8k_matmul_args& args) {
+    FP8K_TRY(lt.MatmulDescCreate(&operation_.object, kComputeFloat32, kFloat32));
+    FP8K_TRY(set(kTransposeA, kTranspose));
+    if (args.a.scaling != FP8K_PER_TENSOR || args.b.scaling != FP8K_PER_TENSOR) {
+      if (version < kFirstWithScaleModes) return kNotSupported;
+      FP8K_TRY(set(kScaleModeA, kScaleModes[args.b.scaling]));
+      FP8K_TRY(set(kScaleModeB, kScaleModes[args.a.scaling]));
+    }
+    if (args.bias) FP8K_TRY(set(kEpilogue, kBiasEpilogue));
+    // Block scales are applied as sums leave the short accumulator, so those cannot stay there.
+    return set(kFastAccumulation,
+               int8_t(args.fast_accumulation && args.a.scaling < FP8K_PER_1X128));
+  }
+
+  Status point_at(const fp8k_matmul_args& args) {
+    if (args.b.scale_inv) FP8K_TRY(set(kScalePointerA, args.b.scale_inv));
+    if (args.a.scale_inv) FP8K_TRY(set(kScalePointerB, args.a.scale_inv));
+    return args.bias ? set(kBiasPointer, args.bias) : kSuccess;
+  }
+
+  Owned operation_{lt.MatmulDescDestroy};
+  Owned a_{lt.MatrixLayoutDestroy}, b_{lt.MatrixLayoutDestroy}, d_{lt.MatrixLayoutDestroy};
+  Heuristic best_ = {};
+  int found_ = 0;
+};
+
+// All that a plan depends on.
+using Shape = std::array<int64_t, 14>;
+
+Shape shape_of(int device, const fp8k_matmul_args& args) {
+  const fp8k_operand &a = args.a, &b = args.b;
+  return {device,     args.depth,           args.dtype, args.fast_accumulation,
+          !args.bias, args.workspace_bytes, a.rows,     a.format,
+          a.scaling,  !a.scale_inv,         b.rows,     b.format,
+          b.scaling,  !b.scale_inv};
 }
 
-// cuBLAS is column-major, and so sees every matrix transposed. It is asked for
-// transpose(out) = b * transpose(a), which is the "TN" form that its FP8 kernels need.
-Status multiply(Object handle, const fp8k_matmul_args& args, void* stream) {
-  const fp8k_operand &a = args.b, &b = args.a;
-  Owned operation(lt.MatmulDescDestroy), preference(lt.MatmulPreferenceDestroy);
-  Owned a_layout(lt.MatrixLayoutDestroy), b_layout(lt.MatrixLayoutDestroy);
-  Owned d_layout(lt.MatrixLayoutDestroy);
-  FP8K_TRY(describe(args, a, b, &operation.object));
-  const auto lay_out = [&](Owned& layout, const fp8k_operand& operand) {
-    const Type type = operand.format == FP8K_E4M3 ? kE4M3 : kE5M2;
-    return lt.MatrixLayoutCreate(&layout.object, type, args.depth, operand.rows, args.depth);
-  };
-  FP8K_TRY(lay_out(a_layout, a));
-  FP8K_TRY(lay_out(b_layout, b));
-  const Type out_types[] = {kFloat32, kFloat16, kBFloat16};  // for each fp8k_dtype
-  FP8K_TRY(lt.MatrixLayoutCreate(&d_layout.object, out_types[args.dtype], a.rows, b.rows, a.rows));
+bool lacks_kernel(Status status) { return status == kNotSupported || status == kArchMismatch; }
 
-  const uint64_t bytes = args.workspace_bytes;
-  FP8K_TRY(lt.MatmulPreferenceCreate(&preference.object));
-  FP8K_TRY(lt.MatmulPreferenceSetAttribute(preference.object, kMaxWorkspace, &bytes, sizeof bytes));
-  Heuristic best = {};
-  int found = 0;
-  FP8K_TRY(lt.MatmulAlgoGetHeuristic(handle, operation.object, a_layout.object, b_layout.object,
-                                     d_layout.object, d_layout.object, preference.object, 1, &best,
-                                     &found));
-  if (found == 0) return kNotSupported;
-  const float alpha = 1, beta = 0;
-  return lt.Matmul(handle, operation.object, &alpha, a.codes, a_layout.object, b.codes,
-                   b_layout.object, &beta, args.out, d_layout.object, args.out, d_layout.object,
-                   best.algorithm, args.workspace, bytes, stream);
+// A call writes its pointers into the plan, so each thread has its own plans. With batches of
+// ever new sizes they would pile up, so they start anew at a limit.
+Status multiply(Object handle, const fp8k_context& context, const fp8k_matmul_args& args) {
+  constexpr size_t kMostPlans = 4096;
+  thread_local std::map<Shape, Plan> plans;
+  if (plans.size() > kMostPlans) plans.clear();
+  const auto [entry, is_new] = plans.try_emplace(shape_of(context.device, args));
+  const Status status = is_new ? entry->second.prepare(handle, args) : kSuccess;
+  if (status && !lacks_kernel(status)) plans.erase(entry);
+  return status ? status : entry->second.run(handle, args, context.stream);
 }
 
 fp8k_error handle_for(int device, Object* handle) {
@@ -141,7 +180,7 @@ fp8k_error fp8k_matmul(const fp8k_context* context, const fp8k_matmul_args* args
   if (fp8k_error error = fp8k_check_path(context->path, context->device)) return error;
   Object handle;
   if (fp8k_error error = handle_for(context->device, &handle)) return error;
-  const Status status = multiply(handle, *args, context->stream);
-  *supported = status != kNotSupported && status != kArchMismatch;
+  const Status status = multiply(handle, *context, *args);
+  *supported = !lacks_kernel(status);
   return status && *supported ? lt.GetStatusString(status) : nullptr;
 }
