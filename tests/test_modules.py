@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from support import ROOT, fp8build, new_shell, write_files
+from support import ROOT, SAMPLES, fp8build, new_shell, write_files
 
 DIGEST = """
     import fp8ext, torch
@@ -37,6 +37,21 @@ def test_the_matrix_passes_and_says_what_ran(prefix, tmp_path):
 
 def test_the_same_bytes_under_both_releases(oldest, newest):
     assert oldest.python(DIGEST) == newest.python(DIGEST)
+
+
+def test_a_pickled_model_of_format_1_opens_whole(release):
+    code = f"""
+        import inspect, torch, fp8ext
+        from fp8ext.testing.models import train
+        unsafe = "weights_only" in inspect.signature(torch.load).parameters
+        saved = torch.load("{SAMPLES}/model-1.pt", **{{"weights_only": False}} if unsafe else {{}})
+        model = saved["model"]
+        assert model[0].recipe == fp8ext.Recipe("delayed", history=3, margin=1, cache_weights=True)
+        assert all(torch.equal(model.state_dict()[key], x) for key, x in saved["state"].items())
+        assert torch.allclose(model(saved["input"]), saved["output"])
+        print(len(train(model, torch.optim.SGD(model.parameters(), 0.1), range(2))))
+        """
+    assert release.python(code) == "2\n"
 
 
 def test_one_shell_switches_between_them(oldest, newest):

@@ -64,11 +64,11 @@ void quantize_into(const Tensor& input, int64_t format, at::IntArrayRef block, i
 
 std::vector<Tensor> quantize(const Tensor& x, int64_t format, at::IntArrayRef block, int64_t margin,
                              bool power_of_two, const MaybeTensor& scale, bool delayed,
-                             const MaybeTensor& skip, bool codes, bool transpose) {
+                             const MaybeTensor& skip, bool transpose) {
   if (transpose) check_matrix(x);
   const Layout layout(x.sizes(), block);
   std::vector<Tensor> out = {
-      codes || layout.block.rows ? allocate(x.sizes(), at::kByte, x) : allocate({0}, at::kByte, x),
+      allocate(x.sizes(), at::kByte, x),
       transpose ? allocate({x.size(1), x.size(0)}, at::kByte, x) : allocate({0}, at::kByte, x)};
   while (out.size() < kOutputs) out.push_back(allocate(layout.scale_shape, at::kFloat, x));
   quantize_into(x, format, block, margin, power_of_two, scale, delayed, skip, out);

@@ -36,6 +36,13 @@ int64_t force_path(bool cuda, int64_t path) {
   return forced_path(cuda).exchange(int(path));
 }
 
+// Whether the current stream of a GPU is being captured. PyTorch 1.11 does not tell.
+bool is_capturing(int64_t device) {
+  int32_t capturing = 0;
+  Context(device_at(device)).call(fp8k_is_capturing, &capturing);
+  return capturing;
+}
+
 int64_t kernels_abi() { return fp8k_abi_version(); }
 
 template <class Function>
@@ -55,7 +62,7 @@ TORCH_LIBRARY(fp8ext, m) {
       " bool delayed, Tensor? skip, ";
   define(m, "amax(Tensor x) -> Tensor", amax);
   const std::string decode = "(Tensor codes, int format, int[] block, Tensor? scale_inv, ";
-  define(m, "quantize" + cast + "bool codes, bool transpose) -> Tensor[]", quantize);
+  define(m, "quantize" + cast + "bool transpose) -> Tensor[]", quantize);
   define(m, "quantize_into" + cast + "Tensor(a!)[] out) -> ()", quantize_into);
   define(m, "dequantize" + decode + "ScalarType dtype) -> Tensor", dequantize);
   define(m, "dequantize_into" + decode + "Tensor(a!) out) -> ()", dequantize_into);
@@ -65,25 +72,24 @@ TORCH_LIBRARY(fp8ext, m) {
          "pending, Tensor(b!)? survey) -> ()",
          observe);
   define(m, "update_histories(Tensor(a!)[] states, int[] settings) -> ()", update_histories);
+  m.def(
+      "layer_settings(int in_axis, str scaling, int gradient_format, int margin, bool power_of_two,"
+      " bool fast_accumulation, bool cublaslt, bool cublaslt_row_scales, bool decode_to_bfloat16)"
+      " -> Tensor",
+      layer_settings);
+  const std::string weight = "Tensor weight, Tensor? weight_t, Tensor? weight_scale_inv, ";
+  const std::string layer = "Tensor(a!)? state, Tensor(b!) surveys, Tensor settings, ";
   define(m,
-         "cublaslt_matmul(Tensor[] operands, int[] settings, Tensor? bias, Tensor(a!) out) -> bool",
-         cublaslt_matmul);
-  define(m,
-         "decoded_product(Tensor[] operands, int[] settings, Tensor? bias, ScalarType dtype, bool "
-         "narrow) -> (Tensor, int)",
-         decoded_product);
-  const std::string layer =
-      "Tensor(a!)? state, Tensor(b!) surveys, Tensor plan, ScalarType dtype, ";
-  define(m,
-         "forward_pass(Tensor x, Tensor weight, Tensor? weight_scale_inv, Tensor? bias, " + layer +
-             "bool narrow, bool learn, bool keep_input) -> (Tensor, Tensor, Tensor, int)",
+         "forward_pass(Tensor x, " + weight + "Tensor? bias, " + layer +
+             "ScalarType dtype, bool learn, bool keep_input) -> (Tensor, Tensor, Tensor, int)",
          forward_pass);
-  define(m,
-         "backward_pass(Tensor grad, Tensor codes, Tensor scale_inv, Tensor weight, Tensor? "
-         "weight_scale_inv, " +
-             layer +
-             "ScalarType weight_dtype, bool narrow, int wanted) -> (Tensor, Tensor, Tensor)",
-         backward_pass);
+  define(
+      m,
+      "backward_pass(Tensor grad, Tensor saved, Tensor saved_scale_inv, bool saved_transposed, " +
+          weight + layer +
+          "ScalarType x_dtype, ScalarType weight_dtype, bool needs_input, bool needs_weight,"
+          " bool needs_bias) -> (Tensor, Tensor, Tensor, int)",
+      backward_pass);
   define(m,
          "multiply(Tensor x, Tensor codes, int[] block, Tensor scale_inv, Tensor? bias) -> Tensor",
          multiply);
@@ -96,6 +102,7 @@ TORCH_LIBRARY(fp8ext, m) {
   m.def("path_error", path_error);
   m.def("current_path", current_path);
   m.def("force_path", force_path);
+  m.def("is_capturing", is_capturing);
   m.def("kernels_abi", kernels_abi);
 }
 

@@ -85,19 +85,12 @@ def quantize(
     return cast(x, method, transpose=transpose)
 
 
-def cast(
-    x: torch.Tensor, method: Method, *, transpose: bool = False, codes: bool = True
-) -> QuantizedTensor:
-    """Without `codes`, the result is the transposed matrix, and the plain one is not kept."""
-    plain, codes_t, scale, scale_inv, largest = ops.quantize(
-        x, *method.arguments(), codes, transpose
-    )
+def cast(x: torch.Tensor, method: Method, *, transpose: bool = False) -> QuantizedTensor:
+    plain, codes_t, scale, scale_inv, largest = ops.quantize(x, *method.arguments(), transpose)
     granularity = granularity_of(method.block)
     result = QuantizedTensor(
         plain, scale, scale_inv, method.format, amax=largest, granularity=granularity
     )
-    if not codes:
-        return result._around(codes_t)
     if transpose:
         result._cache_transpose(codes_t)
     return result

@@ -20,6 +20,12 @@ _library = getattr(torch, "library", None)
 _increment_version = getattr(torch.autograd.graph, "increment_version", None)  # from 2.1
 CAN_COMPILE = hasattr(_library, "register_fake")  # from 2.4
 
+# Options of a custom op that mode="reduce-overhead" must leave out of its graphs. Before 2.9, the
+# op's CPU tensor does that, by keeping the whole compiled function out of them.
+OUTSIDE_CUDA_GRAPHS: dict[str, Any] = (
+    {"tags": (torch.Tag.cudagraph_unsafe,)} if RELEASE >= (2, 9) else {}
+)
+
 if CAN_COMPILE:
     is_compiling = torch.compiler.is_compiling
 else:
@@ -40,14 +46,6 @@ def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
 
 def is_dense(x: torch.Tensor) -> bool:
     return x.layout == torch.strided and not (RELEASE >= (1, 12) and x.is_nested)
-
-
-def is_capturing(device: torch.device) -> bool:
-    """Whether work for `device` goes into a CUDA graph. Before 1.12, PyTorch does not tell."""
-    if device == CPU:
-        return False
-    ask = getattr(torch.cuda, "is_current_stream_capturing", None)
-    return device.type == "cuda" and ask is not None and bool(ask())
 
 
 def onednn_has_bfloat16() -> bool:

@@ -1,4 +1,4 @@
-"""The product on FP8 tensor cores: finding cuBLASLt, and the padding and layouts that it needs."""
+"""Finds cuBLASLt, and says what it can do on a device."""
 
 from __future__ import annotations
 
@@ -11,14 +11,8 @@ from pathlib import Path
 
 import torch
 
-from fp8ext._blocks import TENSOR
-from fp8ext._formats import format_number
 from fp8ext._library import ops
-from fp8ext._recipe import BLOCK
-from fp8ext._tensor import QuantizedTensor
 
-# The values of fp8k_scaling, for an operand that is contracted along its rows.
-_SCALINGS = {TENSOR: 0, (1, 0): 1, (1, BLOCK): 2, (BLOCK, BLOCK): 3}
 _NAME = "libcublasLt.so"
 
 
@@ -68,48 +62,9 @@ def why_unavailable(device: torch.device) -> str | None:
     return None
 
 
-def _padded(x: torch.Tensor, rows: int, cols: int, value: float) -> torch.Tensor:
-    """`x`, contiguous, and filled up to multiples of `rows` and `cols`."""
-    below, right = -x.shape[0] % rows, -x.shape[1] % cols
-    if below or right:
-        x = torch.nn.functional.pad(x, (0, right, 0, below), value=value)
-    return _aligned(x.contiguous())
-
-
-def _aligned(x: torch.Tensor) -> torch.Tensor:
-    return x.clone() if x.is_cuda and x.data_ptr() % 256 else x
-
-
-def _laid_out(q: QuantizedTensor) -> list[torch.Tensor]:
-    """Codes and inverse scales as fp8k_operand describes them."""
-    rows, depth = max(16, q._block[0]), max(16, q._block[1])
-    if q._block == TENSOR:
-        scales = _aligned(q.scale_inv)
-    elif q._block == (BLOCK, BLOCK):
-        scales = _padded(q.scale_inv, 1, 4, 1)
-    else:
-        scales = _padded(q.scale_inv.t(), 1, rows, 1)
-    return [_padded(q.codes, rows, depth, 0), scales]
-
-
-def product(
-    a: QuantizedTensor,
-    b: QuantizedTensor,
-    bias: torch.Tensor | None,
-    dtype: torch.dtype,
-    fast: bool,
-) -> torch.Tensor | None:
-    """`a @ b.T + bias`, or None if cuBLASLt has no kernel for it."""
-    operands = [*_laid_out(a), *_laid_out(b)]
-    settings = [number for q in (a, b) for number in (format_number(q.format), _SCALINGS[q._block])]
-    shape = (a.shape[0], b.shape[0])
-    out = a.codes.new_empty((len(operands[0]), len(operands[2])), dtype=dtype)
-    fused = None
-    # Beside a float32 result, cuBLASLt would want the bias in bfloat16.
-    if bias is not None and dtype != torch.float32 and a._block == TENSOR:
-        fused = _padded(bias.to(dtype)[None], 1, 16, 0)
-    if not ops.cublaslt_matmul(operands, [*settings, int(fast)], fused, out):
-        return None
-    if out.shape != shape:
-        out = out[: shape[0], : shape[1]].clone(memory_format=torch.contiguous_format)
-    return out if bias is None or fused is not None else out.add_(bias)
+def why_no_scale_modes(device: torch.device) -> str | None:
+    """Why a cuBLASLt that runs on `device` cannot apply row and block scales there."""
+    if capability(device) != (9, 0):
+        major, minor = capability(device)
+        return f"cuBLASLt has them only on capability 9.0, and this GPU has {major}.{minor}"
+    return "they need the cuBLASLt of CUDA 12.9" if int(_version()) < 120900 else None

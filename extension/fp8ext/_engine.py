@@ -7,16 +7,14 @@ import itertools
 import secrets
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from fp8ext import _compat, _gemm, _history, _step
-from fp8ext._blocks import granularity_of
 from fp8ext._cast import Method, cast
 from fp8ext._formats import format_number
 from fp8ext._fsdp import Shard
-from fp8ext._gemm import Operand, Options
 from fp8ext._library import ops
 from fp8ext._ranks import Group
 from fp8ext._recipe import Recipe, Role
@@ -32,6 +30,14 @@ _numbers = itertools.count(secrets.randbits(62))
 _engines: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
 
 
+class SavedInput(NamedTuple):
+    """What the backward pass needs of a layer's input."""
+
+    codes: torch.Tensor  # flat
+    scale_inv: torch.Tensor
+    transposed: bool  # as tensor cores read it
+
+
 class Engine:
     """All matrices here are plain ones without gradients: tokens x features, or the weight.
 
@@ -42,9 +48,6 @@ class Engine:
         self.recipe = recipe
         self.in_axis = in_axis  # the weight's axis of input features
         self.is_stateful = recipe.scaling == "delayed" or recipe.cache_weights
-        gradient = format_number(recipe.format_of(Role.GRADIENT))
-        sides = [n for role in Role for axis in (0, 1) for n in recipe.block_of(role, axis)]
-        plan = (in_axis, gradient, recipe.margin, int(recipe.power_of_two), *sides)
         self.backend: str | None = None  # of the last forward pass
         self.adapter: weakref.ref[torch.nn.Module] | None = None  # a PEFT layer around this one
         self._merged: tuple[str, ...] = ()
@@ -64,7 +67,6 @@ class Engine:
         with torch.inference_mode(False):
             # A tensor, so that torch.compile takes it as an input, and one graph serves all layers.
             self.handle = torch.tensor(number, device="cpu")
-            self._plan = torch.tensor(plan, device="cpu")
             if recipe.scaling == "delayed":
                 self.state = _history.new_state(recipe)
         self._settle(torch.device("cpu"))
@@ -149,9 +151,9 @@ class Engine:
 
     def _settle(self, device: torch.device) -> None:
         self.device = device
+        self._settings: dict[object, tuple[torch.Tensor, bool]] = {}
         with torch.inference_mode(False):
             self.surveys = torch.zeros(len(Role), SURVEY_SIZE, dtype=torch.float32, device=device)
-            self._surveys = self.surveys.unbind()
             scales: Sequence[torch.Tensor | None] = [None] * len(Role)
             self.pending: Sequence[torch.Tensor] = ()  # each role's amax in this step
             if self.state is not None:
@@ -206,8 +208,8 @@ class Engine:
         dtype: torch.dtype,
         learn: bool,
         keep_input: bool,
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The output, and the flat codes and inverse scales that `backward` needs of the input.
+    ) -> tuple[torch.Tensor, SavedInput]:
+        """The output, and what `backward` needs of the input.
 
         With `learn`, the amaxes count for delayed scaling.
         """
@@ -217,84 +219,55 @@ class Engine:
             self.known_version = version
         self.has_learnt |= learn
         # A weight that moves without ever learning, as in an averaged copy, outgrows its history.
-        stored, device = self.known_version == version, self.device
+        stored = self.known_version == version
+        settings, cublaslt = self._settings_for(dtype)
         methods = self._methods if stored else self._current
-        if _gemm.always_decodes(device):
-            out, codes, scale_inv, number = _FORWARD_PASS(
-                x,
-                *self._for_the_binding(weight, self.in_axis, learn, methods),
-                bias,
-                self.state if stored else None,
-                self.surveys,
-                self._plan,
-                dtype,
-                _gemm.is_narrow(device, dtype, self.recipe),
-                learn,
-                keep_input,
-            )
-            self.backend = _gemm.DECODED[number] or self.backend
-            return out, codes, scale_inv
-        axes = (1, 0) if keep_input else (1,)
-        inputs = self._cast(x.contiguous(), Role.INPUT, axes, learn, methods[Role.INPUT])
-        w = self._weight(weight, self.in_axis, learn, methods[Role.WEIGHT])
-        options = Options(dtype, self.recipe, fast=True)
-        out, backend = _gemm.product(inputs[0], w, bias, dtype, options)
-        self.backend = backend or self.backend
-        if not keep_input:
-            return out, x.new_empty(0, dtype=torch.uint8), x.new_empty(0, dtype=torch.float32)
-        return out, inputs[1].q.codes.view(-1), inputs[1].q.scale_inv.reshape(-1)
+        out, codes, scale_inv, backend = _FORWARD_PASS(
+            x,
+            *self._weight(weight, self.in_axis, learn, methods[Role.WEIGHT], cublaslt),
+            bias,
+            self.state if stored else None,
+            self.surveys,
+            settings,
+            dtype,
+            learn,
+            keep_input,
+        )
+        self.backend = _checked_backend(backend, cublaslt) or self.backend
+        return out, SavedInput(codes, scale_inv, cublaslt)
 
     def backward(
         self,
         grad: torch.Tensor,
-        codes: torch.Tensor,
-        scale_inv: torch.Tensor,
+        saved: SavedInput,
         weight: torch.Tensor,
         x_dtype: torch.dtype,
         weight_dtype: torch.dtype,
         wanted: Sequence[bool],
-    ) -> Sequence[torch.Tensor | None]:
+    ) -> list[torch.Tensor | None]:
         """The gradients of input, weight and bias, as far as they are `wanted`."""
         self._begin(weight)
         if self.team:
             self.team.has_learnt = True
-        if _gemm.always_decodes(self.device):
-            axis, methods = 1 - self.in_axis, self._methods
-            found: Sequence[torch.Tensor | None] = _BACKWARD_PASS(
-                grad,
-                codes,
-                scale_inv,
-                *(
-                    self._for_the_binding(weight, axis, False, methods)
-                    if wanted[0]
-                    else (weight, None)
-                ),
-                self.state,
-                self.surveys,
-                self._plan,
-                x_dtype,
-                weight_dtype,
-                _gemm.is_narrow(self.device, grad.dtype, self.recipe),
-                wanted[0] + 2 * wanted[1] + 4 * wanted[2],
-            )
-            return found
-        grad = grad.contiguous()
-        axes = [axis for axis, is_wanted in zip((1, 0), wanted) if is_wanted]
-        along = dict(
-            zip(axes, self._cast(grad, Role.GRADIENT, axes, True, self._methods[Role.GRADIENT]))
+        settings, cublaslt = self._settings_for(grad.dtype)
+        axis, methods = 1 - self.in_axis, self._methods[Role.WEIGHT]
+        gradients: list[torch.Tensor | None]
+        *gradients, backend = _BACKWARD_PASS(
+            grad,
+            *saved,
+            *(
+                self._weight(weight, axis, False, methods, cublaslt)
+                if wanted[0]
+                else (weight, None, None)
+            ),
+            self.state,
+            self.surveys,
+            settings,
+            x_dtype,
+            weight_dtype,
+            *wanted[:3],
         )
-        options = Options(grad.dtype, self.recipe)
-        gradients: list[torch.Tensor | None] = [None] * 3
-        if wanted[0]:
-            # Cast again rather than saved, which would cost a byte for each parameter.
-            w = self._weight(weight, 1 - self.in_axis, False, self._methods[Role.WEIGHT])
-            gradients[0] = _gemm.product(along[1], w, None, x_dtype, options)[0]
-        if wanted[1]:
-            x = self._kept_input(codes, scale_inv, len(grad), weight.shape[self.in_axis])
-            a, b = (along[0], x) if self.in_axis else (x, along[0])
-            gradients[1] = _gemm.product(a, b, None, weight_dtype, options)[0]
-        if wanted[2]:
-            gradients[2] = torch.sum(grad, 0, dtype=weight_dtype)
+        _checked_backend(backend, cublaslt)
         return gradients
 
     def survey_weight(self, weight: torch.Tensor) -> None:
@@ -302,7 +275,7 @@ class Engine:
         self.follow_merges()
         weight = weight.detach().contiguous()
         method = self._methods[Role.WEIGHT][self.in_axis]
-        self._observe(weight, method, cast(weight, method), None, self._surveys[Role.WEIGHT])
+        self._observe(weight, method, cast(weight, method), None, self.surveys[Role.WEIGHT])
 
     def _begin(self, weight: torch.Tensor) -> None:
         self.move_to(weight.device)
@@ -323,76 +296,48 @@ class Engine:
             if self.state is not None:
                 self.state[Role.WEIGHT, _history.CURSOR :] = 0
 
-    def _cast(
-        self,
-        x: torch.Tensor,
-        role: Role,
-        axes: Sequence[int],
-        learn: bool,
-        methods: Sequence[Method],
-    ) -> list[Operand]:
-        """An operand for a product along each of `axes`. Those with equal blocks share one cast."""
-        operands: list[Operand] = []
-        shared = bool(axes) and methods[0].block == methods[1].block
-        for group in [axes] if shared else [[axis] for axis in axes]:
-            transpose = 0 in group and _gemm.prefers_transposed(x.device)
-            plain = 1 in group or not transpose
-            method = methods[group[0]]
-            q = cast(x, method, transpose=transpose, codes=plain)
-            if not operands:
-                survey = None if role == Role.WEIGHT else self._surveys[role]
-                pending = self.pending[role] if learn and self.pending else None
-                self._observe(x, method, q, pending, survey, transposed=not plain)
-            for axis in group:
-                if axis == 0 and transpose:
-                    operands.append(Operand(q.transposed() if plain else q, 1))
-                else:
-                    operands.append(Operand(q, axis))
-        return operands
+    def _settings_for(self, dtype: torch.dtype) -> tuple[torch.Tensor, bool]:
+        """The binding's settings for a pass in `dtype`, and whether they are for cuBLASLt."""
+        key = dtype, _gemm.switches()
+        if key not in self._settings:
+            choice = _gemm.choose(self.device, dtype, self.recipe)
+            settings = ops.layer_settings(
+                in_axis=self.in_axis,
+                scaling=self.recipe.scaling,
+                gradient_format=format_number(self.recipe.format_of(Role.GRADIENT)),
+                margin=self.recipe.margin,
+                power_of_two=self.recipe.power_of_two,
+                fast_accumulation=self.recipe.fast_accumulation,
+                **choice._asdict(),
+            )
+            self._settings[key] = settings, choice.cublaslt
+        return self._settings[key]
 
     def _weight(
-        self, weight: torch.Tensor, axis: int, learn: bool, methods: Sequence[Method]
-    ) -> Operand:
-        method = methods[axis]
+        self,
+        weight: torch.Tensor,
+        axis: int,
+        learn: bool,
+        methods: Sequence[Method],
+        cublaslt: bool,
+    ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+        """The weight for the binding to cast, or its FP8 data, their transpose and scales."""
+        method, codes_t = methods[axis], None
         if weight.dtype == torch.uint8:
             scales = self.shard.scales if self.shard else None
             assert scales is not None
             q = QuantizedTensor(weight, scales.scale, scales.scale_inv, "e4m3", amax=scales.amax)
             weight = scales.scale  # any number will do: without a survey, only the amax is read
         elif self.cache is None:
-            return self._cast(weight, Role.WEIGHT, [axis], learn, methods)[0]
+            return weight, None, None
         else:
-            shared = methods[0].block == methods[1].block
-            transposed = shared and _gemm.prefers_transposed(weight.device)
+            # Tensor cores read the transpose in the GEMM that contracts the rows.
+            transposed = cublaslt and method.block == methods[0].block
             q = self.cache.get(weight, method, transposed=transposed)
+            codes_t = q.transposed().codes if transposed and axis == 0 else None
         if learn and self.pending:
             self._observe(weight, method, q, self.pending[Role.WEIGHT], None)
-        return Operand(q, axis)
-
-    def _for_the_binding(
-        self, weight: torch.Tensor, axis: int, learn: bool, methods: Sequence[Sequence[Method]]
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The weight as it is, or its codes and inverse scales if it has been cast already."""
-        if self.cache is None and weight.dtype != torch.uint8:
-            return weight, None
-        q = self._weight(weight, axis, learn, methods[Role.WEIGHT]).q
-        return q.codes, q.scale_inv
-
-    def _kept_input(
-        self, codes: torch.Tensor, scale_inv: torch.Tensor, tokens: int, features: int
-    ) -> Operand:
-        """The second operand that `_cast` gave `forward`, from its flat parts."""
-        block = self.recipe.block_of(Role.INPUT, 0)
-        shape, scale_shape = (tokens, features), (scale_inv.numel() // max(features, 1), features)
-        transposed = _gemm.prefers_transposed(codes.device)
-        if transposed:
-            block, shape, scale_shape = (block[1], block[0]), shape[::-1], scale_shape[::-1]
-        scale_inv = scale_inv.view(scale_shape if any(block) else ())
-        # Products read only the inverse scale.
-        q = QuantizedTensor(
-            codes.view(shape), scale_inv, scale_inv, "e4m3", granularity=granularity_of(block)
-        )
-        return Operand(q, int(transposed))
+        return q.codes, codes_t, q.scale_inv
 
     @staticmethod
     def _observe(
@@ -401,12 +346,16 @@ class Engine:
         q: QuantizedTensor,
         pending: torch.Tensor | None,
         survey: torch.Tensor | None,
-        *,
-        transposed: bool = False,
     ) -> None:
-        if q.amax is not None and (pending is not None or survey is not None):
-            scale, amax = (q.scale.t(), q.amax.t()) if transposed else (q.scale, q.amax)
-            ops.observe(x, format_number(q.format), method.block, scale, amax, pending, survey)
+        ops.observe(x, format_number(q.format), method.block, q.scale, q.amax, pending, survey)
+
+
+def _checked_backend(number: int, chose_cublaslt: bool) -> str | None:
+    """The name of the back end that a pass has used, if it had anything to multiply."""
+    name = _gemm.BY_NUMBER[number]
+    if chose_cublaslt and name not in (None, "cublaslt"):
+        _gemm.report_fallback("its cuBLASLt has no kernel for the shape and type of a layer")
+    return name
 
 
 def _method(recipe: Recipe, role: Role, axis: int, scale: torch.Tensor | None) -> Method:

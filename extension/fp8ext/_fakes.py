@@ -21,8 +21,7 @@ def _scale_shape(x: torch.Tensor, block: Sequence[int]) -> list[int]:
 
 
 def _quantize(x: torch.Tensor, format: int, block: Sequence[int], *rest: Any) -> list[torch.Tensor]:
-    codes, transpose = rest[-2:]
-    shapes = [x.shape if codes or any(block) else [0], x.shape[::-1] if transpose else [0]]
+    shapes = [x.shape, x.shape[::-1] if rest[-1] else [0]]
     return [
         *(x.new_empty(shape, dtype=torch.uint8) for shape in shapes),
         *(x.new_empty(_scale_shape(x, block), dtype=torch.float32) for _ in range(3)),

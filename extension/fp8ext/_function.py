@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fp8ext import _compat
-from fp8ext._engine import Engine
+from fp8ext._engine import Engine, SavedInput
 from fp8ext._fsdp import codes_of, is_sharded
 from fp8ext._recipe import BLOCK
 
@@ -42,7 +42,9 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rest: Any) -> Tensor:
         engine: Engine = rest[0]
-        out, codes, scale_inv = engine.forward(x, codes_of(weight), bias, *rest[1:])
+        out, (codes, scale_inv, ctx.transposed) = engine.forward(
+            x, codes_of(weight), bias, *rest[1:]
+        )
         ctx.save_for_backward(codes, scale_inv, weight)
         ctx.engine, ctx.x_dtype = engine, x.dtype
         return out
@@ -57,8 +59,7 @@ class _Linear(torch.autograd.Function):
         codes, scale_inv, weight = ctx.saved_tensors
         of_x, of_weight, of_bias = ctx.engine.backward(
             grad,
-            codes,
-            scale_inv,
+            SavedInput(codes, scale_inv, ctx.transposed),
             codes_of(weight),
             ctx.x_dtype,
             weight.dtype,
@@ -72,13 +73,15 @@ _apply = _compat.direct_apply(_Linear)
 
 def _forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, handle: Tensor, *options: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    return Engine.of(handle).forward(x, weight, bias, *options[:3])
+) -> tuple[Tensor, ...]:
+    """The saved layout is a result, since the back end may change after a graph is traced."""
+    out, saved = Engine.of(handle).forward(x, weight, bias, *options[:3])
+    return out, saved.codes, saved.scale_inv, handle.new_full((), saved.transposed)
 
 
 def _fake_forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, handle: Tensor, *options: Any
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     dtype, _, keep_input, in_axis, scaling = options
     tokens, features = x.shape
     scales = 1
@@ -90,27 +93,23 @@ def _fake_forward(
         x.new_empty((tokens, weight.shape[1 - in_axis]), dtype=dtype),
         x.new_empty(x.numel() if keep_input else 0, dtype=torch.uint8),
         x.new_empty(scales if keep_input else 0, dtype=torch.float32),
+        handle.new_empty(()),
     )
 
 
-def _completed(options: Sequence[Any], weight: Tensor) -> Sequence[Any]:
-    """The backward op's options. Its last one may be left out."""
-    return (*options, weight.dtype)[:4]
-
-
 def _backward(
-    grad: Tensor, codes: Tensor, scale_inv: Tensor, weight: Tensor, handle: Tensor, *options: Any
+    grad: Tensor, saved: Sequence[Tensor], weight: Tensor, handle: Tensor, *options: Any
 ) -> list[Tensor]:
-    x_dtype, wanted, _, weight_dtype = _completed(options, weight)
-    engine = Engine.of(handle)
-    gradients = engine.backward(grad, codes, scale_inv, weight, x_dtype, weight_dtype, wanted)
+    x_dtype, weight_dtype, wanted, _ = options
+    kept = SavedInput(saved[0], saved[1], bool(saved[2]))
+    gradients = Engine.of(handle).backward(grad, kept, weight, x_dtype, weight_dtype, wanted)
     return [grad.new_empty(0) if one is None else one for one in gradients]
 
 
 def _fake_backward(
-    grad: Tensor, codes: Tensor, scale_inv: Tensor, weight: Tensor, handle: Tensor, *options: Any
+    grad: Tensor, saved: Sequence[Tensor], weight: Tensor, handle: Tensor, *options: Any
 ) -> list[Tensor]:
-    x_dtype, wanted, in_axis, weight_dtype = _completed(options, weight)
+    x_dtype, weight_dtype, wanted, in_axis = options
     gradients = [
         grad.new_empty((grad.shape[0], weight.shape[in_axis]), dtype=x_dtype),
         grad.new_empty(weight.shape, dtype=weight_dtype),
@@ -128,26 +127,30 @@ def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
 
 def _differentiate(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     wanted = list(ctx.needs_input_grad[:3])
-    x_dtype, weight_dtype = ctx.dtypes
-    gradients = _backward_op(grad, *ctx.saved_tensors, x_dtype, wanted, ctx.in_axis, weight_dtype)
+    *saved, weight, handle = ctx.saved_tensors
+    gradients = _backward_op(grad, saved, weight, handle, *ctx.dtypes, wanted, ctx.in_axis)
     return (*(one if is_wanted else None for one, is_wanted in zip(gradients, wanted)), *[None] * 6)
 
 
 if _compat.CAN_COMPILE:
+    # Inductor must not capture them: a cached weight would land in its graph's memory, and the
+    # host would no longer see the passes that end a step.
     _forward_op = torch.library.custom_op(
         "fp8ext::linear",
         _forward,
         mutates_args=(),
         schema="(Tensor x, Tensor weight, Tensor? bias, Tensor handle, ScalarType dtype,"
-        " bool learn, bool keep_input, int in_axis, str scaling) -> (Tensor, Tensor, Tensor)",
+        " bool learn, bool keep_input, int in_axis, str scaling)"
+        " -> (Tensor, Tensor, Tensor, Tensor)",
+        **_compat.OUTSIDE_CUDA_GRAPHS,
     )
     _backward_op = torch.library.custom_op(
         "fp8ext::linear_backward",
         _backward,
         mutates_args=(),
-        schema="(Tensor grad, Tensor codes, Tensor scale_inv, Tensor weight, Tensor handle,"
-        " ScalarType x_dtype, bool[] wanted, int in_axis, ScalarType? weight_dtype=None)"
-        " -> Tensor[]",
+        schema="(Tensor grad, Tensor[] saved, Tensor weight, Tensor handle, ScalarType x_dtype,"
+        " ScalarType weight_dtype, bool[] wanted, int in_axis) -> Tensor[]",
+        **_compat.OUTSIDE_CUDA_GRAPHS,
     )
     _forward_op.register_fake(_fake_forward)
     _backward_op.register_fake(_fake_backward)

@@ -1,4 +1,4 @@
-"""Products of FP8 matrices: through cuBLASLt, or by decoding for torch's own GEMM."""
+"""Chooses the back end for FP8 GEMMs: cuBLASLt, or decoding for torch's own GEMM."""
 
 from __future__ import annotations
 
@@ -14,30 +14,18 @@ from typing import NamedTuple
 import torch
 
 from fp8ext import _compat, _cublaslt
-from fp8ext._blocks import TENSOR
-from fp8ext._formats import format_number
-from fp8ext._library import ops
 from fp8ext._recipe import Recipe
-from fp8ext._tensor import QuantizedTensor
 
 BACKENDS = ("cublaslt", "bfloat16", "float32")  # the last two decode into that type
-DECODED = (None, "float32", "bfloat16")  # by the binding's numbers
+BY_NUMBER = (None, "float32", "bfloat16", "cublaslt")  # as the binding reports them
 
 
-class Operand(NamedTuple):
-    q: QuantizedTensor
-    axis: int  # that the product contracts
+class Choice(NamedTuple):
+    """The fields of the binding's LayerSettings that say how it multiplies."""
 
-    @property
-    def size(self) -> int:
-        """Along the axis that the product keeps."""
-        return self.q.shape[1 - self.axis]
-
-
-class Options(NamedTuple):
-    dtype: torch.dtype  # that the layer works in
-    recipe: Recipe
-    fast: bool = False  # a short accumulator is good enough
+    cublaslt: bool
+    cublaslt_row_scales: bool
+    decode_to_bfloat16: bool
 
 
 def _checked(name: str) -> str:
@@ -66,16 +54,6 @@ def force_gemm(name: str) -> Iterator[None]:
         yield
     finally:
         _forced = before
-
-
-def prefers_transposed(device: torch.device) -> bool:
-    """Whether operands are best stored with their contracted axis last, as tensor cores need."""
-    return _cublaslt.has_fp8_cores(device) and FORCED not in DECODED[1:]
-
-
-def always_decodes(device: torch.device) -> bool:
-    """Whether the binding can do a whole pass by itself, with no product for cuBLASLt."""
-    return _forced != "cublaslt" and not prefers_transposed(device)
 
 
 @functools.cache
@@ -109,42 +87,36 @@ def _warn_once(reason: str) -> None:
     warnings.warn(f"fp8ext is not using this GPU's FP8 tensor cores: {reason}.", stacklevel=2)
 
 
-def product(
-    a: Operand, b: Operand, bias: torch.Tensor | None, dtype: torch.dtype, options: Options
-) -> tuple[torch.Tensor, str | None]:
-    """The matrix of a.size x b.size in `dtype`, and the back end, if one was needed."""
-    device = a.q.device
-    if not (a.q.codes.numel() and b.q.codes.numel()):
-        zeros = torch.zeros(a.size, b.size, dtype=dtype, device=device)
-        return (zeros if bias is None else zeros.add_(bias)), None
-    if _forced == "cublaslt" or (_forced is None and _cublaslt.has_fp8_cores(device)):
-        reason = _cublaslt.why_unavailable(device)
-        if reason is None:
-            left, right = (x.q if x.axis else x.q.transposed() for x in (a, b))
-            out = _cublaslt.product(left, right, bias, dtype, options.fast)
-            if out is not None:
-                return out, "cublaslt"
-            scales = "one scale" if left._block == TENSOR else "row or block scales (CUDA 12.9)"
-            reason = f"its cuBLASLt has no kernel for {dtype} results with {scales}"
-        if _forced:
-            raise _refusal(reason)
-        _warn_once(reason)
+def switches() -> tuple[str | None, bool]:
+    """All that `choose` reads besides its arguments."""
+    return _forced, torch._C._get_mkldnn_enabled()
 
-    operands = [tensor for x in (a, b) for tensor in (x.q.codes, x.q.scale_inv)]
-    settings = [n for x in (a, b) for n in (format_number(x.q.format), *x.q._block, x.axis)]
-    narrow = is_narrow(device, options.dtype, options.recipe)
-    out, backend = ops.decoded_product(operands, settings, bias, dtype, narrow)
-    return out, DECODED[backend]
+
+def choose(device: torch.device, dtype: torch.dtype, recipe: Recipe) -> Choice:
+    """Returns the back end for a layer that works in `dtype`."""
+    if _forced and (reason := why_unavailable(_forced, device)):
+        raise _refusal(reason)
+    # Block scales go into the decoded values, which bfloat16 holds only for powers of two.
+    exact = recipe.power_of_two or recipe.scaling != "blockwise"
+    narrow = dtype != torch.float32 and exact and allows_bfloat16(device)
+    if _forced in (None, "cublaslt") and _cublaslt.has_fp8_cores(device):
+        reason = _cublaslt.why_unavailable(device)
+        no_modes = reason or _cublaslt.why_no_scale_modes(device)
+        # Row scales can be applied to the sums instead, and block scales cannot.
+        if not reason and no_modes and recipe.scaling == "blockwise":
+            reason = f"the recipe has block scales, but {no_modes}"
+        if not reason:
+            return Choice(True, not no_modes, narrow)
+        report_fallback(reason)
+    return Choice(False, False, narrow)
+
+
+def report_fallback(reason: str) -> None:
+    """Warns once that FP8 tensor cores go unused, or raises if they were forced."""
+    if _forced:
+        raise _refusal(reason)
+    _warn_once(reason)
 
 
 def _refusal(reason: str) -> RuntimeError:
     return RuntimeError(f"the matrix product {_forced!r} cannot run here: {reason}")
-
-
-def is_narrow(device: torch.device, dtype: torch.dtype, recipe: Recipe) -> bool:
-    """Whether a layer that works in `dtype` decodes to bfloat16."""
-    if _forced == "bfloat16" and (reason := why_unavailable("bfloat16", device)):
-        raise _refusal(reason)
-    # Block scales go into the decoded values, which bfloat16 holds only for powers of two.
-    exact = recipe.power_of_two or recipe.scaling != "blockwise"
-    return dtype != torch.float32 and exact and allows_bfloat16(device)

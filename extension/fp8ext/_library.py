@@ -60,3 +60,8 @@ BUILD = _load()
 ops = torch.ops.fp8ext
 if _compat.CAN_COMPILE:
     _fakes.register()
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work for `device` goes into a CUDA graph."""
+    return device.index is not None and device.type == "cuda" and ops.is_capturing(device.index)

@@ -32,6 +32,8 @@ class Recipe:
         format: "hybrid" (E5M2 for gradients) or "e4m3". By default the first with one scale for a
             tensor, else the second.
         power_of_two: Round scales down to a power of two. By default for rows and blocks.
+        fast_accumulation: In the forward pass, FP8 tensor cores keep each sum in their 14-bit
+            accumulator, and do not move it to float32 as they go. Block scales rule that out.
     """
 
     scaling: str
@@ -40,6 +42,7 @@ class Recipe:
     cache_weights: bool
     format: str
     power_of_two: bool
+    fast_accumulation: bool = False  # which a recipe from a pickle of format 1 gets
 
     def __init__(
         self,
@@ -50,6 +53,7 @@ class Recipe:
         cache_weights: bool = False,
         format: str | None = None,
         power_of_two: bool | None = None,
+        fast_accumulation: bool = False,
     ) -> None:
         if scaling not in _SCALINGS:
             raise ValueError(f"scaling must be one of {', '.join(_SCALINGS)}, not {scaling!r}")
@@ -65,6 +69,7 @@ class Recipe:
             "cache_weights": _switch("cache_weights", cache_weights),
             "format": format,
             "power_of_two": fine if power_of_two is None else _switch("power_of_two", power_of_two),
+            "fast_accumulation": _switch("fast_accumulation", fast_accumulation),
         }
         self.__dict__.update(values)
 

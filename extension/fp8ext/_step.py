@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from fp8ext import _compat, _history
+from fp8ext._library import is_capturing
 from fp8ext._team import Team, share_amaxes
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ _numbers = itertools.count()
 
 def note_run(engine: Engine) -> None:
     _ran.add(engine)
-    if _compat.is_capturing(engine.device):
+    if is_capturing(engine.device):
         _captured.add(engine)
 
 
@@ -66,7 +67,7 @@ def _after_optimizer_step(optimizer: torch.optim.Optimizer) -> None:
             if team.is_stepped_by(parameters):
                 engines += [engine for engine in team.engines if engine.groups]
     for engine in {*engines, *_captured}:
-        if _compat.is_capturing(engine.device):
+        if is_capturing(engine.device):
             written = [engine.state, *(engine.cache.flags if engine.cache else ())]
             _in_graphs.update((id(one), one) for one in written if one is not None)
     end_step(engines)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from fp8ext import _compat
 from fp8ext._blocks import Block
 from fp8ext._cast import Method, cast, cast_into
+from fp8ext._library import is_capturing
 from fp8ext._tensor import QuantizedTensor
 
 
@@ -41,7 +41,7 @@ class WeightCache:
         if source != self._source:
             self.invalidate()
             self._source, self._held = source, weight.detach()
-        self.captured |= _compat.is_capturing(weight.device)
+        self.captured |= is_capturing(weight.device)
         entry = self._entries[method.block]
         if entry.q is not None and entry.valid and not self.captured:
             return entry.q

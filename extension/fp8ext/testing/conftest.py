@@ -1,6 +1,7 @@
 """Fixtures. Only tests that need a GPU have "cuda" in their id: fp8build counts on it."""
 
 import contextlib
+import importlib.util
 
 import pytest
 import torch
@@ -51,12 +52,7 @@ def place(request):
     return request.param
 
 
-@pytest.fixture(
-    params=["cpu-float32", "cpu-bfloat16", "cuda-float32", "cuda-bfloat16", "cuda-cublaslt"]
-)
-def gemm(request, record_property):
-    """Each kind of device with each back end for products."""
-    device, name = request.param.split("-")
+def on_gemm(device, name, record_property):
     if _gemm.FORCED not in (None, name):
         pytest.skip(f"FP8EXT_GEMM forces {_gemm.FORCED}")
     reason = device == "cuda" and why_unavailable("integer")
@@ -67,6 +63,26 @@ def gemm(request, record_property):
     record_property("backend", f"{device}-gemm-{name}")
     with fp8ext.force_gemm(name):
         yield device
+
+
+@pytest.fixture(
+    params=["cpu-float32", "cpu-bfloat16", "cuda-float32", "cuda-bfloat16", "cuda-cublaslt"]
+)
+def gemm(request, record_property):
+    """Each kind of device with each back end for products."""
+    yield from on_gemm(*request.param.split("-"), record_property)
+
+
+@pytest.fixture(params=["cuda-cublaslt"])
+def tensor_cores(record_property):
+    yield from on_gemm("cuda", "cublaslt", record_property)
+
+
+@pytest.fixture
+def triton(place):
+    """For a test that compiles with Inductor."""
+    if place == "cuda" and not importlib.util.find_spec("triton"):
+        pytest.skip("cuda: Inductor needs Triton")
 
 
 @pytest.fixture(params=["current", "delayed", "rowwise", "blockwise"])

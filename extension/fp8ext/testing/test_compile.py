@@ -16,18 +16,39 @@ def _forget_graphs():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("cache_weights", [False, True])
-def test_compiled_training_equals_eager(place, scaling, cache_weights):
-    eager, model = (mlp(scaling, place, cache_weights=cache_weights) for _ in range(2))
-    # Inductor takes a C++ compiler's time, so it gets the recipe with the most state.
-    backend = "inductor" if (scaling, cache_weights) == ("delayed", True) else "aot_eager"
-    compiled = torch.compile(model, fullgraph=True, backend=backend)
+def assert_trains_as_eager(device, scaling, cache_weights, steps=3, **options):
+    eager, model = (mlp(scaling, device, cache_weights=cache_weights) for _ in range(2))
+    compiled = torch.compile(model, fullgraph=True, **options)
     losses = [
-        train(one, torch.optim.SGD(one.parameters(), lr=0.01), range(3), run=run, micro_batches=2)
+        train(
+            one, torch.optim.SGD(one.parameters(), lr=0.01), range(steps), run=run, micro_batches=2
+        )
         for one, run in ((eager, eager), (model, compiled))
     ]
     assert losses[0] == losses[1]
     assert_same_state(eager, model)
+
+
+@pytest.mark.parametrize("cache_weights", [False, True])
+def test_compiled_training_equals_eager(place, scaling, cache_weights):
+    assert_trains_as_eager(place, scaling, cache_weights, backend="aot_eager")
+
+
+@pytest.mark.usefixtures("triton")
+@pytest.mark.parametrize(
+    ("place", "mode"),
+    [("cpu", None), ("cuda", None), ("cuda", "reduce-overhead")],
+    indirect=["place"],
+)
+def test_inductor_equals_eager(place, mode):
+    """It takes a compiler's time, so it gets only the recipe with the most state."""
+    assert_trains_as_eager(place, "delayed", True, steps=4, mode=mode)
+
+
+@pytest.mark.skipif(_compat.RELEASE < (2, 9), reason="needs PyTorch 2.9")
+def test_inductor_is_told_to_keep_the_layer_out_of_its_graphs():
+    for op in (torch.ops.fp8ext.linear, torch.ops.fp8ext.linear_backward):
+        assert torch.Tag.cudagraph_unsafe in op.default.tags
 
 
 def test_one_graph_serves_all_layers_and_sizes(place, scaling):
@@ -69,8 +90,8 @@ def test_opcheck_on_the_casts(place):
     ops, x = torch.ops.fp8ext, batch([6, 200], place)
     for block in ([0, 0], [1, 0], [0, 1], [4, 128]):
         arguments = (x, 0, block, 0, False, None, False, None)
-        torch.library.opcheck(ops.quantize.default, (*arguments, True, True))
-        out = ops.quantize(*arguments, True, True)
+        torch.library.opcheck(ops.quantize.default, (*arguments, True))
+        out = ops.quantize(*arguments, True)
         if _compat.RELEASE >= (2, 5):  # 2.4 cannot compile an op that writes to a list
             torch.library.opcheck(ops.quantize_into.default, (*arguments, out))
         torch.library.opcheck(ops.dequantize.default, (out[0], 0, block, out[3], torch.bfloat16))
@@ -83,7 +104,7 @@ def test_opcheck_on_the_layer(place, scaling):
     handle, ops = layer._fp8.handle, torch.ops.fp8ext
     arguments = (x, layer.weight, layer.bias, handle, x.dtype, True, True, 1, scaling)
     torch.library.opcheck(ops.linear.default, arguments)
-    out, codes, scales = (one.detach() for one in ops.linear(*arguments))
+    out, *saved = (one.detach() for one in ops.linear(*arguments))
     for wanted in ([True, True, True], [True, False, False]):
-        arguments = (out, codes, scales, layer.weight.detach(), handle, x.dtype, wanted, 1)
+        arguments = (out, saved, layer.weight.detach(), handle, x.dtype, x.dtype, wanted, 1)
         torch.library.opcheck(ops.linear_backward.default, arguments)

@@ -71,12 +71,27 @@ def test_zeros_give_exact_zeros(gemm, scaling):
     assert not layer.weight.grad.any()
 
 
-def test_float16_sums_do_not_overflow(gemm):
-    layer = layer_of("current", 512, 16, gemm, torch.float16, bias=False)
+def test_float16_sums_do_not_overflow(gemm, scaling):
+    """Before they are scaled, the sums are 2**25 and more. Powers of two keep them exact."""
+    layer = layer_of(scaling, 512, 16, gemm, torch.float16, bias=False, power_of_two=True)
     torch.nn.init.constant_(layer.weight, 0.125)
-    assert layer(
-        torch.ones(16, 512, device=gemm, dtype=torch.float16)
-    ).float().unique().tolist() == [64]
+    out = layer(torch.ones(16, 512, device=gemm, dtype=torch.float16))
+    assert out.float().unique().tolist() == [64]
+
+
+def test_the_back_end_may_change_before_the_backward_pass(gemm, scaling):
+    layer = layer_of(scaling, 48, 32, gemm)
+    x, grad = batch([24, 48], gemm), batch([24, 32], gemm)
+    with fp8ext.force_gemm("float32"):
+        decoded = layer(x)
+    outputs = [layer(x), decoded]
+
+    def gradients():
+        return [torch.autograd.grad(y, layer.weight, grad, retain_graph=True)[0] for y in outputs]
+
+    assert torch.equal(*gradients())
+    with fp8ext.force_gemm("float32"):
+        assert torch.equal(*gradients())
 
 
 @pytest.mark.parametrize("special", [math.inf, math.nan])
@@ -161,6 +176,7 @@ def test_a_back_end_that_cannot_run_is_refused():
         ({"history": 1.5}, TypeError),
         ({"cache_weights": "no"}, TypeError),
         ({"power_of_two": 1}, TypeError),
+        ({"fast_accumulation": "yes"}, TypeError),
     ],
 )
 def test_a_bad_recipe_names_its_option(options, error):

@@ -43,6 +43,12 @@ fp8k_error fp8k_check_path(fp8k_path path, int32_t device) {
   return backend_of(path).check_path(path, device);
 }
 
+fp8k_error fp8k_is_capturing(const fp8k_context* context, int32_t* capturing) {
+  *capturing = 0;
+  return context->path < FP8K_CUDA_INTEGER ? nullptr
+                                           : dispatch(&Backend::is_capturing, context, capturing);
+}
+
 fp8k_error fp8k_amax(const fp8k_context* context, const void* x, fp8k_dtype dtype, int64_t count,
                      float* amax) {
   if (fp8k_error error = check_sizes(1, count)) return error;

@@ -16,6 +16,7 @@ struct Backend {
   decltype(&fp8k_observe) observe;
   decltype(&fp8k_update_histories) update_histories;
   decltype(&fp8k_linear) linear;  // it always gets a block, which is no larger than the weight
+  decltype(&fp8k_is_capturing) is_capturing = nullptr;  // only CUDA has it
 };
 
 const Backend& cpu_backend();

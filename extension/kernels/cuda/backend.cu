@@ -107,12 +107,20 @@ fp8k_error update_histories(const fp8k_context* context, const fp8k_history* his
   return message(launch_update_histories(queue_of(context), histories, count));
 }
 
+fp8k_error is_capturing(const fp8k_context* context, int32_t* capturing) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  const fp8k_error error = message(cudaStreamIsCapturing(queue_of(context).stream, &status));
+  *capturing = status != cudaStreamCaptureStatusNone;
+  return error;
+}
+
 }  // namespace
 }  // namespace fp8k::cuda
 
 const fp8k::Backend& fp8k::cuda_backend() {
   static const Backend backend = {
-      cuda::check_path, cuda::amax,    cuda::quantize,         cuda::dequantize, cuda::transpose,
-      cuda::rescale,    cuda::observe, cuda::update_histories, cuda::linear};
+      cuda::check_path, cuda::amax,        cuda::quantize, cuda::dequantize,
+      cuda::transpose,  cuda::rescale,     cuda::observe,  cuda::update_histories,
+      cuda::linear,     cuda::is_capturing};
   return backend;
 }

@@ -10,7 +10,7 @@
 #include <stdint.h>
 
 /* Raised whenever a declaration changes. It is also the number in the library's soname. */
-#define FP8K_ABI_VERSION 1
+#define FP8K_ABI_VERSION 2
 
 #define FP8K_MAX_MARGIN 23
 
@@ -139,15 +139,15 @@ typedef struct {
   uint8_t power_of_two;
 } fp8k_history;
 
-/* The layouts of inverse scales that cuBLASLt takes. With L = depth / 128, 1X128 is L x rows, and
- * 128X128 is (rows / 128) x (L rounded up to a multiple of 4). */
+/* The layouts of inverse scales that cuBLASLt takes. With L = ceil(depth / 128), 1X128 is L x rows,
+ * and 128X128 is ceil(rows / 128) x (L rounded up to a multiple of 4). */
 typedef enum { FP8K_PER_TENSOR, FP8K_PER_ROW, FP8K_PER_1X128, FP8K_PER_128X128 } fp8k_scaling;
 
 typedef struct {
   const uint8_t* codes; /* rows x depth */
   fp8k_format format;
   int64_t rows;
-  const float* scale_inv;
+  const float* scale_inv; /* with one scale, NULL means 1 */
   fp8k_scaling scaling;
 } fp8k_operand;
 
@@ -185,6 +185,9 @@ FP8K_API int32_t fp8k_abi_version(void);
 /* NULL if `path` can run here, else the reason. `device` matters for the CUDA paths only. */
 FP8K_API fp8k_error fp8k_check_path(fp8k_path path, int32_t device);
 
+/* Whether work on the context's stream goes into a CUDA graph. On the CPU it never does. */
+FP8K_API fp8k_error fp8k_is_capturing(const fp8k_context* context, int32_t* capturing);
+
 /* The largest magnitude: 0 for no elements, NaN if any element is NaN. */
 FP8K_API fp8k_error fp8k_amax(const fp8k_context* context, const void* x, fp8k_dtype dtype,
                               int64_t count, float* amax);
@@ -211,7 +214,8 @@ FP8K_API fp8k_error fp8k_update_histories(const fp8k_context* context,
  * call that succeeds decides. One that is too old for FP8 is refused. */
 FP8K_API fp8k_error fp8k_load_cublaslt(const char* path, int64_t* version);
 
-/* `*supported` becomes 0, and nothing is done, if cuBLASLt has no kernel for these arguments. */
+/* `*supported` becomes 0, and nothing is done, if cuBLASLt has no kernel for these arguments.
+ * Each thread asks it once for a shape, and keeps the answer. */
 FP8K_API fp8k_error fp8k_matmul(const fp8k_context* context, const fp8k_matmul_args* args,
                                 int32_t* supported);
 

@@ -1,0 +1,92 @@
+// A quantized matrix, as one side of a GEMM.
+#pragma once
+
+#include "context.h"
+#include "settings.h"
+
+namespace fp8ext {
+namespace {
+
+// As in fp8ext/_gemm.py.
+enum Backend { kNoGemm, kFloat32, kBFloat16, kCublasLt };
+
+struct Operand {
+  Role role;
+  fp8k_format format;
+  fp8k_scaling scaling;
+  std::array<int64_t, 2> shape;
+  Block block;
+  Tensor codes, codes_t;  // contiguous, of any shape; one of them may be undefined
+  Tensor scale_inv;       // for the blocks of `codes`
+  Tensor decoded;
+
+  Operand() = default;
+  Operand(const LayerSettings& settings, Role role, int axis, int64_t rows, int64_t cols)
+      : role(role),
+        format(settings.format_of(role)),
+        scaling(settings.scaling_of(role)),
+        shape{rows, cols},
+        block(settings.block_of(role, axis)) {}
+
+  int64_t numel() const { return shape[0] * shape[1]; }
+  bool has_blocks() const { return scaling == FP8K_PER_1X128 || scaling == FP8K_PER_128X128; }
+
+  const float* scales() const {
+    return floats("scale_inv", scale_inv, Layout(shape, block).scale_count, scale_inv);
+  }
+
+  // The FP8 data, or its transpose. Whichever is missing is made from the other.
+  const Tensor& data(const Context& context, bool transposed) {
+    Tensor &wanted = transposed ? codes_t : codes, &other = transposed ? codes : codes_t;
+    if (!wanted.defined()) {
+      wanted = allocate({numel()}, at::kByte, other);
+      context.call(fp8k_transpose, other.data_ptr<uint8_t>(), shape[!transposed], shape[transposed],
+                   wanted.data_ptr<uint8_t>());
+    }
+    return wanted;
+  }
+};
+
+// a * transpose(b) + bias in `dtype`, where each operand is contracted along its axis.
+struct Gemm {
+  Operand& a;
+  int a_axis;
+  Operand& b;
+  int b_axis;
+  MaybeTensor bias;
+  at::ScalarType dtype;
+  bool fast_accumulation;
+
+  int64_t rows() const { return a.shape[1 - a_axis]; }
+  int64_t cols() const { return b.shape[1 - b_axis]; }
+  int64_t depth() const { return a.shape[a_axis]; }
+};
+
+// The result from `sums`, which lack the bias and, unless they are `scaled`, the operands' scales.
+Tensor epilogue(const Context& context, const Gemm& gemm, const Tensor& sums, bool scaled) {
+  if (scaled && !gemm.bias && sums.scalar_type() == gemm.dtype) return sums;
+  fp8k_rescale_args args = {};
+  if (!scaled) {
+    args.row_scale = gemm.a.scales();
+    args.col_scale = gemm.b.scales();
+    args.scale_each_row = gemm.a.scale_inv.numel() != 1;
+    args.scale_each_col = gemm.b.scale_inv.numel() != 1;
+  }
+  const MaybeTensor bias =
+      gemm.bias ? MaybeTensor(gemm.bias->to(at::kFloat).contiguous()) : gemm.bias;
+  // A GPU reads through a cache that is only for data that the kernel does not write.
+  const bool in_place = sums.is_cpu() && sums.scalar_type() == gemm.dtype;
+  Tensor out = in_place ? sums : allocate(sums.sizes(), gemm.dtype, sums);
+  args.x = sums.data_ptr();
+  args.dtype = kernel_dtype(sums.scalar_type());
+  args.rows = gemm.rows();
+  args.cols = gemm.cols();
+  args.bias = floats("bias", bias, gemm.cols(), sums);
+  args.out = out.data_ptr();
+  args.out_dtype = kernel_dtype(gemm.dtype);
+  context.call(fp8k_rescale, &args);
+  return out;
+}
+
+}  // namespace
+}  // namespace fp8ext
