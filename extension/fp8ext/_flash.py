@@ -7,7 +7,7 @@ key heads, and G for the query heads that share one. A causal block is square.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from fp8ext import _compat
 _aten = torch.ops.aten
 _TILE_ROWS = {"cpu": 128, "cuda": 1024}
 _TILE_SCORES = {"cpu": 1 << 19, "cuda": 1 << 26}  # unless the rows of one head have more
+_MOST_FUSED = 65535  # N is one side of the grid of a GPU's kernel, which has this limit
 _MOST_GPU_DIM = 192  # for the backward pass on every card that has flash attention
 
 
@@ -46,10 +47,30 @@ def _is_fused(block: Block) -> bool:
     return can_fuse(q.device, q.dtype, q.shape[-1], v.shape[-1])
 
 
-def forward(block: Block) -> tuple[Tensor, Tensor]:
+def _in_parts(
+    run: Callable[..., tuple[Tensor, ...]], block: Block, *rest: Tensor
+) -> tuple[Tensor, ...]:
+    """Calls `run` on parts of the block that are short enough along N, and joins the results."""
+    if len(block.q) <= _MOST_FUSED:
+        return run(block, *rest)
+    parts = zip(*(one.split(_MOST_FUSED) for one in (block.q, block.k, block.v, *rest)))
+    results = [run(block._replace(q=q, k=k, v=v), *others) for q, k, v, *others in parts]
+    return tuple(map(torch.cat, zip(*results)))
+
+
+def forward(block: Block) -> tuple[Tensor, ...]:
     """The output, and the float32 log-sum-exp of each query's scores."""
-    if not _is_fused(block):
-        return _tiled_forward(block)
+    return _in_parts(_fused_forward, block) if _is_fused(block) else _tiled_forward(block)
+
+
+def backward(block: Block, grad: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
+    """The block's part of the three gradients. `out` and `lse` are those over all the keys."""
+    if _is_fused(block):
+        return _in_parts(_fused_backward, block, grad, out, lse)
+    return _tiled_backward(block, grad, out, lse)
+
+
+def _fused_forward(block: Block) -> tuple[Tensor, ...]:
     op = _aten._scaled_dot_product_flash_attention
     if not block.q.is_cuda:
         op = _aten._scaled_dot_product_flash_attention_for_cpu
@@ -57,10 +78,7 @@ def forward(block: Block) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
-def backward(block: Block, grad: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The block's part of the three gradients. `out` and `lse` are those over all the keys."""
-    if not _is_fused(block):
-        return _tiled_backward(block, grad, out, lse)
+def _fused_backward(block: Block, grad: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
     given = grad.contiguous(), *block.fused_operands(), out.contiguous(), lse.contiguous()
     if block.q.is_cuda:
         unused = grad.new_zeros(2, dtype=torch.int64)  # the generator's state, without dropout

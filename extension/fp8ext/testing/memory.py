@@ -13,9 +13,12 @@ def peak_bytes(work: Callable[[], object], device: str = "cpu") -> int:
     """The most that the tensors which `work` makes on `device` take at one time."""
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
+        # The allocator hands out larger blocks than it is asked for, which old releases count.
+        kinds = [f"{kind}_bytes.all" for kind in ("requested", "allocated")]
+        before = torch.cuda.memory_stats()
+        kind = next(one for one in kinds if f"{one}.peak" in before)
         work()
-        return torch.cuda.max_memory_allocated() - before
+        return int(torch.cuda.memory_stats()[f"{kind}.peak"] - before[f"{kind}.current"])
     profiler: Any = torch.autograd.profiler
     with profiler.profile(profile_memory=True, use_kineto=profiler.kineto_available()) as profile:
         work()

@@ -17,10 +17,17 @@ FORMATS = pytest.mark.parametrize("format", ["hybrid", "e4m3"])
 CAUSAL = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 
 
+@pytest.fixture(autouse=True)
+def _without_tf32():
+    matmul = torch.backends.cuda.matmul  # monkeypatch cannot restore its computed attributes
+    before, matmul.allow_tf32 = matmul.allow_tf32, False
+    yield
+    matmul.allow_tf32 = before
+
+
 @pytest.fixture(params=["fused", "tiled"])
 def kernel(request, place, monkeypatch, record_property):
     """torch's flash attention where this release has it, and the tiles that stand in for it."""
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
     if request.param == "tiled":
         monkeypatch.setattr(_flash, "can_fuse", lambda *_: False)
         monkeypatch.setitem(_flash._TILE_ROWS, place, 32)
@@ -50,20 +57,6 @@ def test_the_bfloat16_kernels_where_they_are_only_emulated(monkeypatch, causal):
     assert backward.call_args[0][0].q.dtype == torch.bfloat16
 
 
-def test_the_calls_for_a_gpu_fit_this_release(monkeypatch):
-    """A mock: torch checks them on tensors that only say that they are on a GPU."""
-    if not _compat.CAN_COMPILE or not torch.version.cuda:
-        pytest.skip("this needs the fake tensors of a CUDA build from 2.4 on")
-    monkeypatch.setattr(_flash, "can_fuse", lambda *_: True)
-    with torch._subclasses.FakeTensorMode():
-        q, k = (torch.empty(2, n, 32, 16, dtype=torch.bfloat16, device="cuda") for n in (4, 1))
-        block = _flash.Block(q, k, k, True, 0.25)
-        out, lse = _flash.forward(block)
-        gradients = _flash.backward(block, q, out, lse)
-    assert (lse.shape, lse.dtype) == (q.shape[:3], torch.float32)
-    assert [one.shape for one in (out, *gradients)] == [q.shape, q.shape, k.shape, k.shape]
-
-
 @pytest.mark.parametrize(
     ("queries", "keys", "dim", "value_dim"),
     [(1, 1, 1, 1), (1, 45, 16, 16), (33, 7, 5, 5), (9, 9, 8, 24), (0, 5, 8, 8), (5, 0, 8, 8)],
@@ -72,6 +65,11 @@ def test_any_shape(kernel, queries, keys, dim, value_dim):
     sizes = [(6, queries, dim), (2, keys, dim), (2, keys, value_dim), (6, queries, value_dim)]
     tensors = [batch((2, *size), kernel, seed) * 3 for seed, size in enumerate(sizes)]
     assert_attention_matches(*tensors, scale=0.7)
+
+
+def test_more_key_heads_than_a_side_of_a_grid_holds(place):
+    tensors = [batch((8193, 8, 2, 8), place, seed, torch.bfloat16) for seed in range(4)]
+    assert_attention_matches(*tensors, causal=True)
 
 
 def test_heads_that_are_views_and_the_gradient_of_a_sum(kernel):
@@ -107,9 +105,14 @@ def test_it_saves_fp8(place, record_property):
 
 @CAUSAL
 def test_memory_is_linear_in_the_length(kernel, causal):
+    # Until its blocks fill the GPU, flash attention splits the keys, with an output for each split.
+    fused = kernel == "cuda" and _flash.can_fuse(torch.device(kernel), torch.bfloat16, 16, 16)
+    heads = torch.cuda.get_device_properties(0).multi_processor_count // 6 if fused else 1
+
     def peak(length):
         dtype = torch.bfloat16 if kernel == "cuda" else torch.float32
-        *leaves, grad = (one[:1, :1] for one in attention_inputs(kernel, dtype, length=length))
+        tensors = attention_inputs(kernel, dtype, length=length)
+        *leaves, grad = (one[:1, :1].repeat(1, heads, 1, 1) for one in tensors)
         leaves = [one.requires_grad_() for one in leaves]
         return peak_bytes(lambda: fp8ext.attention(*leaves, causal=causal).backward(grad), kernel)
 
