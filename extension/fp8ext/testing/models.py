@@ -74,6 +74,18 @@ def train(
     return losses
 
 
+def warm_graph(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
+    """Runs `work` once on a stream of its own, as torch asks, and then captures it."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        work()
+    torch.cuda.current_stream().wait_stream(stream)
+    with torch.cuda.graph(graph):
+        work()
+    return graph
+
+
 def assert_same_state(a: nn.Module, b: nn.Module) -> None:
     first, second = a.state_dict(), b.state_dict()
     if list(first) != list(second):

@@ -88,7 +88,10 @@ def _full_gradients(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _whole(x: Tensor) -> Tensor:
-    whole: Tensor = x.full_tensor() if hasattr(x, "full_tensor") else x.clone()
+    sharded: Any = x
+    if not hasattr(x, "full_tensor"):
+        return x.clone()
+    whole: Tensor = sharded.to(sharded.device_mesh.device_type).full_tensor()  # it may be offloaded
     return whole
 
 

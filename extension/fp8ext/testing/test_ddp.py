@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import fp8ext
+from fp8ext._compat import RELEASE
 from fp8ext.testing import assert_sharded_matches, transfers
 from fp8ext.testing.models import batch, own_loss, plain_mlp
 
@@ -270,6 +271,8 @@ def on_rank_fsdp1(device, scaling, options):
 
 @pytest.mark.parametrize("options", [{}, {"use_orig_params": True}], ids=["flat", "original"])
 def test_fsdp1_trains_without_a_stale_weight(ranks, scaling, options):
+    if RELEASE < (1, 12):
+        pytest.skip("FSDP1 needs PyTorch 1.12 for a state dict with whole weights")
     if reason := ranks.run(on_rank_why_no_fsdp1, ranks.device, options)[0]:
         pytest.skip(reason)
     ranks.run(on_rank_fsdp1, ranks.device, scaling, options)

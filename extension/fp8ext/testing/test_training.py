@@ -9,10 +9,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fp8ext
-from fp8ext import _compat
 from fp8ext._history import PENDING, RING, SCALE
 from fp8ext.testing import assert_layer_matches, digest, reference
-from fp8ext.testing.models import assert_same_state, batch, mlp, plain_mlp, train
+from fp8ext.testing.models import assert_same_state, batch, mlp, plain_mlp, train, warm_graph
 
 
 def sgd(model, lr=0.01):
@@ -159,10 +158,18 @@ def adamw(model):
     return torch.optim.AdamW(model.parameters(), lr=0.01, **({"fused": True} if fused else {}))
 
 
-@pytest.mark.parametrize("capturing", [False, True], ids=["host decides", "device decides"])
-def test_cached_weights_change_no_result(place, scaling, capturing, monkeypatch):
-    monkeypatch.setattr(_compat, "is_capturing", lambda _: capturing)  # a mock of a capture
+# Once a graph has captured a layer, a flag on the device decides which casts are needed.
+CAPTURED = pytest.mark.parametrize(
+    ("place", "captured"), [("cpu", False), ("cuda", False), ("cuda", True)], indirect=["place"]
+)
+
+
+@CAPTURED
+def test_cached_weights_change_no_result(place, captured, scaling):
     plain, cached = mlp(scaling, place), mlp(scaling, place, cache_weights=True)
+    if captured:
+        x = batch([24, 32], place)
+        warm_graph(torch.no_grad()(lambda: cached(x)))
     losses = [train(model, adamw(model), range(3), micro_batches=5) for model in (plain, cached)]
     assert losses[0] == losses[1]
     assert_same_state(plain, cached)
@@ -175,13 +182,14 @@ def test_five_micro_batches_cast_the_weight_once(place, scaling):
     assert model[0]._fp8.cache.casts == 2 * (2 if scaling == "rowwise" else 1)
 
 
-@pytest.mark.parametrize("capturing", [False, True], ids=["host decides", "device decides"])
-def test_what_drops_a_cached_weight(place, capturing, monkeypatch):
-    monkeypatch.setattr(_compat, "is_capturing", lambda _: capturing)
+@CAPTURED
+def test_what_drops_a_cached_weight(place, captured):
     layer = fp8ext.Linear(32, 16, False, place, recipe=fp8ext.Recipe(cache_weights=True))
     x = batch([16, 32], place)
     with torch.inference_mode():
         first = layer(x).clone()
+    if captured:
+        warm_graph(lambda: layer(x)).replay()
     layer.weight.data.mul_(2)
     assert torch.equal(layer(x), first)
     changes = [
@@ -218,13 +226,3 @@ def test_a_copy_that_moves_without_learning_does_not_saturate(place):
             parameter.mul_(30)
         optimizer.step()
         assert torch.equal(average(x), fp8ext.convert(copy.deepcopy(average), fp8ext.Recipe())(x))
-
-
-def test_a_captured_optimizer_ends_the_step_of_captured_layers(monkeypatch):
-    monkeypatch.setattr(_compat, "is_capturing", lambda _: True)  # a mock of two captures
-    layer = delayed("cpu")
-    layer(batch([16, 32]))
-    sgd(layer).step()
-    layer.fp8_state[0, PENDING] = 7  # as a replay would, unseen by the host
-    sgd(layer).step()
-    assert layer.fp8_state[0, SCALE] == 64

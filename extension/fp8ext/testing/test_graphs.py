@@ -1,0 +1,79 @@
+"""CUDA graphs."""
+
+import pytest
+import torch
+
+import fp8ext
+from fp8ext._history import SCALE
+from fp8ext.testing import mixed_values
+from fp8ext.testing.models import assert_same_state, batch, mlp, warm_graph
+
+
+def test_a_graph_captures_every_call(gpu):
+    """A capture fails on any synchronisation with the host."""
+    x = mixed_values([384, 512], torch.bfloat16).to(gpu)
+
+    def work():
+        results = [fp8ext.quantize(x, transpose=True), fp8ext.quantize(x, scale=2.0)]
+        return [fp8ext.amax(x), *(q.transposed().dequantize() for q in results)]
+
+    work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = work()
+    x.mul_(0.25)
+    graph.replay()
+    assert all(map(torch.equal, captured, work()))
+
+
+@pytest.mark.parametrize("cache_weights", [False, True])
+def test_a_whole_step_replays_from_a_graph(gpu, scaling, cache_weights):
+    """A capture fails on any synchronisation with the host."""
+    x = batch([3, 64, 32], gpu)
+
+    def stepper(model):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+        def step():
+            optimizer.zero_grad(set_to_none=True)
+            for part in x:
+                model(part).square().mean().backward()
+            optimizer.step()
+
+        return step
+
+    eager, captured = (mlp(scaling, gpu, cache_weights=cache_weights) for _ in range(2))
+    graph, eager_step = warm_graph(stepper(captured)), stepper(eager)
+    eager_step()  # as the warm-up did
+    for _ in range(3):
+        x.mul_(1.5)
+        graph.replay()
+        eager_step()
+    assert_same_state(eager, captured)
+    assert torch.equal(eager(x), captured(x))
+
+
+def test_a_micro_batch_replays_with_cached_weights(gpu, scaling):
+    layer, x = mlp(scaling, gpu, cache_weights=True)[0].requires_grad_(False), batch([64, 32], gpu)
+    layer.bias.zero_()
+    out = torch.empty(64, 48, device=gpu)
+    graph = warm_graph(lambda: out.copy_(layer(x)))
+    graph.replay()
+    first = out.clone()
+    layer.weight.data.mul_(0.5)
+    graph.replay()
+    assert torch.equal(out, first)  # the cast was a no-op
+    fp8ext.invalidate(layer)
+    graph.replay()
+    assert torch.equal(out, first * 0.5)
+
+
+def test_a_captured_optimizer_ends_the_step_of_captured_layers(gpu):
+    layer, x = mlp("delayed", gpu)[0], batch([16, 32], gpu)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.01)
+    passes = warm_graph(lambda: layer(x).sum().backward())
+    step = warm_graph(optimizer.step)
+    x.fill_(7)
+    passes.replay()  # which the host does not see
+    step.replay()
+    assert layer.fp8_state[0, SCALE] == 64
