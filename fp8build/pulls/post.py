@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import re
+import textwrap
 import time
 from dataclasses import dataclass
 
@@ -109,7 +110,9 @@ def why_no_status(results: Results) -> str | None:
 
 def status_of(results: Results, site: str) -> dict[str, str]:
     unselected = f", {len(results.left_out)} more not selected" if results.left_out else ""
-    description = (summary.headline(results) + unselected)[-140:]
+    names = dict.fromkeys(cell.gpu.name for cell in results.cells if cell.gpu and cell.gpu_ran)
+    gpus = f" on {textwrap.shorten(', '.join(names), 60, placeholder=' ...')}" if names else ""
+    description = (summary.headline(results) + gpus + unselected)[-140:]
     return {
         "state": _STATES[results.verdict],
         "context": f"fp8build/{site}",
