@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import tarfile
 from pathlib import Path
 
@@ -14,7 +15,9 @@ from fp8build.matrix import load_matrix
 from fp8build.patches import debian
 from fp8build.patches.remote import Index
 from fp8build.prefix import user_folder
-from lab import Lab
+from gitea import Gitea
+from lab import Lab, is_gone
+from simulated import Simulation
 from support import ROOT, Release, fp8build
 
 MATRIX = load_matrix(ROOT / "matrix.toml")
@@ -65,6 +68,16 @@ def newest(prefix):
 
 
 @pytest.fixture(scope="session")
+def simulation():
+    return Simulation(PREFIX, "2.13.0")
+
+
+@pytest.fixture(scope="session", params=["2.13.0", "1.11.0"])
+def any_simulation(request):
+    return Simulation(PREFIX, request.param)
+
+
+@pytest.fixture(scope="session")
 def program():
     """The host's program of that name, or else conda-forge's."""
 
@@ -109,3 +122,25 @@ def upstream(tmp_path_factory):
 @pytest.fixture(scope="session")
 def lab(tmp_path_factory, prefix, oldest):
     return Lab(tmp_path_factory.mktemp("lab"), prefix, oldest)
+
+
+@pytest.fixture(scope="module")
+def gitea(program, tmp_path_factory):
+    folder, env = tmp_path_factory.mktemp("gitea"), {**os.environ, "GITEA": str(program("gitea"))}
+    try:
+        yield Gitea(folder, env)
+    finally:
+        subprocess.run([ROOT / "ci/forge", "stop", folder], check=True)
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("slurm")
+    try:
+        subprocess.run([ROOT / "ci/slurm", "start", folder], check=True)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
+            yield
+    finally:
+        subprocess.run([ROOT / "ci/slurm", "stop", folder], check=True)
+        assert all(is_gone(file.read_text()) for file in folder.glob("*.started"))

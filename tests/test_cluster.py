@@ -20,19 +20,6 @@ PART_WAY = {"test_first": "passed", "test_gate": "not-run", "test_last": "not-ru
 ALL_PASSED = dict.fromkeys(PART_WAY, "passed")
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _slurm(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("slurm")
-    try:
-        subprocess.run([ROOT / "ci/slurm", "start", folder], check=True)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("SLURM_CONF", str(folder / "slurm.conf"))
-            yield
-    finally:
-        subprocess.run([ROOT / "ci/slurm", "stop", folder], check=True)
-        assert all(is_gone(file.read_text()) for file in folder.glob("*.started"))
-
-
 def slurm(*command):
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
@@ -52,7 +39,7 @@ def gated(lab, folder, nodes=A100, *, closed=False):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def over_time(_slurm, lab, tmp_path_factory):
+def over_time(cluster, lab, tmp_path_factory):
     """Slurm's shortest limit is a minute, so this run goes on beside the other tests."""
     folder = tmp_path_factory.mktemp("over-time")
     gated(lab, folder, '[nodes.h100]\nsbatch = ["--time=1", "--partition=h100"]', closed=True)
