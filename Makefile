@@ -17,9 +17,10 @@ FP8BUILD := $(BIN)/fp8build
 CXX_FILES = $(shell find ci extension tests -name build -prune -o -regex '.*\.\(h\|cpp\|cu\|cuh\)' -print)
 NEWEST = $$($(FP8BUILD) list | awk 'END { print $$NF }')
 IN_NEWEST = eval "$$($(FP8BUILD) env)" && module load $(NEWEST) &&
+SIMULATED = eval "$$($(BIN)/python tests/simulated.py $(PREFIX))" && ci/simulated-gpu h100
 SHELL := bash
 
-.PHONY: run test test-long sweep lint types format recipes build bench bench-linear bench-build bench-supervision bench-reports finetune generate peers env
+.PHONY: run test test-long test-simulated test-simulated-cluster sweep lint types format recipes build bench bench-linear bench-host bench-accumulation bench-build bench-supervision bench-reports finetune generate peers env
 
 run: $(VENV)/.tool  # build and test matrix.toml
 	$(FP8BUILD) run $(ARGS)
@@ -27,11 +28,18 @@ run: $(VENV)/.tool  # build and test matrix.toml
 test: $(VENV)/.test  # the repository's tests; some wait for Slurm, so there are three workers
 	$(BIN)/python -m compileall -q fp8build  # its many starts write no bytecode themselves
 	$(FP8BUILD) build & build=$$!; ci/packages && \
-		$(BIN)/pytest -m 'not long' -n 3 --dist loadfile --no-loadscope-reorder $(ARGS); \
+		$(BIN)/pytest -m 'not long and not own_target' -n 3 --dist loadfile --no-loadscope-reorder $(ARGS); \
 		code=$$?; wait $$build && exit $$code
 
 test-long: $(VENV)/.test build  # after a change to the recipes, the host tools or the indexing
 	$(BIN)/pytest -m long $(ARGS)
+
+test-simulated: $(VENV)/.test  # after a change to fp8ext: all its CUDA tests, on simulated GPUs
+	$(BIN)/pytest -m own_target -n 2 tests/cuda/test_simulated_suite.py $(ARGS)
+
+test-simulated-cluster: $(VENV)/.test  # eb, Slurm and Gitea, with a simulated A100 and H100
+	ci/packages
+	$(BIN)/pytest -m own_target -s tests/cuda/test_simulated_cluster.py $(ARGS)
 
 sweep: $(VENV)/.tool  # every PyTorch release, toolkit and processor; it writes docs/support.md
 	ci/packages sweep
@@ -45,8 +53,9 @@ lint: $(VENV)/.lint
 types: $(VENV)/.lint build  # what imports torch is checked against the newest one
 	$(BIN)/mypy fp8build ci/sweep extension/setup.py benchmarks/{builds,reports,supervision}.py \
 		--exclude 'probe.py|install.py'
-	$(IN_NEWEST) $(BIN)/mypy --python-executable python --follow-imports=silent --cache-dir .mypy_cache/torch \
-		extension/fp8ext $(addprefix benchmarks/,casts.py linear.py) examples patches \
+	$(IN_NEWEST) MYPYPATH=tests/cuda/simulation/python $(BIN)/mypy --python-executable python --follow-imports=silent --cache-dir .mypy_cache/torch \
+		extension/fp8ext $(addprefix benchmarks/,accumulation.py casts.py host_time.py linear.py) examples patches \
+		$(addprefix tests/cuda/,against_double.py tensor_core_model.py simulation/build.py simulation/python) \
 		fp8build/testing/probe.py fp8build/patches/hotfix/install.py
 
 format: $(VENV)/.lint
@@ -66,6 +75,12 @@ bench: peers  # beside torchao too, which the module lacks
 
 bench-linear: peers
 	$(IN_NEWEST) $(PEERS)/bin/python benchmarks/linear.py $(ARGS)
+
+bench-host: $(VENV)/.tool
+	$(SIMULATED) python benchmarks/host_time.py
+
+bench-accumulation: $(VENV)/.tool
+	export PYTHONPATH=examples && $(SIMULATED) python benchmarks/accumulation.py $(ARGS)
 
 finetune: peers  # after a change to the numerics of training
 	$(IN_NEWEST) $(PEERS)/bin/python examples/finetune.py $(ARGS)
