@@ -244,15 +244,14 @@ class Engine:
         x_dtype: torch.dtype,
         weight_dtype: torch.dtype,
         wanted: Sequence[bool],
-    ) -> list[torch.Tensor | None]:
+    ) -> Sequence[torch.Tensor | None]:
         """The gradients of input, weight and bias, as far as they are `wanted`."""
         self._begin(weight)
         if self.team:
             self.team.has_learnt = True
         settings, cublaslt = self._settings_for(grad.dtype)
         axis, methods = 1 - self.in_axis, self._methods[Role.WEIGHT]
-        gradients: list[torch.Tensor | None]
-        *gradients, backend = _BACKWARD_PASS(
+        of_x, of_weight, of_bias, backend = _BACKWARD_PASS(
             grad,
             *saved,
             *(
@@ -268,7 +267,7 @@ class Engine:
             *wanted[:3],
         )
         _checked_backend(backend, cublaslt)
-        return gradients
+        return of_x, of_weight, of_bias
 
     def survey_weight(self, weight: torch.Tensor) -> None:
         self.move_to(weight.device)

@@ -37,7 +37,7 @@ class StreamBase(_C.Stream):  # type: ignore[misc]
             names = ("stream_id", "device_index", "device_type")
             fields = {"_cdata": new} if _PACKS_STREAMS else dict(zip(names, new))
         self: StreamBase = super().__new__(cls, **fields)
-        vars(self).update({"_cdata": fields["_cdata"]} if _PACKS_STREAMS else {})
+        self.__dict__.update({"_cdata": fields["_cdata"]} if _PACKS_STREAMS else {})
         return self
 
     @property

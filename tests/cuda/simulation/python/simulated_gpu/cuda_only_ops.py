@@ -13,7 +13,7 @@ from simulated_gpu import cards
 
 _aten = torch.ops.aten
 _MOST_BLOCKS = 65535  # along the second and third side of a grid
-_libraries = []  # a registration ends with its library
+_libraries: list[object] = []  # a registration ends with its library
 
 
 def install() -> None:

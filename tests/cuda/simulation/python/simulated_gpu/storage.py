@@ -16,7 +16,7 @@ def install() -> None:
 
 def _allow_storages() -> None:
     storage: Any = torch.UntypedStorage
-    base = torch._C.StorageBase
+    base: Any = torch._C.StorageBase
 
     def new(cls: type, *size: Any, **options: Any) -> Any:
         device = options.get("device")
