@@ -11,7 +11,8 @@ from support import ROOT
 
 @pytest.mark.long
 def test_a_first_run(tmp_path):
-    steps = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/first-run.md").read_text(), re.DOTALL)
+    page = (ROOT / "docs/admins/tutorial.md").read_text()
+    steps = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
     # The first Python on this PATH has no torch, and what is offline gets no connection.
     subprocess.run(["/usr/bin/python3", "-m", "venv", tmp_path / "python"], check=True)
     (tmp_path / "python/bin/sinfo").symlink_to("/bin/true")

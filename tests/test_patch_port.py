@@ -322,7 +322,8 @@ def test_upstream_s_own_patch_for_1_10_is_moved_across_the_real_reformat(
 def test_the_guide_word_for_word(upstream, sources, tmp_path):
     shutil.copy(next(upstream.glob("PyTorch-1.10.0_fix-fp16*")), tmp_path)
     (tmp_path / "pytorch-v1.13.1.tar.gz").symlink_to(sources["1.13.1"])
-    steps = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/stale-patch.md").read_text(), re.DOTALL)
+    page = (ROOT / "docs/admins/how-to/stale-patch.md").read_text()
+    steps = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
     start = f"export PATH={BIN}:$PATH FP8BUILD_PREFIX={tmp_path}/prefix\n"
     said = new_shell(start + "".join(steps), cwd=tmp_path)
     assert re.search(r"fails.*Only the layout.*reformatted.*applies.*proved", said, re.DOTALL)
