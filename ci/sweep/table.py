@@ -1,4 +1,4 @@
-"""The tables of docs/support.md, from the findings alone."""
+"""Render the tables of docs/support.md from the sweep's findings."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ Findings = Mapping[str, Finding]
 
 
 def digests(findings: Findings) -> tuple[int, list[str]]:
-    """How many every tested release gave, and the names of those that differ anywhere."""
-    cells = [one.cell for one in findings.values() if one.cell and one.cell.tests]
+    """Return the number of digests that all tested releases have, and the names that differ."""
+    cells = [finding.cell for finding in findings.values() if finding.cell and finding.cell.tests]
     names = [{name for test in cell.tests for name in test.digests} for cell in cells]
     shared = set.intersection(*names) if names else set()
     return len(shared), sorted(Results(format=1, cells=cells).differing_digests())
@@ -26,7 +26,7 @@ def digests(findings: Findings) -> tuple[int, list[str]]:
 
 def agreement(findings: Findings) -> str:
     shared, differing = digests(findings)
-    tested = sum(bool(one.cell and one.cell.tests) for one in findings.values())
+    tested = sum(bool(finding.cell and finding.cell.tests) for finding in findings.values())
     if tested < 2:
         return "No digests were compared, which takes two releases"
     if differing:
@@ -35,10 +35,10 @@ def agreement(findings: Findings) -> str:
 
 
 def tables(sweep: Workspace, site: Workspace, findings: Findings) -> str:
-    cells = [one.cell for one in findings.values() if one.cell]
+    cells = [finding.cell for finding in findings.values() if finding.cell]
     processors = ", ".join(sorted({cell.processor for cell in cells if cell.processor})) or "none"
     passed = sum(cell.verdict == "passed" for cell in cells)
-    dates = [one.date for one in findings.values()]
+    dates = [finding.date for finding in findings.values()]
     parts = [
         f"Swept on {max(dates, default='no day')}; processor: {processors}. {passed} of "
         f"{len(sweep.matrix.entries)} releases passed.\n{agreement(findings)}.\n",
@@ -47,7 +47,7 @@ def tables(sweep: Workspace, site: Workspace, findings: Findings) -> str:
         "## The site matrix\n",
         _table(_SITE, _site(site, findings)),
         "## Other processors\n",
-        _table(_PROCESSORS, ((name, _said(findings.get(name))) for name in TRIPLETS)),
+        _table(_PROCESSORS, ((name, _outcome(findings.get(name))) for name in TRIPLETS)),
     ]
     return "\n".join(parts)
 
@@ -57,7 +57,7 @@ def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "".join([lines[0], "|---" * len(head) + "|\n", *lines[1:]])
 
 
-def _said(finding: Finding | None) -> str:
+def _outcome(finding: Finding | None) -> str:
     return "not run" if finding is None else "**failed**" if finding.error else finding.detail
 
 
@@ -73,7 +73,7 @@ def _gpu(cell: CellResult | None, capability: str | None = None) -> str:
 def _releases(sweep: Workspace, findings: Findings) -> Iterator[Sequence[str]]:
     for entry in sweep.matrix.entries:
         finding, stack = findings.get(entry.id), sweep.known_stack(entry)
-        cell, suite = finding.cell if finding else None, _said(finding)
+        cell, suite = finding.cell if finding else None, _outcome(finding)
         if cell and finding and not finding.error:
             suite = f"{cell.counts['passed']} passed, {cell.counts['skipped']} skipped"
         cuda = stack and stack.torch.cuda
@@ -83,12 +83,12 @@ def _releases(sweep: Workspace, findings: Findings) -> Iterator[Sequence[str]]:
 
 
 def _site(site: Workspace, findings: Findings) -> Iterator[Sequence[str]]:
-    by_module = {one.cell.module: one.cell for one in findings.values() if one.cell}
+    by_module = {finding.cell.module: finding.cell for finding in findings.values() if finding.cell}
     for entry in site.matrix.entries:
         module = str(site.matrix.module_of(entry))
         nodes = [cell.node for cell in site.matrix.cells if cell.entry is entry]
         cell = by_module.get(module)
-        resolved = _said(findings.get(entry.module.stem)) if entry.easyconfig else _built(cell)
+        resolved = _outcome(findings.get(entry.module.stem)) if entry.easyconfig else _built(cell)
         gpus = ", ".join(f"{node.name}: {_gpu(cell, str(node.capability))}" for node in nodes)
         names = ", ".join(node.name for node in nodes)
         yield f"`{module}`", names, resolved, _built(cell), gpus
