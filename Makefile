@@ -20,7 +20,7 @@ IN_NEWEST = eval "$$($(FP8BUILD) env)" && module load $(NEWEST) &&
 SIMULATED = eval "$$($(BIN)/python tests/simulated.py $(PREFIX))" && ci/simulated-gpu h100
 SHELL := bash
 
-.PHONY: run test test-long test-simulated test-simulated-cluster sweep lint types format recipes build bench bench-linear bench-host bench-accumulation bench-build bench-supervision bench-reports finetune generate peers env
+.PHONY: run test test-unit test-long test-simulated test-simulated-cluster sweep lint types format recipes build bench bench-linear bench-host bench-accumulation bench-build bench-supervision bench-reports finetune generate peers env
 
 run: $(VENV)/.tool  # build and test matrix.toml
 	$(FP8BUILD) run $(ARGS)
@@ -30,6 +30,9 @@ test: $(VENV)/.test  # the repository's tests; some wait for Slurm, so there are
 	$(FP8BUILD) build & build=$$!; ci/packages && \
 		$(BIN)/pytest -m 'not long and not own_target' -n 3 --dist loadfile --no-loadscope-reorder $(ARGS); \
 		code=$$?; wait $$build && exit $$code
+
+test-unit: $(VENV)/.test  # the quick tests, which need nothing built
+	$(BIN)/pytest tests/unit $(ARGS)
 
 test-long: $(VENV)/.test build  # after a change to the recipes, the host tools or the indexing
 	$(BIN)/pytest -m long $(ARGS)
