@@ -4,10 +4,10 @@
 // little as it can, because torch's headers are nearly all of its cost.
 #include <torch/library.h>
 
-#include "casts.h"
 #include "layer.h"
-#include "stored.h"
-#include "training.h"
+#include "quantize.h"
+#include "scaling_state.h"
+#include "weight_only_linear.h"
 
 namespace fp8ext {
 namespace {

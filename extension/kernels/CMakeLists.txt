@@ -20,7 +20,7 @@ add_compile_options(
   "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--prec-div=true;--ftz=false>")
 
 add_library(fp8kernels SHARED common/api.cpp cublaslt/matmul.cpp
-  cpu/backend.cpp cpu/blocks.cpp cpu/linear.cpp cpu/portable.cpp cpu/training.cpp)
+  cpu/quantize.cpp cpu/cast_blocks.cpp cpu/linear.cpp cpu/isa/portable.cpp cpu/observe.cpp)
 target_link_libraries(fp8kernels PRIVATE ${CMAKE_DL_LIBS})
 file(STRINGS include/fp8kernels.h abi REGEX "define FP8K_ABI_VERSION")
 string(REGEX MATCH "[0-9]+$" abi "${abi}")
@@ -29,7 +29,7 @@ set_target_properties(fp8kernels PROPERTIES SOVERSION ${abi})
 target_link_options(fp8kernels PRIVATE LINKER:--exclude-libs,ALL)
 
 function(add_simd_kernels name bytes)
-  add_library(${name} OBJECT cpu/simd.cpp)
+  add_library(${name} OBJECT cpu/isa/simd.cpp)
   target_compile_definitions(${name} PRIVATE FP8K_VECTOR_BYTES=${bytes})
   target_compile_options(${name} PRIVATE -mavx2 -mfma -mf16c ${ARGN})
   target_sources(fp8kernels PRIVATE $<TARGET_OBJECTS:${name}>)
@@ -55,8 +55,8 @@ if(CMAKE_CUDA_COMPILER)
     endif()
   endif()
   target_sources(fp8kernels PRIVATE
-    cuda/cast_tall.cu cuda/transpose.cu cuda/cast_rows.cu cuda/cast.cu cuda/dequantize.cu
-    cuda/linear.cu cuda/amax.cu cuda/backend.cu cuda/rescale.cu cuda/training.cu)
+    cuda/cast_tall.cu cuda/transpose.cu cuda/cast_rows.cu cuda/quantize.cu cuda/dequantize.cu
+    cuda/linear.cu cuda/amax.cu cuda/device.cu cuda/rescale.cu cuda/observe.cu)
   target_include_directories(fp8kernels PRIVATE cuda/ptx)
   set_target_properties(fp8kernels PROPERTIES
     CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_RUNTIME_LIBRARY Static)

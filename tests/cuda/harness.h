@@ -102,4 +102,4 @@ struct Case {
 };
 
 void compare_linear();
-void compare_training();
+void compare_scaling();

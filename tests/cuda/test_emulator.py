@@ -27,10 +27,8 @@ BARRIERS = [
 def compare(tmp_path_factory):
     folder = tmp_path_factory.mktemp("emulator")
     sources = [*sorted(KERNELS.glob("cuda/*.cu"), reverse=True), *HERE.glob("compare*.cpp")]
-    sources += [
-        KERNELS / "common/api.cpp",
-        *(p for p in KERNELS.glob("cpu/*.cpp") if p.stem != "simd"),
-    ]
+    sources += [KERNELS / "common/api.cpp", KERNELS / "cpu/isa/portable.cpp"]
+    sources += KERNELS.glob("cpu/*.cpp")
     sources += [HERE / "emulator" / "fibers.cpp", HERE / "bare_runtime.cpp"]
     objects = [folder / f"{number}.o" for number in range(len(sources))]
 

@@ -2,7 +2,7 @@
 #include <memory>
 
 #include "common/scalar.h"
-#include "cpu/work.h"
+#include "cpu/parallel.h"
 
 namespace fp8k::cpu {
 

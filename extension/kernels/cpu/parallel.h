@@ -4,7 +4,7 @@
 #include <atomic>
 
 #include "common/numerics.h"
-#include "cpu/kernels.h"
+#include "cpu/isa/kernels.h"
 #include "cpu/subnormals.h"
 
 namespace fp8k::cpu {

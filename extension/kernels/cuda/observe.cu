@@ -1,5 +1,5 @@
 // The small kernels of a training step. With them, no amax or scale ever visits the host.
-#include "common/training.h"
+#include "common/stats.h"
 #include "cuda/scaling.cuh"
 
 namespace fp8k::cuda {

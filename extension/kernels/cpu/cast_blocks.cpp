@@ -1,5 +1,5 @@
 // Casts with a scale for each row, column or block. A band is one row of blocks.
-#include "cpu/work.h"
+#include "cpu/parallel.h"
 
 namespace fp8k::cpu {
 namespace {

@@ -1,9 +1,9 @@
 // Kernels for any processor, as loops that compilers vectorise. The SIMD kernels leave their
 // ragged edges to these.
 #include "common/scalar.h"
-#include "cpu/kernels.h"
-#include "cpu/loops.h"
-#include "cpu/multiply.h"
+#include "cpu/isa/kernels.h"
+#include "cpu/isa/linear.h"
+#include "cpu/isa/loops.h"
 
 namespace fp8k::cpu {
 namespace {

@@ -65,7 +65,7 @@ void compare_histories() {
 
 }  // namespace
 
-void compare_training() {
+void compare_scaling() {
   compare_histories();
   compare_rescale({FP8K_BFLOAT16, FP8K_E4M3, 300, 264, 0}, FP8K_BFLOAT16, 7);  // more than a grid
   for (const fp8k_dtype in : {FP8K_FLOAT32, FP8K_BFLOAT16}) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/scalar.h"
-#include "cpu/kernels.h"
+#include "cpu/isa/kernels.h"
 
 namespace fp8k::cpu {
 namespace {

@@ -1,7 +1,6 @@
 // The CPU back end, and its operations with one scale.
 #include "common/backend.h"
-
-#include "cpu/work.h"
+#include "cpu/parallel.h"
 
 namespace fp8k::cpu {
 namespace {

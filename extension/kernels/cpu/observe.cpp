@@ -1,7 +1,6 @@
 // What a training step needs on the CPU besides casts.
-#include "common/training.h"
-
-#include "cpu/work.h"
+#include "common/stats.h"
+#include "cpu/parallel.h"
 
 namespace fp8k::cpu {
 

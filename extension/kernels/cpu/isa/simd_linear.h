@@ -1,8 +1,8 @@
 // A few tokens times FP8 weights, which are decoded in registers. Only simd.cpp includes this.
 #pragma once
 
-#include "cpu/multiply.h"
-#include "cpu/vector.h"
+#include "cpu/isa/linear.h"
+#include "cpu/isa/vector.h"
 
 namespace fp8k::cpu {
 namespace {

@@ -2,10 +2,10 @@
 #include <type_traits>
 
 #include "common/scalar.h"
-#include "cpu/kernels.h"
-#include "cpu/loops.h"
-#include "cpu/simd_multiply.h"
-#include "cpu/vector.h"
+#include "cpu/isa/kernels.h"
+#include "cpu/isa/loops.h"
+#include "cpu/isa/simd_linear.h"
+#include "cpu/isa/vector.h"
 
 namespace fp8k::cpu {
 namespace {
