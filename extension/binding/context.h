@@ -49,6 +49,7 @@ class Context {
 #endif
   }
 
+  // Calls a function of fp8kernels.h, and throws its error.
   template <class Kernel, class... Args>
   void call(Kernel kernel, Args... args) const {
     const fp8k_error error = kernel(&context_, args...);

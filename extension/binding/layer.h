@@ -6,6 +6,7 @@
 
 #include "gemm_cublaslt.h"
 #include "gemm_decoded.h"
+#include "library.h"
 
 namespace fp8ext {
 namespace {
@@ -187,6 +188,29 @@ std::tuple<Tensor, Tensor, Tensor, int64_t> backward_pass(
   }
   if (needs_bias) of_bias = at::sum(grad, at::IntArrayRef(0), false, weight_dtype);
   return {of_x, of_weight, of_bias, pass.backend};
+}
+
+void define_layer_ops(torch::Library& m) {
+  m.def("load_cublaslt", load_cublaslt);
+  m.def(
+      "layer_settings(int in_axis, str scaling, int gradient_format, int margin, bool power_of_two,"
+      " bool fast_accumulation, bool cublaslt, bool cublaslt_row_scales, bool decode_to_bfloat16)"
+      " -> Tensor",
+      layer_settings);
+  const std::string weight = "Tensor weight, Tensor? weight_t, Tensor? weight_scale_inv, ";
+  const std::string layer = "Tensor(a!)? state, Tensor(b!) surveys, Tensor settings, ";
+  define(m,
+         "forward_pass(Tensor x, " + weight + "Tensor? bias, " + layer +
+             "ScalarType dtype, bool learn, bool keep_input) -> (Tensor, Tensor, Tensor, int)",
+         forward_pass);
+  define(
+      m,
+      "backward_pass(Tensor grad, Tensor saved, Tensor saved_scale_inv, bool saved_transposed, " +
+          weight + layer +
+          "ScalarType x_dtype, ScalarType weight_dtype, bool needs_input, bool needs_weight,"
+          " bool needs_bias) -> (Tensor, Tensor, Tensor, int)",
+      backward_pass);
+  for (const char* name : {"forward_pass", "backward_pass"}) skip_autograd(m, name);
 }
 
 }  // namespace

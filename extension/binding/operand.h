@@ -40,8 +40,9 @@ struct Operand {
     Tensor &wanted = transposed ? codes_t : codes, &other = transposed ? codes : codes_t;
     if (!wanted.defined()) {
       wanted = allocate({numel()}, at::kByte, other);
-      context.call(fp8k_transpose, other.data_ptr<uint8_t>(), shape[!transposed], shape[transposed],
-                   wanted.data_ptr<uint8_t>());
+      const fp8k_transpose_args args = {other.data_ptr<uint8_t>(), shape[!transposed],
+                                        shape[transposed], wanted.data_ptr<uint8_t>()};
+      context.call(fp8k_transpose, &args);
     }
     return wanted;
   }

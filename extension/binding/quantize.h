@@ -2,6 +2,7 @@
 #pragma once
 
 #include "context.h"
+#include "library.h"
 #include "tensors.h"
 
 namespace fp8ext {
@@ -12,7 +13,8 @@ Tensor amax(const Tensor& input) {
   const Context context(input.device());
   const Tensor x = input.is_non_overlapping_and_dense() ? input : input.contiguous();
   Tensor out = allocate({}, at::kFloat, x);
-  context.call(fp8k_amax, x.data_ptr(), dtype, x.numel(), out.data_ptr<float>());
+  const fp8k_amax_args args = {x.data_ptr(), dtype, x.numel(), out.data_ptr<float>()};
+  context.call(fp8k_amax, &args);
   return out;
 }
 
@@ -107,9 +109,23 @@ Tensor transpose(const Tensor& input) {
   const Context context(input.device());
   const Tensor codes = input.contiguous();
   Tensor out = allocate({codes.size(1), codes.size(0)}, at::kByte, codes);
-  context.call(fp8k_transpose, codes.data_ptr<uint8_t>(), codes.size(0), codes.size(1),
-               out.data_ptr<uint8_t>());
+  const fp8k_transpose_args args = {codes.data_ptr<uint8_t>(), codes.size(0), codes.size(1),
+                                    out.data_ptr<uint8_t>()};
+  context.call(fp8k_transpose, &args);
   return out;
+}
+
+void define_quantize_ops(torch::Library& m) {
+  const std::string cast =
+      "(Tensor x, int format, int[] block, int margin, bool power_of_two, Tensor? scale,"
+      " bool delayed, Tensor? skip, ";
+  const std::string decode = "(Tensor codes, int format, int[] block, Tensor? scale_inv, ";
+  define(m, "amax(Tensor x) -> Tensor", amax);
+  define(m, "quantize" + cast + "bool transpose) -> Tensor[]", quantize);
+  define(m, "quantize_into" + cast + "Tensor(a!)[] out) -> ()", quantize_into);
+  define(m, "dequantize" + decode + "ScalarType dtype) -> Tensor", dequantize);
+  define(m, "dequantize_into" + decode + "Tensor(a!) out) -> ()", dequantize_into);
+  define(m, "transpose(Tensor codes) -> Tensor", transpose);
 }
 
 }  // namespace

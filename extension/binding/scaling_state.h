@@ -2,6 +2,7 @@
 #pragma once
 
 #include "context.h"
+#include "library.h"
 #include "tensors.h"
 
 namespace fp8ext {
@@ -37,7 +38,16 @@ void update_histories(at::TensorList states, at::IntArrayRef settings) {
                          int32_t(width - FP8K_STATE_RING), uint8_t(kernel_format(own[0])),
                          uint8_t(own[1]), uint8_t(own[2])});
   }
-  Context(states[0].device()).call(fp8k_update_histories, histories.data(), int64_t(states.size()));
+  const fp8k_update_histories_args args = {histories.data(), int64_t(histories.size())};
+  Context(states[0].device()).call(fp8k_update_histories, &args);
+}
+
+void define_scaling_state_ops(torch::Library& m) {
+  define(m,
+         "observe(Tensor x, int format, int[] block, Tensor scale, Tensor amax, Tensor(a!)? "
+         "pending, Tensor(b!)? survey) -> ()",
+         observe);
+  define(m, "update_histories(Tensor(a!)[] states, int[] settings) -> ()", update_histories);
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "context.h"
+#include "library.h"
 #include "tensors.h"
 
 namespace fp8ext {
@@ -39,6 +40,13 @@ Tensor multiply(const Tensor& input, const Tensor& weight, at::IntArrayRef block
   args.out = out.data_ptr();
   context.call(fp8k_linear, &args);
   return out;
+}
+
+void define_weight_only_linear_ops(torch::Library& m) {
+  define(m,
+         "multiply(Tensor x, Tensor codes, int[] block, Tensor scale_inv, Tensor? bias) -> Tensor",
+         multiply);
+  skip_autograd(m, "multiply");
 }
 
 }  // namespace

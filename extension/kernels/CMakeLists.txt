@@ -19,8 +19,8 @@ add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-O3;-fno-fast-math;-ffp-contract=off;-Wall;-Wextra>"
   "$<$<COMPILE_LANGUAGE:CUDA>:--fmad=false;--prec-div=true;--ftz=false>")
 
-add_library(fp8kernels SHARED common/api.cpp cublaslt/matmul.cpp
-  cpu/quantize.cpp cpu/cast_blocks.cpp cpu/linear.cpp cpu/isa/portable.cpp cpu/observe.cpp)
+file(GLOB host_sources CONFIGURE_DEPENDS common/*.cpp cpu/*.cpp cublaslt/*.cpp)
+add_library(fp8kernels SHARED ${host_sources} cpu/isa/portable.cpp)
 target_link_libraries(fp8kernels PRIVATE ${CMAKE_DL_LIBS})
 file(STRINGS include/fp8kernels.h abi REGEX "define FP8K_ABI_VERSION")
 string(REGEX MATCH "[0-9]+$" abi "${abi}")
@@ -54,9 +54,8 @@ if(CMAKE_CUDA_COMPILER)
       list(APPEND CMAKE_CUDA_ARCHITECTURES 89 90)
     endif()
   endif()
-  target_sources(fp8kernels PRIVATE
-    cuda/cast_tall.cu cuda/transpose.cu cuda/cast_rows.cu cuda/quantize.cu cuda/dequantize.cu
-    cuda/linear.cu cuda/amax.cu cuda/device.cu cuda/rescale.cu cuda/observe.cu)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS cuda/*.cu)
+  target_sources(fp8kernels PRIVATE ${cuda_sources})
   target_include_directories(fp8kernels PRIVATE cuda/ptx)
   set_target_properties(fp8kernels PROPERTIES
     CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_RUNTIME_LIBRARY Static)

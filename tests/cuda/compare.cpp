@@ -36,7 +36,8 @@ void compare_quantize(const Case& c, const Bytes& input, const float* scale, Out
     float* out = scalars.floats();
     const fp8k_observe_args observed = {args, c.block.rows ? nullptr : out + 1, out + 2};
     check(fp8k_observe(&context, &observed));
-    if (outputs == kCodes) check(fp8k_amax(&context, x.data(), c.dtype, c.rows * c.cols, out));
+    const fp8k_amax_args whole = {x.data(), c.dtype, c.rows * c.cols, out};
+    if (outputs == kCodes) check(fp8k_amax(&context, &whole));
     return state();
   });
 }
@@ -68,7 +69,8 @@ void compare_dequantize(const Case& c, float scale_inv) {
 void compare_transpose(const Case& c) {
   compare("transpose" + c.name(), [&](const fp8k_context& context) {
     Buffer codes(all_codes(c.rows * c.cols), c.shift), codes_t(c.rows * c.cols, c.shift);
-    check(fp8k_transpose(&context, codes.data(), c.rows, c.cols, codes_t.data()));
+    const fp8k_transpose_args args = {codes.data(), c.rows, c.cols, codes_t.data()};
+    check(fp8k_transpose(&context, &args));
     return Buffer::joined({&codes_t});
   });
 }

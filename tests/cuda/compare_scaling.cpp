@@ -53,7 +53,8 @@ void compare_histories() {
           state[row + FP8K_STATE_PENDING] = 0.37f * float(n++ % 7);
         }
       }
-      check(fp8k_update_histories(&context, histories.data(), histories.size()));
+      const fp8k_update_histories_args args = {histories.data(), int64_t(histories.size())};
+      check(fp8k_update_histories(&context, &args));
       for (const std::vector<float>& state : states) {
         const auto* bytes = reinterpret_cast<const uint8_t*>(state.data());
         all.insert(all.end(), bytes, bytes + state.size() * sizeof(float));

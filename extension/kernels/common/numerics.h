@@ -153,6 +153,13 @@ FP8K_INLINE int64_t block_count(const fp8k_quantize_args& args) {
   return ceil_div(args.rows, args.block.rows) * ceil_div(args.cols, args.block.cols);
 }
 
+// Returns `args` with a block that is no larger than the weight, and that is not 0 x 0.
+inline fp8k_linear_args with_explicit_block(fp8k_linear_args args) {
+  const auto fit = [](int64_t size, int64_t all) { return size && size < all ? size : all; };
+  args.block = {fit(args.block.rows, args.rows), fit(args.block.cols, args.depth)};
+  return args;
+}
+
 // Calls `body` with a value of the type that the enum stands for.
 template <class Body>
 auto with_type(fp8k_dtype dtype, Body body) {

@@ -95,20 +95,4 @@ void quantize_blocks(const fp8k_context& context, const fp8k_quantize_args& args
   });
 }
 
-void dequantize_blocks(const fp8k_context& context, const fp8k_dequantize_args& args) {
-  const Kernels& kernels = *kernels_for(context.path);
-  const int64_t across = ceil_div(args.cols, args.block.cols);
-  const bool columns = args.block.cols == 1;
-  const int64_t width = columns ? args.cols : args.block.cols;
-  run_items(context, args.rows, args.cols, [&](int64_t row) {
-    const float* scale_inv = args.scale_inv + row / args.block.rows * across;
-    for (int64_t left = 0; left < args.cols; left += width, ++scale_inv) {
-      const int64_t at = row * args.cols + left, count = smaller(width, args.cols - left);
-      void* out = const_cast<void*>(advance(args.out, args.dtype, at));
-      const auto decode = columns ? kernels.decode_columns : kernels.decode;
-      decode({args.codes + at, args.format, count, scale_inv, out, args.dtype});
-    }
-  });
-}
-
 }  // namespace fp8k::cpu

@@ -3,35 +3,19 @@
 
 #include <atomic>
 
+#include "common/backend.h"
 #include "common/numerics.h"
 #include "cpu/isa/kernels.h"
 #include "cpu/subnormals.h"
 
 namespace fp8k::cpu {
 
-// The parts of the back end that have files of their own.
 void quantize_blocks(const fp8k_context& context, const fp8k_quantize_args& args);
-void dequantize_blocks(const fp8k_context& context, const fp8k_dequantize_args& args);
-fp8k_error rescale(const fp8k_context* context, const fp8k_rescale_args* args);
-fp8k_error linear(const fp8k_context* context, const fp8k_linear_args* args);
-fp8k_error observe(const fp8k_context* context, const fp8k_observe_args* args);
-fp8k_error update_histories(const fp8k_context* context, const fp8k_history* histories,
-                            int64_t count);
 
 namespace {
 
 // Elements in one piece of work. Less than this is not worth a second thread.
 constexpr int64_t kChunk = 32768;
-
-inline const Kernels* kernels_for(fp8k_path path) {
-#if FP8K_WITH_X86
-  // Every processor with AVX2 and FMA also has F16C, which older compilers cannot ask about.
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (path == FP8K_CPU_AVX2 && has_avx2) return &avx2;
-  if (path == FP8K_CPU_AVX512 && __builtin_cpu_supports("avx512bw")) return &avx512;
-#endif
-  return path == FP8K_CPU_PORTABLE ? &portable : nullptr;
-}
 
 inline const void* advance(const void* x, fp8k_dtype dtype, int64_t count) {
   return static_cast<const char*>(x) + count * (dtype == FP8K_FLOAT32 ? 4 : 2);

@@ -46,17 +46,23 @@ __global__ void __launch_bounds__(kThreads) amax_kernel(Skip skip, AmaxArgs args
 
 }  // namespace
 
-cudaError_t launch_clear(const Queue& queue, float* amax, int64_t count, float* scale_inv) {
-  return launch(queue, clear_kernel, ceil_div(count, kThreads), ClearArgs{amax, count, scale_inv});
+fp8k_error launch_clear(const fp8k_context& context, float* amax, int64_t count, float* scale_inv) {
+  return launch(context, clear_kernel, ceil_div(count, kThreads),
+                ClearArgs{amax, count, scale_inv});
 }
 
-cudaError_t launch_amax(const Queue& queue, const void* x, fp8k_dtype dtype, int64_t count,
-                        float* amax, const float* unless) {
-  return with_type(dtype, [&](auto element) {
+fp8k_error launch_amax(const fp8k_context& context, const fp8k_amax_args& args,
+                       const float* unless) {
+  return with_type(args.dtype, [&](auto element) {
     using T = decltype(element);
-    return launch(queue, amax_kernel<T>, ceil_div(count, kSpan<T>),
-                  AmaxArgs{x, count, amax, unless});
+    return launch(context, amax_kernel<T>, ceil_div(args.count, kSpan<T>),
+                  AmaxArgs{args.x, args.count, args.amax, unless});
   });
+}
+
+fp8k_error amax(const fp8k_context& context, const fp8k_amax_args& args) {
+  if (fp8k_error error = launch_clear(context, args.amax, 1, nullptr)) return error;
+  return launch_amax(context, args, nullptr);
 }
 
 }  // namespace fp8k::cuda

@@ -81,14 +81,14 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 
 }  // namespace
 
-cudaError_t launch_cast_rows(const Queue& queue, const fp8k_quantize_args& args) {
+fp8k_error launch_cast_rows(const fp8k_context& context, const fp8k_quantize_args& args) {
   return with_types(args.dtype, args.format, [&](auto element, auto fp8) {
     using T = decltype(element);
     using F = decltype(fp8);
     const auto kernel =
-        queue.hardware_convert ? cast_rows_kernel<T, F, true> : cast_rows_kernel<T, F, false>;
+        uses_hardware(context) ? cast_rows_kernel<T, F, true> : cast_rows_kernel<T, F, false>;
     const int groups = kThreads / lanes_for<T>(args.block.cols);
-    return launch(queue, kernel, ceil_div(block_count(args), groups), args);
+    return launch(context, kernel, ceil_div(block_count(args), groups), args);
   });
 }
 

@@ -122,20 +122,20 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 
 }  // namespace
 
-cudaError_t launch_cast_tall(const Queue& queue, const fp8k_quantize_args& args) {
+fp8k_error launch_cast_tall(const fp8k_context& context, const fp8k_quantize_args& args) {
   return with_types(args.dtype, args.format, [&](auto element, auto fp8) {
     using T = decltype(element);
     using F = decltype(fp8);
     const auto kernel =
-        queue.hardware_convert ? cast_tall_kernel<T, F, true> : cast_tall_kernel<T, F, false>;
+        uses_hardware(context) ? cast_tall_kernel<T, F, true> : cast_tall_kernel<T, F, false>;
     const Tiling<T> tiling(args);
     const bool fused = tiling.per_band == 1 && kTileCols<T> % args.block.cols == 0;
     if (!fused) {
-      cudaError_t status = launch_clear(queue, args.amax, block_count(args), nullptr);
-      if (!status) status = launch(queue, kernel, tiling.count, TallArgs{args, true, false});
-      if (status) return status;
+      fp8k_error error = launch_clear(context, args.amax, block_count(args), nullptr);
+      if (!error) error = launch(context, kernel, tiling.count, TallArgs{args, true, false});
+      if (error) return error;
     }
-    return launch(queue, kernel, tiling.count, TallArgs{args, fused, true});
+    return launch(context, kernel, tiling.count, TallArgs{args, fused, true});
   });
 }
 

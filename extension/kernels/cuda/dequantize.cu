@@ -82,21 +82,22 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <class T, class F, bool Hardware>
-cudaError_t launch_as(const Queue& queue, const fp8k_dequantize_args& args) {
+fp8k_error launch_as(const fp8k_context& context, const fp8k_dequantize_args& args) {
   const int64_t spans = ceil_div(args.rows * args.cols, kSpan<T>);
-  if (!has_blocks(args.block)) return launch(queue, dequantize_kernel<T, F, Hardware>, spans, args);
-  return launch(queue, dequantize_blocks_kernel<T, F, Hardware>, spans * kPacketsPerThread, args);
+  if (!has_blocks(args.block))
+    return launch(context, dequantize_kernel<T, F, Hardware>, spans, args);
+  return launch(context, dequantize_blocks_kernel<T, F, Hardware>, spans * kPacketsPerThread, args);
 }
 
 }  // namespace
 
-cudaError_t launch_dequantize(const Queue& queue, const fp8k_dequantize_args& args) {
+fp8k_error dequantize(const fp8k_context& context, const fp8k_dequantize_args& args) {
   return with_types(args.dtype, args.format, [&](auto element, auto fp8) {
     using T = decltype(element);
     using F = decltype(fp8);
     constexpr bool kCanUseHardware = std::is_same_v<F, E4M3>;  // E5M2 needs only a shift
-    return queue.hardware_convert ? launch_as<T, F, kCanUseHardware>(queue, args)
-                                  : launch_as<T, F, false>(queue, args);
+    return uses_hardware(context) ? launch_as<T, F, kCanUseHardware>(context, args)
+                                  : launch_as<T, F, false>(context, args);
   });
 }
 

@@ -3,34 +3,26 @@
 
 #include <cuda_runtime.h>
 
+#include "common/backend.h"
 #include "common/numerics.h"
 
 namespace fp8k::cuda {
 
-struct Queue {
-  cudaStream_t stream;
-  int multiprocessors;
-  bool hardware_convert;
-  const uint32_t* skip;
-};
+// Returns null for cudaSuccess, and else the runtime's text.
+fp8k_error message(cudaError_t status);
+int multiprocessors(int device);
 
-// Zeroes `count` amaxes, and `*scale_inv` unless that is null. The three launchers after it only
-// raise these. launch_amax() does nothing where `*unless` is not 0.
-cudaError_t launch_clear(const Queue&, float* amax, int64_t count, float* scale_inv);
-cudaError_t launch_amax(const Queue&, const void* x, fp8k_dtype, int64_t count, float* amax,
-                        const float* unless);
-cudaError_t launch_cast(const Queue&, const fp8k_quantize_args&);
-cudaError_t launch_cast_transpose(const Queue&, const fp8k_quantize_args&);
+// The steps of quantize(). launch_clear() zeroes `count` amaxes, and `*scale_inv` unless that is
+// null, for the later steps to raise. launch_amax() does nothing where `*unless` is not 0.
+fp8k_error launch_clear(const fp8k_context&, float* amax, int64_t count, float* scale_inv);
+fp8k_error launch_amax(const fp8k_context&, const fp8k_amax_args&, const float* unless);
+fp8k_error launch_cast_transpose(const fp8k_context&, const fp8k_quantize_args&);
+fp8k_error launch_cast_rows(const fp8k_context&, const fp8k_quantize_args&);
+fp8k_error launch_cast_tall(const fp8k_context&, const fp8k_quantize_args&);
 
-cudaError_t launch_cast_rows(const Queue&, const fp8k_quantize_args&);
-cudaError_t launch_cast_tall(const Queue&, const fp8k_quantize_args&);
-cudaError_t launch_transpose(const Queue&, const uint8_t* codes, int64_t rows, int64_t cols,
-                             uint8_t* codes_t);
-cudaError_t launch_dequantize(const Queue&, const fp8k_dequantize_args&);
-cudaError_t launch_rescale(const Queue&, const fp8k_rescale_args&);
-cudaError_t launch_linear(const Queue&, const fp8k_linear_args&);
-cudaError_t launch_observe(const Queue&, const fp8k_observe_args&);
-cudaError_t launch_update_histories(const Queue&, const fp8k_history* histories, int64_t count);
+inline bool uses_hardware(const fp8k_context& context) {
+  return context.path == FP8K_CUDA_HARDWARE;
+}
 
 namespace {
 
@@ -66,13 +58,15 @@ struct Skip {
 // Blocks loop over the pieces of work. There are enough for several waves, so that the last one
 // matters little, and few enough that their atomics on the amax do not.
 template <class Args>
-cudaError_t launch(const Queue& queue, void (*kernel)(Skip, Args), int64_t pieces, Args args) {
-  const int64_t blocks = larger<int64_t>(1, smaller<int64_t>(pieces, 32 * queue.multiprocessors));
-  Skip skip = {queue.skip};
+fp8k_error launch(const fp8k_context& context, void (*kernel)(Skip, Args), int64_t pieces,
+                  Args args) {
+  const int64_t most = 32 * multiprocessors(context.device);
+  const dim3 grid(unsigned(larger<int64_t>(1, smaller(pieces, most))));
+  Skip skip = {context.skip};
   void* parameters[] = {&skip, &args};
   // Older toolkits cannot deduce the kernel's type.
-  return cudaLaunchKernel<void(Skip, Args)>(kernel, dim3(unsigned(blocks)), dim3(kThreads),
-                                            parameters, 0, queue.stream);
+  return message(cudaLaunchKernel<void(Skip, Args)>(kernel, grid, dim3(kThreads), parameters, 0,
+                                                    cudaStream_t(context.stream)));
 }
 
 }  // namespace

@@ -136,16 +136,20 @@ __global__ void __launch_bounds__(kThreads, Tokens == 1 ? 3 : 1)
 }
 
 template <class T, int Tokens>
-cudaError_t launch_as(const Queue& queue, const fp8k_linear_args& args) {
+fp8k_error launch_as(const fp8k_context& context, const fp8k_linear_args& args) {
   const auto kernel =
-      queue.hardware_convert ? linear_kernel<T, Tokens, true> : linear_kernel<T, Tokens, false>;
-  return launch(queue, kernel, ceil_div(args.rows, kThreads / 32 * kRows<Tokens>), args);
+      uses_hardware(context) ? linear_kernel<T, Tokens, true> : linear_kernel<T, Tokens, false>;
+  return launch(context, kernel, ceil_div(args.rows, kThreads / 32 * kRows<Tokens>), args);
 }
 
 }  // namespace
 
-cudaError_t launch_linear(const Queue& queue, const fp8k_linear_args& all) {
-  return with_type(all.dtype, [&](auto element) {
+fp8k_error linear(const fp8k_context& context, const fp8k_linear_args& given) {
+  const fp8k_linear_args all = with_explicit_block(given);
+  const uintptr_t addresses = uintptr_t(all.x) | uintptr_t(all.codes);
+  if ((addresses | all.depth | all.block.cols) % 16) return "it needs multiples of 16 on a GPU";
+  if (larger(all.rows, all.depth) > 1 << 30) return "a side of the weight is too long";
+  return with_type(all.dtype, [&](auto element) -> fp8k_error {
     using T = decltype(element);
     for (int64_t token = 0; token < all.tokens; token += 4) {
       fp8k_linear_args args = all;
@@ -153,9 +157,9 @@ cudaError_t launch_linear(const Queue& queue, const fp8k_linear_args& all) {
       args.out = static_cast<T*>(all.out) + token * all.rows;
       args.tokens = smaller<int64_t>(4, all.tokens - token);
       const auto launcher = args.tokens == 1 ? launch_as<T, 1> : launch_as<T, 4>;
-      if (cudaError_t status = launcher(queue, args)) return status;
+      if (fp8k_error error = launcher(context, args)) return error;
     }
-    return cudaSuccess;
+    return nullptr;
   });
 }
 

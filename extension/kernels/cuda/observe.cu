@@ -1,4 +1,4 @@
-// The small kernels of a training step. With them, no amax or scale ever visits the host.
+// Records an amax and samples statistics on the GPU, so that neither is copied to the host.
 #include "common/stats.h"
 #include "cuda/scaling.cuh"
 
@@ -39,45 +39,12 @@ __global__ void __launch_bounds__(kThreads) observe_kernel(Skip skip, fp8k_obser
   }
 }
 
-// The layers travel as kernel parameters, which a CUDA graph keeps, and which hold 4 KiB.
-constexpr int kLayersPerLaunch = 250;
-
-struct Histories {
-  int count;
-  fp8k_history of_layer[kLayersPerLaunch];
-};
-
-// A warp takes a row. Its shuffles also keep lane 0 from writing before the others have read.
-__global__ void __launch_bounds__(kThreads) update_histories_kernel(Skip skip, Histories all) {
-  if (skip) return;
-  const int lane = threadIdx.x % 32;
-  for (int64_t i = first_item() / 32; i < all.count * FP8K_STATE_ROWS; i += item_stride() / 32) {
-    const fp8k_history history = all.of_layer[i / FP8K_STATE_ROWS];
-    Ring ring(history, int(i % FP8K_STATE_ROWS));
-    Amax<float> best;
-    best.add({{ring.peak(lane, 32)}});
-    const uint32_t peak = best.across(32);
-    if (lane == 0) ring.advance(peak);
-  }
-}
-
 }  // namespace
 
-cudaError_t launch_observe(const Queue& queue, const fp8k_observe_args& args) {
+fp8k_error observe(const fp8k_context& context, const fp8k_observe_args& args) {
   return with_types(args.cast.dtype, args.cast.format, [&](auto element, auto fp8) {
-    return launch(queue, observe_kernel<decltype(element), decltype(fp8)>, 1, args);
+    return launch(context, observe_kernel<decltype(element), decltype(fp8)>, 1, args);
   });
-}
-
-cudaError_t launch_update_histories(const Queue& queue, const fp8k_history* histories,
-                                    int64_t count) {
-  for (int64_t first = 0; first < count; first += kLayersPerLaunch) {
-    Histories some = {int(smaller<int64_t>(kLayersPerLaunch, count - first)), {}};
-    memcpy(some.of_layer, histories + first, some.count * sizeof *histories);
-    const int64_t pieces = ceil_div(some.count * FP8K_STATE_ROWS, kThreads / 32);
-    if (cudaError_t status = launch(queue, update_histories_kernel, pieces, some)) return status;
-  }
-  return cudaSuccess;
 }
 
 }  // namespace fp8k::cuda

@@ -42,15 +42,31 @@ __global__ void __launch_bounds__(kThreads) cast_kernel(Skip skip, fp8k_quantize
   if (one_pass) end_cast(args, best);
 }
 
-}  // namespace
-
-cudaError_t launch_cast(const Queue& queue, const fp8k_quantize_args& args) {
+fp8k_error launch_cast(const fp8k_context& context, const fp8k_quantize_args& args) {
   return with_types(args.dtype, args.format, [&](auto element, auto fp8) {
     using T = decltype(element);
     using F = decltype(fp8);
-    const auto kernel = queue.hardware_convert ? cast_kernel<T, F, true> : cast_kernel<T, F, false>;
-    return launch(queue, kernel, ceil_div(args.rows * args.cols, kSpan<T>), args);
+    const auto kernel = uses_hardware(context) ? cast_kernel<T, F, true> : cast_kernel<T, F, false>;
+    return launch(context, kernel, ceil_div(args.rows * args.cols, kSpan<T>), args);
   });
+}
+
+}  // namespace
+
+fp8k_error quantize(const fp8k_context& context, const fp8k_quantize_args& args) {
+  if (has_blocks(args.block)) {
+    const auto launcher = args.block.rows == 1 ? launch_cast_rows : launch_cast_tall;
+    const fp8k_error error = launcher(context, args);
+    if (error || !args.codes_t) return error;
+    return transpose(context, {args.codes, args.rows, args.cols, args.codes_t});
+  }
+  if (fp8k_error error = launch_clear(context, args.amax, 1, args.scale_inv)) return error;
+  // Only the device knows whether a delayed scale is there yet.
+  if (!args.given_scale || args.delayed) {
+    const fp8k_amax_args whole = {args.x, args.dtype, args.rows * args.cols, args.amax};
+    if (fp8k_error error = launch_amax(context, whole, args.given_scale)) return error;
+  }
+  return args.codes_t ? launch_cast_transpose(context, args) : launch_cast(context, args);
 }
 
 }  // namespace fp8k::cuda

@@ -51,11 +51,11 @@ __global__ void __launch_bounds__(kThreads) rescale_kernel(Skip skip, fp8k_resca
 
 }  // namespace
 
-cudaError_t launch_rescale(const Queue& queue, const fp8k_rescale_args& args) {
+fp8k_error rescale(const fp8k_context& context, const fp8k_rescale_args& args) {
   const int64_t pieces = ceil_div(args.rows * ceil_div(args.cols, kRun), kThreads);
   return with_type(args.dtype, [&](auto in) {
     return with_type(args.out_dtype, [&](auto out) {
-      return launch(queue, rescale_kernel<decltype(in), decltype(out)>, pieces, args);
+      return launch(context, rescale_kernel<decltype(in), decltype(out)>, pieces, args);
     });
   });
 }

@@ -136,20 +136,19 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
 
 }  // namespace
 
-cudaError_t launch_cast_transpose(const Queue& queue, const fp8k_quantize_args& args) {
+fp8k_error launch_cast_transpose(const fp8k_context& context, const fp8k_quantize_args& args) {
   return with_types(args.dtype, args.format, [&](auto element, auto fp8) {
     using T = decltype(element);
     using F = decltype(fp8);
-    const auto kernel = queue.hardware_convert ? cast_transpose_kernel<T, F, true>
+    const auto kernel = uses_hardware(context) ? cast_transpose_kernel<T, F, true>
                                                : cast_transpose_kernel<T, F, false>;
-    return launch(queue, kernel, tile_count(args.rows, args.cols), args);
+    return launch(context, kernel, tile_count(args.rows, args.cols), args);
   });
 }
 
-cudaError_t launch_transpose(const Queue& queue, const uint8_t* codes, int64_t rows, int64_t cols,
-                             uint8_t* codes_t) {
-  return launch(queue, transpose_kernel, tile_count(rows, cols),
-                TransposeArgs{codes, rows, cols, nullptr, codes_t});
+fp8k_error transpose(const fp8k_context& context, const fp8k_transpose_args& args) {
+  return launch(context, transpose_kernel, tile_count(args.rows, args.cols),
+                TransposeArgs{args.codes, args.rows, args.cols, nullptr, args.codes_t});
 }
 
 }  // namespace fp8k::cuda

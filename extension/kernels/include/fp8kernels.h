@@ -57,6 +57,15 @@ typedef struct {
   int64_t cols;
 } fp8k_block;
 
+/* Finds the largest magnitude: 0 for no elements, NaN if any element is NaN. */
+typedef struct {
+  const void* x;
+  fp8k_dtype dtype;
+  int64_t count;
+  float* amax;
+} fp8k_amax_args;
+
+/* Casts x * scale to FP8, and gives each block's scale, inverse scale and amax. */
 typedef struct {
   const void* x; /* rows x cols */
   fp8k_dtype dtype;
@@ -79,8 +88,9 @@ typedef struct {
   int32_t delayed;
 } fp8k_quantize_args;
 
+/* out = codes * scale_inv */
 typedef struct {
-  const uint8_t* codes;
+  const uint8_t* codes; /* rows x cols */
   fp8k_format format;
   int64_t rows;
   int64_t cols;
@@ -89,6 +99,14 @@ typedef struct {
   fp8k_dtype dtype;
   fp8k_block block;
 } fp8k_dequantize_args;
+
+/* Transposes FP8 data. */
+typedef struct {
+  const uint8_t* codes; /* rows x cols */
+  int64_t rows;
+  int64_t cols;
+  uint8_t* codes_t;
+} fp8k_transpose_args;
 
 /* out = x * row_scale * col_scale + bias, in float32 and in that order. */
 typedef struct {
@@ -139,6 +157,56 @@ typedef struct {
   uint8_t power_of_two;
 } fp8k_history;
 
+/* Ends a step. A pending amax above 0 replaces the oldest in its ring, and each scale then comes
+ * from its ring's maximum, or is 0 if that is. */
+typedef struct {
+  const fp8k_history* histories; /* in host memory */
+  int64_t count;
+} fp8k_update_histories_args;
+
+/* out = x * transpose(weight) + bias, summed in float32. The weight is E4M3, and is decoded as it
+ * is read, so this is for a few tokens. On a GPU, depth and block.cols must be multiples of 16, and
+ * `x` and `codes` aligned to 16 bytes. */
+typedef struct {
+  const void* x;    /* tokens x depth */
+  fp8k_dtype dtype; /* also of bias and out */
+  int64_t tokens;
+  int64_t depth;
+  int64_t rows;
+  const uint8_t* codes; /* rows x depth */
+  const float* scale_inv;
+  fp8k_block block;
+  const void* bias; /* NULL, or one for each row */
+  void* out;        /* tokens x rows */
+} fp8k_linear_args;
+
+/* The ops, which run on every path. OP(name) declares the function
+ *
+ *     fp8k_error fp8k_name(const fp8k_context* context, const fp8k_name_args* args);
+ *
+ * and its struct above says what it does. cpu/name.cpp and cuda/name.cu implement it. */
+#define FP8K_OPS(OP)   \
+  OP(amax)             \
+  OP(quantize)         \
+  OP(dequantize)       \
+  OP(transpose)        \
+  OP(rescale)          \
+  OP(observe)          \
+  OP(update_histories) \
+  OP(linear)
+
+#define FP8K_DECLARE_OP(name) \
+  FP8K_API fp8k_error fp8k_##name(const fp8k_context* context, const fp8k_##name##_args* args);
+FP8K_OPS(FP8K_DECLARE_OP)
+
+FP8K_API int32_t fp8k_abi_version(void);
+
+/* NULL if `path` can run here, else the reason. `device` matters for the CUDA paths only. */
+FP8K_API fp8k_error fp8k_check_path(fp8k_path path, int32_t device);
+
+/* Whether work on the context's stream goes into a CUDA graph. On the CPU it never does. */
+FP8K_API fp8k_error fp8k_is_capturing(const fp8k_context* context, int32_t* capturing);
+
 /* The layouts of inverse scales that cuBLASLt takes. With L = ceil(depth / 128), 1X128 is L x rows,
  * and 128X128 is ceil(rows / 128) x (L rounded up to a multiple of 4). */
 typedef enum { FP8K_PER_TENSOR, FP8K_PER_ROW, FP8K_PER_1X128, FP8K_PER_128X128 } fp8k_scaling;
@@ -163,52 +231,6 @@ typedef struct {
   void* workspace;
   int64_t workspace_bytes;
 } fp8k_matmul_args;
-
-/* out = x * transpose(weight) + bias, summed in float32. The weight is E4M3, and is decoded as it
- * is read, so this is for a few tokens. On a GPU, depth and block.cols must be multiples of 16, and
- * `x` and `codes` aligned to 16 bytes. */
-typedef struct {
-  const void* x;    /* tokens x depth */
-  fp8k_dtype dtype; /* also of bias and out */
-  int64_t tokens;
-  int64_t depth;
-  int64_t rows;
-  const uint8_t* codes; /* rows x depth */
-  const float* scale_inv;
-  fp8k_block block;
-  const void* bias; /* NULL, or one for each row */
-  void* out;        /* tokens x rows */
-} fp8k_linear_args;
-
-FP8K_API int32_t fp8k_abi_version(void);
-
-/* NULL if `path` can run here, else the reason. `device` matters for the CUDA paths only. */
-FP8K_API fp8k_error fp8k_check_path(fp8k_path path, int32_t device);
-
-/* Whether work on the context's stream goes into a CUDA graph. On the CPU it never does. */
-FP8K_API fp8k_error fp8k_is_capturing(const fp8k_context* context, int32_t* capturing);
-
-/* The largest magnitude: 0 for no elements, NaN if any element is NaN. */
-FP8K_API fp8k_error fp8k_amax(const fp8k_context* context, const void* x, fp8k_dtype dtype,
-                              int64_t count, float* amax);
-
-FP8K_API fp8k_error fp8k_quantize(const fp8k_context* context, const fp8k_quantize_args* args);
-
-FP8K_API fp8k_error fp8k_dequantize(const fp8k_context* context, const fp8k_dequantize_args* args);
-
-FP8K_API fp8k_error fp8k_transpose(const fp8k_context* context, const uint8_t* codes, int64_t rows,
-                                   int64_t cols, uint8_t* codes_t);
-
-FP8K_API fp8k_error fp8k_rescale(const fp8k_context* context, const fp8k_rescale_args* args);
-
-FP8K_API fp8k_error fp8k_linear(const fp8k_context* context, const fp8k_linear_args* args);
-
-FP8K_API fp8k_error fp8k_observe(const fp8k_context* context, const fp8k_observe_args* args);
-
-/* Ends a step. A pending amax above 0 replaces the oldest in its ring, and each scale then comes
- * from its ring's maximum, or is 0 if that is. `histories` itself is in host memory. */
-FP8K_API fp8k_error fp8k_update_histories(const fp8k_context* context,
-                                          const fp8k_history* histories, int64_t count);
 
 /* Makes fp8k_matmul use the cuBLASLt at `path`, and gives its version, such as 120901. The first
  * call that succeeds decides. One that is too old for FP8 is refused. */

@@ -33,8 +33,8 @@ def amax_at(address, count, device=0):
     function.restype = ctypes.c_char_p
     hardware_path, out = 4, ones(device=f"cuda:{device}")
     context = (ctypes.c_int64 * 5)(hardware_path, 0, device, 0, 0)
-    address, count, out_address = map(ctypes.c_int64, (address, count, out.data_ptr()))
-    return (function(context, address, 0, count, out_address) or b"").decode()
+    args = (ctypes.c_int64 * 4)(address, 0, count, out.data_ptr())
+    return (function(context, args) or b"").decode()
 
 
 def test_it_says_that_it_is_simulated():

@@ -48,8 +48,9 @@ struct Kernels {
                       const float* scales);
 };
 
-extern const Kernels portable;
-extern const Kernels avx2;
-extern const Kernels avx512;
+extern const Kernels portable, avx2, avx512;
+
+// Returns null if this processor cannot run `path`.
+const Kernels* kernels_for(fp8k_path path);
 
 }  // namespace fp8k::cpu

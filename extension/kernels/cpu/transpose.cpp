@@ -1,0 +1,15 @@
+#include "cpu/tiles.h"
+
+fp8k_error fp8k::validate(const fp8k_transpose_args& args) {
+  return check_matrix(args.rows, args.cols);
+}
+
+fp8k_error fp8k::cpu::transpose(const fp8k_context& context, const fp8k_transpose_args& args) {
+  const auto fill = [&](int64_t at, Tile tile) {
+    tile.from = args.codes + at;
+    copy_rows(tile);
+    return 0u;
+  };
+  run_tiles(context, args.rows, args.cols, args.codes_t, Order::kForward, fill);
+  return nullptr;
+}
