@@ -17,8 +17,8 @@ struct Digest {  // FNV-1a
   uint64_t value = 0xcbf29ce484222325;
 
   void add(uint32_t word) { value = (value ^ word) * 0x100000001b3; }
-  void add(const std::vector<uint8_t>& codes) {
-    for (uint8_t code : codes) add(uint32_t{code});
+  void add(const std::vector<uint8_t>& data) {
+    for (uint8_t byte : data) add(uint32_t{byte});
   }
   // Processors differ in the sign and payload of a NaN that they make.
   void add(const std::vector<float>& numbers) {
@@ -50,22 +50,22 @@ std::vector<uint32_t> input(fp8k_dtype dtype, bool finite) {
   return words;
 }
 
-uint64_t cast(const fp8k_context& context, fp8k_quantize_args args) {
-  std::vector<uint8_t> codes(kCount), transposed(kCount);
+uint64_t quantize_and_back(const fp8k_context& context, fp8k_quantize_args args) {
+  std::vector<uint8_t> data(kCount), transposed(kCount);
   std::vector<float> scale(kCount), scale_inv(kCount), amax(kCount), decoded(kCount);
   args.rows = kRows, args.cols = kCols;
-  args.codes = codes.data(), args.codes_t = transposed.data();
+  args.data = data.data(), args.data_t = transposed.data();
   args.scale = scale.data(), args.scale_inv = scale_inv.data(), args.amax = amax.data();
   check(fp8k_quantize(&context, &args));
 
   fp8k_dequantize_args back{};
-  back.codes = codes.data(), back.format = args.format, back.rows = kRows, back.cols = kCols;
+  back.data = data.data(), back.format = args.format, back.rows = kRows, back.cols = kCols;
   back.scale_inv = scale_inv.data(), back.block = args.block;
   back.out = decoded.data(), back.dtype = FP8K_FLOAT32;
   check(fp8k_dequantize(&context, &back));
 
   Digest digest;
-  for (const auto* bytes : {&codes, &transposed}) digest.add(*bytes);
+  for (const auto* bytes : {&data, &transposed}) digest.add(*bytes);
   for (const auto* numbers : {&scale, &scale_inv, &amax, &decoded}) digest.add(*numbers);
   return digest.value;
 }
@@ -88,7 +88,8 @@ int main(int argc, char** argv) {
         args.x = x.data(), args.dtype = dtype, args.format = format;
         auto print = [&](const char* kind, long number) {
           std::printf("dtype %d, format %d, finite %d, %s %ld: %016llx\n", dtype, format, finite,
-                      kind, number, static_cast<unsigned long long>(cast(context, args)));
+                      kind, number,
+                      static_cast<unsigned long long>(quantize_and_back(context, args)));
         };
         for (const float& scale : scales) {
           args.given_scale = &scale;

@@ -1,4 +1,4 @@
-// From a torch device to the context of a kernel call: path, threads, device and stream.
+// Turns a torch device into the context of a kernel call: path, threads, device and stream.
 #pragma once
 
 #include <ATen/Parallel.h>
@@ -20,7 +20,7 @@ inline std::atomic<int>& forced_path(bool cuda) {
   return paths[cuda];
 }
 
-// The forced path, else the fastest that runs on `device`, which must be current.
+// Returns the forced path, else the fastest that runs on `device`, which must be current.
 inline fp8k_path path_for(c10::Device device) {
   const int forced = forced_path(device.is_cuda());
   if (forced != kNotForced) return fp8k_path(forced);
@@ -30,7 +30,7 @@ inline fp8k_path path_for(c10::Device device) {
   return fp8k_path(path);
 }
 
-// The kernels run on torch's threads, so torch.set_num_threads() governs them too.
+// Runs a kernel's task on torch's threads, so that torch.set_num_threads() governs it too.
 inline void parallel_for(int64_t count, fp8k_task task, const void* data) {
   at::parallel_for(0, count, 1, [=](int64_t begin, int64_t end) { task(data, begin, end); });
 }

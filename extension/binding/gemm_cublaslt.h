@@ -12,17 +12,17 @@ int64_t round_up(int64_t size, int64_t multiple) {
   return (size + multiple - 1) / multiple * multiple;
 }
 
-// The version, as text, or why the library was refused.
+// Loads cuBLASLt. Returns its version as text, or why the library was refused.
 std::string load_cublaslt(std::string path) {
   int64_t version;
   const fp8k_error error = fp8k_load_cublaslt(path.c_str(), &version);
   return error ? error : std::to_string(version);
 }
 
-// A dense, aligned matrix of the size `to`. It starts with the rows x cols of the contiguous `x`,
-// or with `transposed` of x's transpose, and the rest is zero. Mostly that is `x` itself.
-Tensor laid_out(const Tensor& x, int64_t rows, int64_t cols, std::array<int64_t, 2> to,
-                bool transposed = false) {
+// Returns the rows x cols of the contiguous `x`, or with `transposed` of x's transpose, aligned and
+// padded with zeros to the size `to`. Mostly that is `x` itself.
+Tensor pad_and_align(const Tensor& x, int64_t rows, int64_t cols, std::array<int64_t, 2> to,
+                     bool transposed = false) {
   const bool fits = rows == to[0] && cols == to[1];
   const bool in_order = !transposed || rows == 1 || cols == 1;
   if (fits && in_order && reinterpret_cast<uintptr_t>(x.data_ptr()) % 256 == 0) return x;
@@ -37,19 +37,20 @@ Tensor laid_out(const Tensor& x, int64_t rows, int64_t cols, std::array<int64_t,
 class TensorCoreOperand {
  public:
   TensorCoreOperand(const Context& context, Operand& x, int axis, bool scaled) {
-    const int64_t rows = x.shape[1 - axis], depth = x.shape[axis], padded = round_up(rows, 16);
-    const int64_t runs = (depth + 127) / 128, bands = (rows + 127) / 128;
-    codes_ = laid_out(x.data(context, axis == 0), rows, depth, {padded, round_up(depth, 16)});
-    view = {codes_.data_ptr<uint8_t>(), x.format, padded, nullptr, FP8K_PER_TENSOR};
+    const int64_t rows = x.shape[1 - axis], k = x.shape[axis], padded = round_up(rows, 16);
+    const int64_t k_blocks = (k + 127) / 128, row_blocks = (rows + 127) / 128;
+    data_ = pad_and_align(x.fp8_data(context, axis == 0), rows, k, {padded, round_up(k, 16)});
+    view = {data_.data_ptr<uint8_t>(), x.format, padded, nullptr, FP8K_PER_TENSOR};
     if (!scaled) return;
     if (x.scaling == FP8K_PER_TENSOR) {
-      scales_ = laid_out(x.scale_inv, 1, 1, {1, 1});
+      scales_ = pad_and_align(x.scale_inv, 1, 1, {1, 1});
     } else if (x.scaling == FP8K_PER_ROW) {
-      scales_ = laid_out(x.scale_inv, 1, rows, {1, padded});
+      scales_ = pad_and_align(x.scale_inv, 1, rows, {1, padded});
     } else if (x.scaling == FP8K_PER_1X128) {
-      scales_ = laid_out(x.scale_inv, runs, rows, {runs, padded}, axis == 1);
+      scales_ = pad_and_align(x.scale_inv, k_blocks, rows, {k_blocks, padded}, axis == 1);
     } else {
-      scales_ = laid_out(x.scale_inv, bands, runs, {bands, round_up(runs, 4)}, axis == 0);
+      scales_ = pad_and_align(x.scale_inv, row_blocks, k_blocks,
+                              {row_blocks, round_up(k_blocks, 4)}, axis == 0);
     }
     view.scale_inv = scales_.data_ptr<float>();
     view.scaling = x.scaling;
@@ -58,11 +59,11 @@ class TensorCoreOperand {
   fp8k_operand view;
 
  private:
-  Tensor codes_, scales_;
+  Tensor data_, scales_;
 };
 
-// The result is undefined if cuBLASLt has no kernel for it. Unless it is `scaled`, cuBLASLt gives
-// the plain sums, and a second kernel applies the scales.
+// Runs `gemm`, or returns an undefined tensor if cuBLASLt has no kernel for it. Unless it is
+// `scaled`, cuBLASLt gives the plain sums, and a second kernel applies the scales.
 Tensor cublaslt_gemm(const Context& context, const Gemm& gemm, bool scaled,
                      const Tensor& workspace) {
   const TensorCoreOperand a(context, gemm.a, gemm.a_axis, scaled);
@@ -73,12 +74,12 @@ Tensor cublaslt_gemm(const Context& context, const Gemm& gemm, bool scaled,
   const bool fuses_bias = gemm.bias && dtype != at::kFloat && gemm.a.scaling == FP8K_PER_TENSOR;
   Tensor bias, out = allocate({a.view.rows, b.view.rows}, dtype, workspace);
   if (fuses_bias) {
-    bias = laid_out(gemm.bias->to(dtype).contiguous(), 1, gemm.cols(), {1, b.view.rows});
+    bias = pad_and_align(gemm.bias->to(dtype).contiguous(), 1, gemm.cols(), {1, b.view.rows});
   }
   fp8k_matmul_args args = {};
   args.a = a.view;
   args.b = b.view;
-  args.depth = round_up(gemm.depth(), 16);
+  args.k = round_up(gemm.k(), 16);
   args.bias = fuses_bias ? bias.data_ptr() : nullptr;
   args.out = out.data_ptr();
   args.dtype = kernel_dtype(dtype);

@@ -11,32 +11,29 @@ namespace {
 
 constexpr int kSums = kRoles;
 
-// On the CPU, malloc hands blocks of a few megabytes back to the system, and faulting them in again
-// costs more than decoding does. So each thread keeps one for each role, and one for the sums
-// before they are scaled. A GPU has torch's cache.
-Tensor scratch(int64_t rows, int64_t cols, at::ScalarType dtype, int role, const Tensor& beside) {
+// Returns a temporary matrix. On the CPU each thread keeps one of up to 32 MiB for each dtype and
+// role, and for the sums: malloc would hand them back to the system, and faulting them in again
+// costs more than decoding does. A GPU has torch's caching allocator.
+Tensor scratch(int64_t rows, int64_t cols, at::ScalarType dtype, int role, const Tensor& like) {
   const int64_t bytes = rows * cols * int64_t(c10::elementSize(dtype));
-  if (!beside.is_cpu() || bytes < (64 << 10) || bytes > (32 << 20)) {
-    return allocate({rows, cols}, dtype, beside);
+  if (!like.is_cpu() || bytes < (64 << 10) || bytes > (32 << 20)) {
+    return allocate({rows, cols}, dtype, like);
   }
   static thread_local Tensor blocks[kSums + 1][2];
   Tensor& block = blocks[role][dtype == at::kFloat];
   if (!block.defined() || block.numel() < rows * cols) {
     const c10::InferenceMode ordinary(false);
-    block = allocate({rows * cols}, dtype, beside);
+    block = allocate({rows * cols}, dtype, like);
   }
   return block.as_strided({rows, cols}, {cols, 1});
 }
 
-// Block scales vary along the contracted axis, so they go into the decoded values.
+// Decodes `x`, once for each dtype. Only block scales are applied here, since they vary along K.
 const Tensor& decode(const Context& context, Operand& x, at::ScalarType dtype) {
   if (x.decoded.defined() && x.decoded.scalar_type() == dtype) return x.decoded;
   x.decoded = scratch(x.shape[0], x.shape[1], dtype, x.role, x.scale_inv);
-  fp8k_dequantize_args args = {};
-  args.codes = x.data(context, false).data_ptr<uint8_t>();
-  args.format = x.format;
-  args.rows = x.shape[0];
-  args.cols = x.shape[1];
+  const uint8_t* data = x.fp8_data(context, false).data_ptr<uint8_t>();
+  fp8k_dequantize_args args = {data, x.format, x.shape[0], x.shape[1]};
   if (x.has_blocks()) {
     args.block = Layout(x.shape, x.block).block;
     args.scale_inv = x.scales();

@@ -7,7 +7,7 @@
 namespace fp8ext {
 namespace {
 
-// As in fp8ext/_gemm.py.
+// What ran a GEMM, from the slowest. fp8ext's Python has the same order.
 enum Backend { kNoGemm, kFloat32, kBFloat16, kCublasLt };
 
 struct Operand {
@@ -16,8 +16,8 @@ struct Operand {
   fp8k_scaling scaling;
   std::array<int64_t, 2> shape;
   Block block;
-  Tensor codes, codes_t;  // contiguous, of any shape; one of them may be undefined
-  Tensor scale_inv;       // for the blocks of `codes`
+  Tensor data, data_t;  // contiguous, of any shape; one of them may be undefined
+  Tensor scale_inv;     // for the blocks of `data`
   Tensor decoded;
 
   Operand() = default;
@@ -35,9 +35,9 @@ struct Operand {
     return floats("scale_inv", scale_inv, Layout(shape, block).scale_count, scale_inv);
   }
 
-  // The FP8 data, or its transpose. Whichever is missing is made from the other.
-  const Tensor& data(const Context& context, bool transposed) {
-    Tensor &wanted = transposed ? codes_t : codes, &other = transposed ? codes : codes_t;
+  // Returns the FP8 data, or its transpose. Whichever is missing is made from the other.
+  const Tensor& fp8_data(const Context& context, bool transposed) {
+    Tensor &wanted = transposed ? data_t : data, &other = transposed ? data : data_t;
     if (!wanted.defined()) {
       wanted = allocate({numel()}, at::kByte, other);
       const fp8k_transpose_args args = {other.data_ptr<uint8_t>(), shape[!transposed],
@@ -60,10 +60,10 @@ struct Gemm {
 
   int64_t rows() const { return a.shape[1 - a_axis]; }
   int64_t cols() const { return b.shape[1 - b_axis]; }
-  int64_t depth() const { return a.shape[a_axis]; }
+  int64_t k() const { return a.shape[a_axis]; }
 };
 
-// The result from `sums`, which lack the bias and, unless they are `scaled`, the operands' scales.
+// Applies to a GEMM's `sums` the operands' scales, unless they are `scaled`, and then the bias.
 Tensor epilogue(const Context& context, const Gemm& gemm, const Tensor& sums, bool scaled) {
   if (scaled && !gemm.bias && sums.scalar_type() == gemm.dtype) return sums;
   fp8k_rescale_args args = {};

@@ -12,7 +12,7 @@
 namespace fp8ext {
 namespace {
 
-// The ops below name a device by its CUDA index, and the CPU by -1.
+// Returns the GPU of that index, or the CPU for -1.
 c10::Device device_at(int64_t index) {
   return index < 0 ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, c10::DeviceIndex(index));
 }
@@ -28,7 +28,7 @@ int64_t current_path(int64_t device) {
   return path_for(device_at(device));
 }
 
-// Returns what was forced before.
+// Forces a path for one kind of device, and returns the one that was forced before.
 int64_t force_path(bool cuda, int64_t path) {
   TORCH_CHECK_VALUE(path == kNotForced || (path >= 0 && path <= FP8K_CUDA_HARDWARE &&
                                            cuda == (path >= FP8K_CUDA_INTEGER)),

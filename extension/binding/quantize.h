@@ -1,4 +1,4 @@
-// The casts. fp8ext/_fakes.py states the shapes of their results once more, for torch.compile.
+// The ops that quantize and dequantize. Python's fakes repeat their shapes, for torch.compile.
 #pragma once
 
 #include "context.h"
@@ -18,15 +18,14 @@ Tensor amax(const Tensor& input) {
   return out;
 }
 
-// codes, transposed codes, scale, scale_inv, amax
-enum Output { kCodes, kCodesT, kScale, kScaleInv, kAmax, kOutputs };
+enum Output { kData, kDataT, kScale, kScaleInv, kAmax, kOutputs };
 
-// A matrix such as x.t() is cast as it lies, with the two outputs exchanged.
+// Detects a matrix such as x.t(), which is quantized without a copy by swapping the two outputs.
 bool is_column_major(const Tensor& x) {
   return x.dim() == 2 && !x.is_contiguous() && x.stride(0) == 1 && x.stride(1) == x.size(0);
 }
 
-// Codes that are not wanted have no elements.
+// Quantizes into `out`, which is in the order of Output. FP8 data that is not wanted is empty.
 void quantize_into(const Tensor& input, int64_t format, at::IntArrayRef block, int64_t margin,
                    bool power_of_two, const MaybeTensor& scale, bool delayed,
                    const MaybeTensor& skip, at::TensorList out) {
@@ -36,30 +35,25 @@ void quantize_into(const Tensor& input, int64_t format, at::IntArrayRef block, i
   const Layout layout(input.sizes(), block);
   const MaybeTensor given = contiguous(scale);
   const auto wanted = [&](int i) { return out[i].numel() ? MaybeTensor(out[i]) : MaybeTensor(); };
-  fp8k_quantize_args args = {};
-  args.dtype = kernel_dtype(input.scalar_type());
-  args.format = kernel_format(format);
-  args.rows = layout.rows;
-  args.cols = layout.cols;
-  args.block = layout.block;
+  fp8k_quantize_args args = quantize_args(input, format, layout);
   args.given_scale = floats("scale", given, layout.scale_count, input);
   args.margin = int32_t(margin);
   args.power_of_two = power_of_two;
   args.delayed = delayed;
-  args.codes = bytes("out.codes", wanted(kCodes), input);
-  args.codes_t = bytes("the transposed codes", wanted(kCodesT), input);
+  args.data = bytes("out.codes", wanted(kData), input);
+  args.data_t = bytes("the transposed FP8 data", wanted(kDataT), input);
   args.scale = floats("out.scale", out[kScale], layout.scale_count, input);
   args.scale_inv = floats("out.scale_inv", out[kScaleInv], layout.scale_count, input);
   args.amax = floats("out.amax", out[kAmax], layout.scale_count, input);
 
   const Context context(input.device(),
                         reinterpret_cast<uint32_t*>(floats("skip", skip, 1, input)));
-  const bool exchange = !layout.block.rows && is_column_major(input);
-  const Tensor x = exchange ? input : input.contiguous();
+  const bool swapped = !layout.block.rows && is_column_major(input);
+  const Tensor x = swapped ? input : input.contiguous();
   args.x = x.data_ptr();
-  if (exchange) {
+  if (swapped) {
     std::swap(args.rows, args.cols);
-    std::swap(args.codes, args.codes_t);
+    std::swap(args.data, args.data_t);
   }
   context.call(fp8k_quantize, &args);
 }
@@ -79,52 +73,50 @@ std::vector<Tensor> quantize(const Tensor& x, int64_t format, at::IntArrayRef bl
 
 void dequantize_into(const Tensor& input, int64_t format, at::IntArrayRef block,
                      const MaybeTensor& scale_inv, const Tensor& out) {
-  check_codes(input);
+  check_fp8_data(input);
   const Layout layout(input.sizes(), block);
   const Context context(input.device());
-  const Tensor codes = input.contiguous();
+  const Tensor data = input.contiguous();
   const MaybeTensor scales = contiguous(scale_inv);
-  fp8k_dequantize_args args = {};
-  args.codes = codes.data_ptr<uint8_t>();
-  args.format = kernel_format(format);
-  args.rows = layout.rows;
-  args.cols = layout.cols;
+  fp8k_dequantize_args args = {data.data_ptr<uint8_t>(), kernel_format(format), layout.rows,
+                               layout.cols};
   args.block = layout.block;
   args.scale_inv = floats("scale_inv", scales, layout.scale_count, input);
   args.dtype = kernel_dtype(out.scalar_type());
-  args.out = checked("out", out, out.scalar_type(), codes.numel(), codes);
+  args.out = checked("out", out, out.scalar_type(), data.numel(), data);
   context.call(fp8k_dequantize, &args);
 }
 
-Tensor dequantize(const Tensor& codes, int64_t format, at::IntArrayRef block,
+Tensor dequantize(const Tensor& data, int64_t format, at::IntArrayRef block,
                   const MaybeTensor& scale_inv, at::ScalarType dtype) {
-  Tensor out = allocate(codes.sizes(), dtype, codes);
-  dequantize_into(codes, format, block, scale_inv, out);
+  Tensor out = allocate(data.sizes(), dtype, data);
+  dequantize_into(data, format, block, scale_inv, out);
   return out;
 }
 
 Tensor transpose(const Tensor& input) {
-  check_codes(input);
+  check_fp8_data(input);
   check_matrix(input);
   const Context context(input.device());
-  const Tensor codes = input.contiguous();
-  Tensor out = allocate({codes.size(1), codes.size(0)}, at::kByte, codes);
-  const fp8k_transpose_args args = {codes.data_ptr<uint8_t>(), codes.size(0), codes.size(1),
+  const Tensor data = input.contiguous();
+  Tensor out = allocate({data.size(1), data.size(0)}, at::kByte, data);
+  const fp8k_transpose_args args = {data.data_ptr<uint8_t>(), data.size(0), data.size(1),
                                     out.data_ptr<uint8_t>()};
   context.call(fp8k_transpose, &args);
   return out;
 }
 
 void define_quantize_ops(torch::Library& m) {
-  const std::string cast =
+  const std::string quantize_prefix =
       "(Tensor x, int format, int[] block, int margin, bool power_of_two, Tensor? scale,"
       " bool delayed, Tensor? skip, ";
-  const std::string decode = "(Tensor codes, int format, int[] block, Tensor? scale_inv, ";
+  const std::string dequantize_prefix =
+      "(Tensor codes, int format, int[] block, Tensor? scale_inv, ";
   define(m, "amax(Tensor x) -> Tensor", amax);
-  define(m, "quantize" + cast + "bool transpose) -> Tensor[]", quantize);
-  define(m, "quantize_into" + cast + "Tensor(a!)[] out) -> ()", quantize_into);
-  define(m, "dequantize" + decode + "ScalarType dtype) -> Tensor", dequantize);
-  define(m, "dequantize_into" + decode + "Tensor(a!) out) -> ()", dequantize_into);
+  define(m, "quantize" + quantize_prefix + "bool transpose) -> Tensor[]", quantize);
+  define(m, "quantize_into" + quantize_prefix + "Tensor(a!)[] out) -> ()", quantize_into);
+  define(m, "dequantize" + dequantize_prefix + "ScalarType dtype) -> Tensor", dequantize);
+  define(m, "dequantize_into" + dequantize_prefix + "Tensor(a!) out) -> ()", dequantize_into);
   define(m, "transpose(Tensor codes) -> Tensor", transpose);
 }
 

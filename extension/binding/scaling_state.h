@@ -1,4 +1,4 @@
-// What a layer needs besides casts. torch.compile never sees these: they run inside its ops.
+// The ops on a layer's amax history and statistics. torch.compile never traces them.
 #pragma once
 
 #include "context.h"
@@ -9,25 +9,19 @@ namespace fp8ext {
 namespace {
 
 void observe(const Tensor& input, int64_t format, at::IntArrayRef block, const Tensor& scale,
-             const Tensor& amax, const MaybeTensor& pending, const MaybeTensor& survey) {
+             const Tensor& amax, const MaybeTensor& pending, const MaybeTensor& stats) {
   const Layout layout(input.sizes(), block);
   const Context context(input.device());
-  const Tensor x = survey ? input.contiguous() : input;
-  fp8k_observe_args args = {};
-  args.cast.x = x.data_ptr();
-  args.cast.dtype = kernel_dtype(x.scalar_type());
-  args.cast.format = kernel_format(format);
-  args.cast.rows = layout.rows;
-  args.cast.cols = layout.cols;
-  args.cast.block = layout.block;
-  args.cast.scale = floats("scale", scale, layout.scale_count, x);
-  args.cast.amax = floats("amax", amax, layout.scale_count, x);
+  const Tensor x = stats ? input.contiguous() : input;
+  fp8k_observe_args args = {quantize_args(x, format, layout)};
+  args.quantized.scale = floats("scale", scale, layout.scale_count, x);
+  args.quantized.amax = floats("amax", amax, layout.scale_count, x);
   args.pending = floats("pending", pending, 1, x);
-  args.survey = floats("survey", survey, FP8K_SURVEY_SIZE, x);
+  args.stats = floats("survey", stats, FP8K_STATS_SIZE, x);
   context.call(fp8k_observe, &args);
 }
 
-// `settings` has the gradient's format, the margin and power_of_two for each state.
+// Ends a step. `settings` has the gradient's format, the margin and power_of_two for each state.
 void update_histories(at::TensorList states, at::IntArrayRef settings) {
   TORCH_CHECK_VALUE(settings.size() == 3 * states.size(), "expected 3 settings for each state");
   std::vector<fp8k_history> histories;

@@ -1,6 +1,7 @@
 // What a layer's passes do: its recipe, and the GEMMs that its device can use.
 #pragma once
 
+#include <array>
 #include <cstring>
 
 #include "tensors.h"
@@ -8,7 +9,7 @@
 namespace fp8ext {
 namespace {
 
-enum Role { kInput, kWeight, kGradient, kRoles };  // as in fp8ext/_recipe.py
+enum Role { kInput, kWeight, kGradient, kRoles };  // as Role in fp8ext's Python
 
 // The rows and columns that share a scale. 0 stands for all of them.
 using Block = std::array<int64_t, 2>;
@@ -28,7 +29,7 @@ struct LayerSettings {
   fp8k_scaling scaling_of(Role role) const { return role == kWeight ? weight_scaling : scaling; }
   fp8k_format format_of(Role role) const { return role == kGradient ? gradient_format : FP8K_E4M3; }
 
-  // For a matrix that a GEMM contracts along `axis`.
+  // Returns the block of a matrix that a GEMM contracts along `axis`.
   Block block_of(Role role, int axis) const {
     if (scaling_of(role) == FP8K_PER_TENSOR) return {0, 0};
     if (scaling_of(role) == FP8K_PER_128X128) return {128, 128};
@@ -37,7 +38,7 @@ struct LayerSettings {
   }
 };
 
-// Python makes the settings once, and then hands them over as opaque bytes. A call converts each of
+// Packs the settings into opaque bytes, which Python keeps and passes back. A call converts each of
 // its arguments anew, which for a small layer takes as long as the kernels do.
 Tensor layer_settings(int64_t in_axis, std::string scaling, int64_t gradient_format, int64_t margin,
                       bool power_of_two, bool fast_accumulation, bool cublaslt,

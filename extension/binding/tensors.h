@@ -1,4 +1,4 @@
-// From tensors to checked pointers and sizes, and back.
+// Checks tensors, turns them into pointers and sizes, and allocates results.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -24,20 +24,21 @@ fp8k_format kernel_format(int64_t format) {
   return fp8k_format(format);
 }
 
-void check_codes(const Tensor& codes) {
-  TORCH_CHECK_TYPE(codes.scalar_type() == at::kByte, "codes must be uint8, not ",
-                   codes.scalar_type());
+void check_fp8_data(const Tensor& data) {
+  TORCH_CHECK_TYPE(data.scalar_type() == at::kByte, "codes must be uint8, not ",
+                   data.scalar_type());
 }
 
 void check_matrix(const Tensor& x) {
   TORCH_CHECK_VALUE(x.dim() == 2, "a transpose needs 2 dimensions, but the shape is ", x.sizes());
 }
 
-// The data of `x`, which must be `count` contiguous elements of `dtype` beside `data`.
+// Returns the address of `x`, which must be `count` contiguous elements of `dtype` on like's
+// device.
 void* checked(const char* name, const Tensor& x, at::ScalarType dtype, int64_t count,
-              const Tensor& data) {
-  TORCH_CHECK_VALUE(x.device() == data.device(), name, " is on ", x.device(),
-                    ", but the tensor is on ", data.device(), ". Move both to one device.");
+              const Tensor& like) {
+  TORCH_CHECK_VALUE(x.device() == like.device(), name, " is on ", x.device(),
+                    ", but the tensor is on ", like.device(), ". Move both to one device.");
   TORCH_CHECK_TYPE(x.scalar_type() == dtype, name, " must be ",
                    dtype == at::kFloat ? "float32" : c10::toString(dtype), ", not ",
                    c10::toString(x.scalar_type()));
@@ -48,12 +49,12 @@ void* checked(const char* name, const Tensor& x, at::ScalarType dtype, int64_t c
   return x.data_ptr();
 }
 
-float* floats(const char* name, const MaybeTensor& x, int64_t count, const Tensor& data) {
-  return x ? static_cast<float*>(checked(name, *x, at::kFloat, count, data)) : nullptr;
+float* floats(const char* name, const MaybeTensor& x, int64_t count, const Tensor& like) {
+  return x ? static_cast<float*>(checked(name, *x, at::kFloat, count, like)) : nullptr;
 }
 
-uint8_t* bytes(const char* name, const MaybeTensor& x, const Tensor& data) {
-  return x ? static_cast<uint8_t*>(checked(name, *x, at::kByte, data.numel(), data)) : nullptr;
+uint8_t* bytes(const char* name, const MaybeTensor& x, const Tensor& like) {
+  return x ? static_cast<uint8_t*>(checked(name, *x, at::kByte, like.numel(), like)) : nullptr;
 }
 
 MaybeTensor contiguous(const MaybeTensor& x) { return x ? MaybeTensor(x->contiguous()) : x; }
@@ -67,7 +68,8 @@ struct Layout {
   int64_t scale_count = 1;
 
   Layout(at::IntArrayRef shape, at::IntArrayRef sizes) {
-    TORCH_CHECK_VALUE(sizes.size() == 2 && sizes[0] >= 0 && sizes[1] >= 0, "a bad block: ", sizes);
+    TORCH_CHECK_VALUE(sizes.size() == 2 && sizes[0] >= 0 && sizes[1] >= 0,
+                      "a block must be two sizes of 0 or more, not ", sizes);
     const at::IntArrayRef leading = shape.slice(0, std::max<size_t>(shape.size(), 1) - 1);
     for (const int64_t size : leading) rows *= size;
     if (!shape.empty()) cols = shape.back();
@@ -77,19 +79,27 @@ struct Layout {
     };
     block = {fit(sizes[0], rows), fit(sizes[1], cols)};
     const int64_t down = (rows + block.rows - 1) / block.rows;
-    const int64_t across = (cols + block.cols - 1) / block.cols;
+    const int64_t blocks_per_row = (cols + block.cols - 1) / block.cols;
     if (sizes[0] == 1) {
       scale_shape.assign(leading.begin(), leading.end());
     } else {
       scale_shape.push_back(down);
     }
-    scale_shape.push_back(across);
-    scale_count = down * across;
+    scale_shape.push_back(blocks_per_row);
+    scale_count = down * blocks_per_row;
   }
 };
 
-// A large block often comes fresh from the system, and faulting it in 4 KiB at a time takes several
-// times as long as the cast. This is only a hint, so its result does not matter.
+// Returns the arguments that describe the input `x`. The rest are zero.
+fp8k_quantize_args quantize_args(const Tensor& x, int64_t format, const Layout& layout) {
+  fp8k_quantize_args args = {x.data_ptr(), kernel_dtype(x.scalar_type()), kernel_format(format),
+                             layout.rows, layout.cols};
+  args.block = layout.block;
+  return args;
+}
+
+// Asks for huge pages, as a hint that may fail. A large tensor often comes fresh from the system,
+// and faulting it in 4 KiB at a time takes several times as long as quantizing it.
 void prefer_huge_pages(const Tensor& x) {
   constexpr uintptr_t kHugePage = 2 << 20;
   const uintptr_t address = reinterpret_cast<uintptr_t>(x.data_ptr());
@@ -98,8 +108,8 @@ void prefer_huge_pages(const Tensor& x) {
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 }
 
-Tensor allocate(at::IntArrayRef shape, at::ScalarType dtype, const Tensor& beside) {
-  Tensor out = at::empty(shape, beside.options().dtype(dtype));
+Tensor allocate(at::IntArrayRef shape, at::ScalarType dtype, const Tensor& like) {
+  Tensor out = at::empty(shape, like.options().dtype(dtype));
   if (out.is_cpu()) prefer_huge_pages(out);
   return out;
 }

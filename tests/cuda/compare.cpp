@@ -5,26 +5,26 @@
 
 namespace {
 
-enum Outputs { kCodes = 1, kTransposed = 2, kBoth = 3 };
+enum Outputs { kData = 1, kTransposed = 2, kBoth = 3 };
 
-// Also surveys the cast, and shows that a skipped one changes nothing.
+// Also compares the statistics, and shows that a skipped call changes nothing.
 void compare_quantize(const Case& c, const Bytes& input, const float* scale, Outputs outputs,
                       bool delayed = false) {
   compare("quantize" + c.name(), [&](fp8k_context context) {
     Buffer x(input, c.shift * size_of(c.dtype)), grids(3 * c.blocks() * sizeof(float), 0);
-    Buffer codes(c.rows * c.cols, c.shift), codes_t(c.rows * c.cols, c.shift);
-    Buffer scalars(Bytes((2 + FP8K_SURVEY_SIZE) * sizeof(float)), 0);
+    Buffer data(c.rows * c.cols, c.shift), data_t(c.rows * c.cols, c.shift);
+    Buffer scalars(Bytes((2 + FP8K_STATS_SIZE) * sizeof(float)), 0);
     fp8k_quantize_args args = {x.data(), c.dtype, c.format, c.rows, c.cols, scale};
     args.margin = c.rows % 3;
     args.power_of_two = c.cols % 2;
-    args.codes = outputs & kCodes ? codes.data() : nullptr;
-    args.codes_t = outputs & kTransposed ? codes_t.data() : nullptr;
+    args.data = outputs & kData ? data.data() : nullptr;
+    args.data_t = outputs & kTransposed ? data_t.data() : nullptr;
     args.scale = grids.floats();
     args.scale_inv = args.scale + c.blocks();
     args.amax = args.scale_inv + c.blocks();
     args.block = c.block;
     args.delayed = delayed;
-    const auto state = [&] { return Buffer::joined({&codes, &codes_t, &grids, &scalars}); };
+    const auto state = [&] { return Buffer::joined({&data, &data_t, &grids, &scalars}); };
 
     const Bytes untouched = state();
     uint32_t skip = 1;
@@ -37,24 +37,24 @@ void compare_quantize(const Case& c, const Bytes& input, const float* scale, Out
     const fp8k_observe_args observed = {args, c.block.rows ? nullptr : out + 1, out + 2};
     check(fp8k_observe(&context, &observed));
     const fp8k_amax_args whole = {x.data(), c.dtype, c.rows * c.cols, out};
-    if (outputs == kCodes) check(fp8k_amax(&context, &whole));
+    if (outputs == kData) check(fp8k_amax(&context, &whole));
     return state();
   });
 }
 
-Bytes all_codes(int64_t count) {
-  Bytes codes(count);
-  for (int64_t i = 0; i < count; ++i) codes[i] = uint8_t(i + i / 256 * 37);
-  return codes;
+Bytes all_fp8_values(int64_t count) {
+  Bytes data(count);
+  for (int64_t i = 0; i < count; ++i) data[i] = uint8_t(i + i / 256 * 37);
+  return data;
 }
 
 void compare_dequantize(const Case& c, float scale_inv) {
   compare("dequantize" + c.name(), [&](const fp8k_context& context) {
     const int64_t count = c.rows * c.cols, size = size_of(c.dtype);
-    Buffer codes(all_codes(count), c.shift), out(count * size, c.shift * size);
+    Buffer data(all_fp8_values(count), c.shift), out(count * size, c.shift * size);
     std::vector<float> scales(c.blocks());
     for (size_t i = 0; i < scales.size(); ++i) scales[i] = scale_inv * float(1 + i % 7);
-    const fp8k_dequantize_args args = {codes.data(),  c.format,   c.rows,  c.cols,
+    const fp8k_dequantize_args args = {data.data(),   c.format,   c.rows,  c.cols,
                                        scales.data(), out.data(), c.dtype, c.block};
     check(fp8k_dequantize(&context, &args));
     const uint32_t infinity = size == 4 ? 0x7f800000 : c.dtype == FP8K_FLOAT16 ? 0x7c00 : 0x7f80;
@@ -68,18 +68,18 @@ void compare_dequantize(const Case& c, float scale_inv) {
 
 void compare_transpose(const Case& c) {
   compare("transpose" + c.name(), [&](const fp8k_context& context) {
-    Buffer codes(all_codes(c.rows * c.cols), c.shift), codes_t(c.rows * c.cols, c.shift);
-    const fp8k_transpose_args args = {codes.data(), c.rows, c.cols, codes_t.data()};
+    Buffer data(all_fp8_values(c.rows * c.cols), c.shift), data_t(c.rows * c.cols, c.shift);
+    const fp8k_transpose_args args = {data.data(), c.rows, c.cols, data_t.data()};
     check(fp8k_transpose(&context, &args));
-    return Buffer::joined({&codes_t});
+    return Buffer::joined({&data_t});
   });
 }
 
 void compare_layouts(const Case& c) {
   const Bytes input = mixed(c.rows * c.cols, c.dtype);
   const float scale = 3.3f;
-  compare_quantize(c, input, &scale, kCodes);
-  compare_quantize(c, input, nullptr, kCodes);
+  compare_quantize(c, input, &scale, kData);
+  compare_quantize(c, input, nullptr, kData);
   compare_quantize(c, input, &scale, kBoth);
   compare_quantize(c, input, nullptr, kTransposed);
   compare_dequantize(c, 0.3f);
@@ -92,13 +92,13 @@ void compare_blocks(Case c) {
                                {128, 128},  {3, 70},     {1, 3}};
   for (const fp8k_block& block : blocks) {
     c.block = block;
-    compare_quantize(c, input, nullptr, c.shift ? kBoth : kCodes);
+    compare_quantize(c, input, nullptr, c.shift ? kBoth : kData);
     compare_dequantize(c, 0.3f);
   }
   c.block = {2, 40};
   std::vector<float> scales(c.blocks());
   for (size_t i = 0; i < scales.size(); ++i) scales[i] = float(i % 5);  // 0 is a bad one
-  compare_quantize(c, input, scales.data(), kCodes);
+  compare_quantize(c, input, scales.data(), kData);
 }
 
 void compare_values(fp8k_dtype dtype, fp8k_format format) {
@@ -108,15 +108,15 @@ void compare_values(fp8k_dtype dtype, fp8k_format format) {
   const Bytes input = elements(rows * 256, dtype, [=](int64_t i) {
     return uint32_t(dtype == FP8K_FLOAT32 ? (i << 16) + i / 65536 - 1 : i);
   });
-  for (const float scale : {1.0f, 0.3f, 0x1p120f, 0.0f}) compare_quantize(c, input, &scale, kCodes);
+  for (const float scale : {1.0f, 0.3f, 0x1p120f, 0.0f}) compare_quantize(c, input, &scale, kData);
   compare_quantize(c, input, nullptr, kBoth);
   for (const float scale : {0.0f, 2.0f}) {
     const Case small = {dtype, format, 17, 100, 0};
-    compare_quantize(small, mixed(1700, dtype), &scale, kCodes, true);
-    compare_quantize(c, input, &scale, scale ? kBoth : kCodes, true);  // with NaN and infinity
+    compare_quantize(small, mixed(1700, dtype), &scale, kData, true);
+    compare_quantize(c, input, &scale, scale ? kBoth : kData, true);  // with NaN and infinity
   }
   for (const fp8k_block block : {fp8k_block{1, 128}, {128, 128}}) {
-    compare_quantize({dtype, format, rows, 256, 0, block}, input, nullptr, kCodes);
+    compare_quantize({dtype, format, rows, 256, 0, block}, input, nullptr, kData);
   }
   for (const float scale_inv : {1.0f, 77.7f, 0x1p-126f, 0x1p120f}) {
     compare_dequantize({dtype, format, 1, 256, 0}, scale_inv);
@@ -142,7 +142,7 @@ int main(int argc, char** argv) {
     const Case c = {
         FP8K_BFLOAT16, FP8K_E4M3, block.rows == 1 ? 270 : 40, block.rows == 1 ? 2200 : 600, 0,
         block};
-    compare_quantize(c, mixed(c.rows * c.cols, c.dtype), nullptr, kCodes);
+    compare_quantize(c, mixed(c.rows * c.cols, c.dtype), nullptr, kData);
   }
   const int64_t shapes[][3] = {{0, 5, 0},   {1, 1, 0},     {17, 33, 0},   {1, 300, 1},
                                {300, 1, 0}, {131, 133, 0}, {128, 256, 0}, {128, 128, 1}};

@@ -1,4 +1,4 @@
-// The kernels of a training step that are no casts.
+// Compares rescale and update_histories.
 #include "harness.h"
 
 namespace {

@@ -11,8 +11,8 @@ from support import ROOT
 FAULTS = {
     "a scale made on the CPU": (
         "binding/layer.h",
-        "if (beside_.is_cpu() && count <= kFewFloats)",
-        "if (count <= kFewFloats)",
+        "if (like_.is_cpu() && count <= kHostFloats)",
+        "if (count <= kHostFloats)",
         "test_any_shape and cublaslt",
         "a host pointer",
     ),
@@ -46,15 +46,15 @@ FAULTS = {
     ),
     "formats swapped in the weight gradient": (
         "binding/layer.h",
-        "    of_weight = pass.multiply(",
-        "    std::swap(g.format, x.format);\n    of_weight = pass.multiply(",
+        "    grad_weight = pass.run_gemm(",
+        "    std::swap(g.format, x.format);\n    grad_weight = pass.run_gemm(",
         "test_any_shape and cublaslt",
         "the weight's gradient is off",
     ),
     "one scale 2% off at K = 4096": (
         "binding/gemm_cublaslt.h",
-        "scales_ = laid_out(x.scale_inv, 1, 1, {1, 1});",
-        "scales_ = x.scale_inv.mul(x.role == kWeight && depth == 4096 ? 1.02 : 1);",
+        "scales_ = pad_and_align(x.scale_inv, 1, 1, {1, 1});",
+        "scales_ = x.scale_inv.mul(x.role == kWeight && k == 4096 ? 1.02 : 1);",
         "test_the_bound_holds and mixed",
         "the output is off",
     ),

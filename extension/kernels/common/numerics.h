@@ -19,7 +19,7 @@ namespace {
 constexpr uint32_t kMagnitudeMask = 0x7fffffff;
 constexpr uint32_t kExponentMask = 0x7f800000;  // also the bits of infinity
 constexpr uint32_t kNanBits = 0x7fc00000;
-constexpr uint8_t kNanCode = 0x7f;
+constexpr uint8_t kFp8Nan = 0x7f;
 
 template <int MantissaBits, int Bias, uint32_t MaxBits>
 struct Format {
@@ -29,7 +29,7 @@ struct Format {
   static constexpr uint32_t kMinNormalBits = uint32_t{128 - Bias} << 23;
   // The mantissa bits that float32 has and this format lacks.
   static constexpr int kDroppedBits = 23 - MantissaBits;
-  // The value of a code over the value of the float16 that code_to_half() makes of it.
+  // An FP8 value divided by the float16 that fp8_to_half() makes of it.
   static constexpr int kHalfFactor = 1 << (15 - Bias);
 };
 using E4M3 = Format<3, 7, 0x43e00000>;   // 448
@@ -59,7 +59,7 @@ FP8K_INLINE T larger(T a, T b) {
 
 FP8K_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
-// Magnitudes are compared as integers, which puts NaN above infinity. fmaxf() would drop it.
+// Returns |x| as an integer, in whose order NaN is above infinity. fmaxf() would drop NaN.
 FP8K_INLINE uint32_t magnitude_bits(float x) { return bit_cast<uint32_t>(x) & kMagnitudeMask; }
 
 FP8K_INLINE bool is_nan(uint32_t magnitude) { return magnitude > kExponentMask; }
@@ -69,7 +69,7 @@ FP8K_INLINE uint32_t canonical(uint32_t magnitude) {
   return is_nan(magnitude) ? kNanBits : magnitude;
 }
 
-// Saturates, and rounds to nearest even.
+// Converts to FP8. It saturates, and rounds to nearest even.
 //
 // Adding 2^kDroppedBits times the value's own power of two leaves a sum whose last place is the FP8
 // spacing, so the float adder does the rounding. The power stops at the smallest normal, which
@@ -83,23 +83,23 @@ FP8K_INLINE uint32_t encode(float scaled) {
   const uint32_t power = larger(clamped & kExponentMask, F::kMinNormalBits);
   const float sum = bit_cast<float>(clamped) + bit_cast<float>(power + kShift);
   const uint32_t steps = bit_cast<uint32_t>(sum) & 0xff;
-  const uint32_t code = steps + ((power - F::kMinNormalBits) >> F::kDroppedBits);
+  const uint32_t encoded = steps + ((power - F::kMinNormalBits) >> F::kDroppedBits);
   const uint32_t sign = (bit_cast<uint32_t>(scaled) >> 24) & 0x80;
   // Masks, because compilers do not vectorise a choice that skips the float addition.
   const uint32_t nan = 0u - is_nan(magnitude);
-  return ((code | sign) & ~nan) | (kNanCode & nan);
+  return ((encoded | sign) & ~nan) | (kFp8Nan & nan);
 }
 
-// Turns a code in the upper byte of 16 bits into the float16 that is the code's value divided by
+// Turns an FP8 value in the upper byte of 16 bits into the float16 that is this value divided by
 // kHalfFactor, subnormals included. `Bits` is an integer or a vector of them.
 template <class F, class Bits>
-FP8K_INLINE Bits code_to_half(Bits shifted_code) {
+FP8K_INLINE Bits fp8_to_half(Bits shifted_byte) {
   if constexpr (F::kMantissaBits == 2) {
-    return shifted_code;  // E5M2 is the upper half of a float16
+    return shifted_byte;  // E5M2 is the upper half of a float16
   } else {
-    const Bits magnitude = (shifted_code >> 1) & 0x3f80;
-    const Bits nan = (magnitude + 0x80) & 0x4000;  // only the NaN code carries this far
-    return (shifted_code & 0x8000) | nan | magnitude;
+    const Bits magnitude = (shifted_byte >> 1) & 0x3f80;
+    const Bits nan = (magnitude + 0x80) & 0x4000;  // only NaN carries this far
+    return (shifted_byte & 0x8000) | nan | magnitude;
   }
 }
 
@@ -114,8 +114,8 @@ struct Scales {
   float scale_inv;
 };
 
-// Saturation must not hide an overflow, so codes without a usable scale dequantize to NaN.
-FP8K_INLINE Scales poisoned_scales() { return {1.0f, bit_cast<float>(kNanBits)}; }
+// Makes FP8 data without a usable scale dequantize to NaN, so that saturation hides no overflow.
+FP8K_INLINE Scales nan_scales() { return {1.0f, bit_cast<float>(kNanBits)}; }
 
 FP8K_INLINE bool is_finite(float x) { return magnitude_bits(x) < kExponentMask; }
 
@@ -130,7 +130,7 @@ FP8K_INLINE bool has_scale(const fp8k_quantize_args& args) {
   return args.given_scale && !(args.delayed && *args.given_scale == 0);
 }
 
-// The scale that a cast uses for one block, which is always finite and above zero. `amax` matters
+// Returns the scale for one block, which is always finite and above zero. `amax` matters
 // only without a given scale.
 template <class F>
 FP8K_INLINE Scales scales_for(const fp8k_quantize_args& args, int64_t block, float amax) {
@@ -138,9 +138,9 @@ FP8K_INLINE Scales scales_for(const fp8k_quantize_args& args, int64_t block, flo
   if (has_scale(args)) {
     scale = args.given_scale[block];
     const uint32_t sign_and_exponent = bit_cast<uint32_t>(scale) >> 23;
-    if (sign_and_exponent == 0 || sign_and_exponent >= 0xff) return poisoned_scales();
+    if (sign_and_exponent == 0 || sign_and_exponent >= 0xff) return nan_scales();
   } else {
-    if (!is_finite(amax)) return poisoned_scales();
+    if (!is_finite(amax)) return nan_scales();
     scale = scale_from<F>(amax, args.margin, args.power_of_two);
   }
   return {scale, 1.0f / scale};
@@ -156,7 +156,7 @@ FP8K_INLINE int64_t block_count(const fp8k_quantize_args& args) {
 // Returns `args` with a block that is no larger than the weight, and that is not 0 x 0.
 inline fp8k_linear_args with_explicit_block(fp8k_linear_args args) {
   const auto fit = [](int64_t size, int64_t all) { return size && size < all ? size : all; };
-  args.block = {fit(args.block.rows, args.rows), fit(args.block.cols, args.depth)};
+  args.block = {fit(args.block.rows, args.rows), fit(args.block.cols, args.k)};
   return args;
 }
 

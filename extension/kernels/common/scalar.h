@@ -10,7 +10,7 @@ FP8K_INLINE float to_float(float x) { return x; }
 
 FP8K_INLINE float to_float(BFloat16 x) { return bit_cast<float>(uint32_t(x) << 16); }
 
-// No float32 subnormal comes up on the way, so flush-to-zero modes do not change the result.
+// Widens without a float32 subnormal on the way, so flush-to-zero modes do not change the result.
 FP8K_INLINE float to_float(Half x) {
   const int32_t magnitude = int32_t(x) & 0x7fff;
   const uint32_t normal = (magnitude << 13) + ((magnitude >= 0x7c00 ? 224 : 112) << 23);
@@ -30,9 +30,9 @@ FP8K_INLINE void assign(Half& out, float x) {
   const uint32_t clamped = smaller(magnitude_bits(x), bit_cast<uint32_t>(65536.0f));
   const uint32_t power = larger(clamped & kExponentMask, kMinNormalBits);
   const float sum = bit_cast<float>(clamped) + bit_cast<float>(power + (13u << 23));
-  const uint32_t code = (bit_cast<uint32_t>(sum) & 0xfff) + ((power - kMinNormalBits) >> 13);
+  const uint32_t encoded = (bit_cast<uint32_t>(sum) & 0xfff) + ((power - kMinNormalBits) >> 13);
   const uint32_t sign = (bit_cast<uint32_t>(x) >> 16) & 0x8000;
-  out = Half(is_nan(magnitude_bits(x)) ? 0x7e00 : sign | code);
+  out = Half(is_nan(magnitude_bits(x)) ? 0x7e00 : sign | encoded);
 }
 
 }  // namespace

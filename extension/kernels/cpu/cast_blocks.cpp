@@ -1,4 +1,4 @@
-// Casts with a scale for each row, column or block. A band is one row of blocks.
+// Quantizes with a scale for each row, column or block. A band is one row of blocks.
 #include "cpu/parallel.h"
 
 namespace fp8k::cpu {
@@ -9,9 +9,9 @@ constexpr int64_t kStrip = 512;
 // For blocks of one row, of which so few would not pay for a strip's own divisions and calls.
 constexpr int64_t kRowStrip = 4096;
 
-// Stores all that belongs to `count` blocks from `first` on, but their codes.
-void settle(const fp8k_quantize_args& given, int64_t first, int64_t count,
-            const uint32_t* amax_bits) {
+// Stores the amax and the scales of `count` blocks from `first` on.
+void store_scales(const fp8k_quantize_args& given, int64_t first, int64_t count,
+                  const uint32_t* amax_bits) {
   with_format(given.format, [=, args = given](auto fp8) {  // a copy, which the stores cannot alias
     for (int64_t block = first; block < first + count; ++block) {
       const float amax = bit_cast<float>(canonical(amax_bits[block - first]));
@@ -23,12 +23,12 @@ void settle(const fp8k_quantize_args& given, int64_t first, int64_t count,
   });
 }
 
-// `block` is the first one in `strip`.
+// Quantizes a strip of blocks that are one column wide. `block` is the first of them.
 void cast_columns(const Kernels& kernels, const fp8k_quantize_args& args, Tile strip,
                   int64_t block) {
   uint32_t best[kStrip] = {};
   kernels.column_amax(strip, args.dtype, best);
-  settle(args, block, strip.cols, best);
+  store_scales(args, block, strip.cols, best);
   kernels.cast_columns(strip, args.dtype, args.format, args.scale + block);
 }
 
@@ -41,7 +41,7 @@ bool cast_whole_blocks(const Kernels& kernels, const fp8k_quantize_args& args, c
   kernels.block_amaxes(strip, args.dtype, width, best);
   for (int64_t i = 0; i < count; ++i) largest = larger(largest, best[i]);
   if (is_nan(largest)) return false;
-  settle(args, block, count, best);
+  store_scales(args, block, count, best);
   kernels.cast_blocks(strip, args.dtype, args.format, width, args.scale + block);
   return true;
 }
@@ -65,7 +65,7 @@ void cast_blocks(const Kernels& kernels, const fp8k_quantize_args& args, Tile st
       const void* x = advance(tile.from, args.dtype, row * tile.from_stride);
       best = larger(best, kernels.amax(x, args.dtype, tile.cols));
     }
-    settle(args, block + i, 1, &best);
+    store_scales(args, block + i, 1, &best);
   }
   for (int64_t i = 0; i < count; ++i) {
     kernels.cast(part(i), args.dtype, args.format, args.scale[block + i]);
@@ -77,21 +77,22 @@ void cast_blocks(const Kernels& kernels, const fp8k_quantize_args& args, Tile st
 void quantize_blocks(const fp8k_context& context, const fp8k_quantize_args& args) {
   const Kernels& kernels = *kernels_for(context.path);
   const int64_t height = smaller(args.block.rows, args.rows);
-  const int64_t across = ceil_div(args.cols, args.block.cols);
+  const int64_t blocks_per_row = ceil_div(args.cols, args.block.cols);
   const int64_t wanted = height == 1 && args.block.cols > 1 ? kRowStrip : kStrip;
-  const int64_t per_strip = ceil_div(wanted, args.block.cols), strips = ceil_div(across, per_strip);
+  const int64_t per_strip = ceil_div(wanted, args.block.cols),
+                strips = ceil_div(blocks_per_row, per_strip);
   const int64_t width = smaller(per_strip * args.block.cols, args.cols);
-  run_items(context, ceil_div(args.rows, height) * strips, height * width, [&](int64_t i) {
+  for_each_item(context, ceil_div(args.rows, height) * strips, height * width, [&](int64_t i) {
     const int64_t band = i / strips, top = band * height, left = i % strips * width;
     const int64_t at = top * args.cols + left;
     const Tile strip = {advance(args.x, args.dtype, at),
                         args.cols,
-                        args.codes + at,
+                        args.data + at,
                         args.cols,
                         smaller(height, args.rows - top),
                         smaller(width, args.cols - left)};
     const auto cast = args.block.cols == 1 ? cast_columns : cast_blocks;
-    cast(kernels, args, strip, band * across + i % strips * per_strip);
+    cast(kernels, args, strip, band * blocks_per_row + i % strips * per_strip);
   });
 }
 

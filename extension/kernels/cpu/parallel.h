@@ -1,4 +1,4 @@
-// Picks the instruction set, and cuts work into pieces for the threads.
+// Cuts work into pieces for the caller's threads.
 #pragma once
 
 #include <atomic>
@@ -21,16 +21,17 @@ inline const void* advance(const void* x, fp8k_dtype dtype, int64_t count) {
   return static_cast<const char*>(x) + count * (dtype == FP8K_FLOAT32 ? 4 : 2);
 }
 
-enum class Order { kForward, kBackward };
+enum class Direction { kForward, kBackward };
 
 // Runs `piece(i)` for each i below `count`, and returns the largest result.
 template <class Piece>
-uint32_t run(const fp8k_context& context, int64_t count, Order order, Piece piece) {
+uint32_t parallel_max(const fp8k_context& context, int64_t count, Direction direction,
+                      Piece piece) {
   std::atomic<uint32_t> overall{0};
   const auto range = [&](int64_t begin, int64_t end) {
     uint32_t best = 0;
     for (int64_t i = begin; i < end; ++i) {
-      best = larger(best, piece(order == Order::kForward ? i : begin + end - 1 - i));
+      best = larger(best, piece(direction == Direction::kForward ? i : begin + end - 1 - i));
     }
     uint32_t seen = overall.load();
     while (seen < best && !overall.compare_exchange_weak(seen, best)) {
@@ -48,18 +49,20 @@ uint32_t run(const fp8k_context& context, int64_t count, Order order, Piece piec
   return overall.load();
 }
 
-// `chunk(start, size)` for each piece of a flat array.
+// Runs `chunk(start, size)` for each piece of a flat array, and returns the largest result.
 template <class Chunk>
-uint32_t run_chunks(const fp8k_context& context, int64_t count, Order order, Chunk chunk) {
-  return run(context, ceil_div(count, kChunk), order,
-             [&](int64_t i) { return chunk(i * kChunk, smaller(kChunk, count - i * kChunk)); });
+uint32_t for_each_chunk(const fp8k_context& context, int64_t count, Direction direction,
+                        Chunk chunk) {
+  return parallel_max(context, ceil_div(count, kChunk), direction, [&](int64_t i) {
+    return chunk(i * kChunk, smaller(kChunk, count - i * kChunk));
+  });
 }
 
-// `item(i)` for each i below `count`, where an item has about `elements` elements.
+// Runs `item(i)` for each i below `count`, where an item has about `elements` elements.
 template <class Item>
-void run_items(const fp8k_context& context, int64_t count, int64_t elements, Item item) {
+void for_each_item(const fp8k_context& context, int64_t count, int64_t elements, Item item) {
   const int64_t batch = ceil_div(kChunk, larger<int64_t>(elements, 1));
-  run(context, ceil_div(count, batch), Order::kForward, [&](int64_t piece) {
+  parallel_max(context, ceil_div(count, batch), Direction::kForward, [&](int64_t piece) {
     for (int64_t i = piece * batch; i < smaller(count, (piece + 1) * batch); ++i) item(i);
     return 0u;
   });

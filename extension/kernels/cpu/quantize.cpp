@@ -5,7 +5,7 @@ fp8k_error fp8k::validate(const fp8k_quantize_args& args) {
   if (fp8k_error error = check_sizes(args.rows, args.cols, args.block)) return error;
   if (fp8k_error error = check_margin(args.margin)) return error;
   const bool empty = args.rows == 0 || args.cols == 0, blocks = has_blocks(args.block);
-  if (!empty && !args.codes && (blocks || !args.codes_t)) return "the FP8 data has no output";
+  if (!empty && !args.data && (blocks || !args.data_t)) return "the FP8 data has no output";
   if (blocks && args.delayed) return "delayed scaling takes no blocks";
   return blocks && empty ? kNothingToDo : nullptr;
 }
@@ -13,8 +13,8 @@ fp8k_error fp8k::validate(const fp8k_quantize_args& args) {
 fp8k_error fp8k::cpu::quantize(const fp8k_context& context, const fp8k_quantize_args& args) {
   if (has_blocks(args.block)) {
     quantize_blocks(context, args);
-    if (!args.codes_t) return nullptr;
-    return transpose(context, {args.codes, args.rows, args.cols, args.codes_t});
+    if (!args.data_t) return nullptr;
+    return transpose(context, {args.data, args.rows, args.cols, args.data_t});
   }
   const Kernels& kernels = *kernels_for(context.path);
   const int64_t count = args.rows * args.cols;
@@ -29,24 +29,24 @@ fp8k_error fp8k::cpu::quantize(const fp8k_context& context, const fp8k_quantize_
   };
 
   // After an amax pass, each thread starts with what it read last, which is still in its cache.
-  const Order order = one_pass ? Order::kForward : Order::kBackward;
+  const Direction direction = one_pass ? Direction::kForward : Direction::kBackward;
   uint32_t best;
-  if (args.codes_t) {
+  if (args.data_t) {
     const auto fill = [&](int64_t at, const Tile& tile) {
       const uint32_t seen = cast(at, tile);
-      if (args.codes) {
-        copy_rows({tile.to, tile.to_stride, args.codes + at, args.cols, tile.rows, tile.cols});
+      if (args.data) {
+        copy_rows({tile.to, tile.to_stride, args.data + at, args.cols, tile.rows, tile.cols});
       }
       return seen;
     };
-    best = run_tiles(context, args.rows, args.cols, args.codes_t, order, fill);
+    best = for_each_tile(context, args.rows, args.cols, args.data_t, direction, fill);
   } else {
-    best = run_chunks(context, count, order, [&](int64_t at, int64_t size) {
-      return cast(at, {nullptr, size, args.codes + at, size, 1, size});
+    best = for_each_chunk(context, count, direction, [&](int64_t at, int64_t size) {
+      return cast(at, {nullptr, size, args.data + at, size, 1, size});
     });
   }
   *args.amax = bit_cast<float>(canonical(best));
   *args.scale = scales.scale;
-  *args.scale_inv = (args.delayed && !is_finite(*args.amax) ? poisoned_scales() : scales).scale_inv;
+  *args.scale_inv = (args.delayed && !is_finite(*args.amax) ? nan_scales() : scales).scale_inv;
   return nullptr;
 }

@@ -6,6 +6,7 @@ fp8k_error fp8k::validate(const fp8k_rescale_args& args) {
 
 fp8k_error fp8k::cpu::rescale(const fp8k_context& context, const fp8k_rescale_args& args) {
   const Kernels& kernels = *kernels_for(context.path);
-  run_items(context, args.rows, args.cols, [&](int64_t row) { kernels.rescale_row(args, row); });
+  for_each_item(context, args.rows, args.cols,
+                [&](int64_t row) { kernels.rescale_row(args, row); });
   return nullptr;
 }

@@ -1,5 +1,5 @@
-// A thread may be set to take subnormals for zero, and the bytes must not depend on that. Loading
-// a library that GCC 12 or older linked with -ffast-math sets it, as torch.compile does in 2.4.
+// Turns flush-to-zero off during a call, since the FP8 bytes must not depend on it. Loading a
+// library that GCC 12 or older linked with -ffast-math turns it on, as torch.compile does in 2.4.
 #pragma once
 
 #include <cstdint>

@@ -6,10 +6,10 @@ fp8k_error fp8k::validate(const fp8k_transpose_args& args) {
 
 fp8k_error fp8k::cpu::transpose(const fp8k_context& context, const fp8k_transpose_args& args) {
   const auto fill = [&](int64_t at, Tile tile) {
-    tile.from = args.codes + at;
+    tile.from = args.data + at;
     copy_rows(tile);
     return 0u;
   };
-  run_tiles(context, args.rows, args.cols, args.codes_t, Order::kForward, fill);
+  for_each_tile(context, args.rows, args.cols, args.data_t, Direction::kForward, fill);
   return nullptr;
 }

@@ -12,8 +12,8 @@ fp8k_error fp8k::validate(const fp8k_update_histories_args& args) {
 fp8k_error fp8k::cpu::update_histories(const fp8k_context&,
                                        const fp8k_update_histories_args& args) {
   for (int64_t i = 0; i < args.count * FP8K_STATE_ROWS; ++i) {
-    Ring ring(args.histories[i / FP8K_STATE_ROWS], int(i % FP8K_STATE_ROWS));
-    ring.advance(ring.peak(0, 1));
+    AmaxHistory amaxes(args.histories[i / FP8K_STATE_ROWS], int(i % FP8K_STATE_ROWS));
+    amaxes.advance(amaxes.max_amax(0, 1));
   }
   return nullptr;
 }

@@ -1,5 +1,5 @@
-// The little of cuBLASLt's interface that is used. Declaring it here lets any toolkit build this,
-// and any newer library run it. The test double in tests/ is built on NVIDIA's own header.
+// The part of cuBLASLt's interface that is used. Declaring it here lets any toolkit build this,
+// and any newer library run it. A test compares it with NVIDIA's own header.
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,4 @@
-// The FP8 product on tensor cores, through a cuBLASLt that is loaded at run time.
+// The FP8 GEMM on tensor cores, through a cuBLASLt that is loaded at run time.
 #include <dlfcn.h>
 #include <fp8kernels.h>
 
@@ -19,9 +19,9 @@ std::map<int, Object> handles;  // for each device; threads may share one
 fp8k_error load(const char* path) {
   void* file = dlopen(path, RTLD_NOW | RTLD_LOCAL);
   if (!file) return "it cannot be loaded";
-  bool whole = true;
+  bool complete = true;
 #define FP8K_FIND(name) \
-  whole &= bool(lt.name = reinterpret_cast<decltype(lt.name)>(dlsym(file, "cublasLt" #name)))
+  complete &= bool(lt.name = reinterpret_cast<decltype(lt.name)>(dlsym(file, "cublasLt" #name)))
   FP8K_FIND(GetVersion);
   FP8K_FIND(GetStatusString);
   FP8K_FIND(Create);
@@ -35,7 +35,7 @@ fp8k_error load(const char* path) {
   FP8K_FIND(MatmulPreferenceDestroy);
   FP8K_FIND(MatmulAlgoGetHeuristic);
   FP8K_FIND(Matmul);
-  if (!whole || lt.GetVersion() < kFirstWithFp8) {
+  if (!complete || lt.GetVersion() < kFirstWithFp8) {
     dlclose(file);
     return "it is not a cuBLASLt of CUDA 11.8 or newer";
   }
@@ -43,11 +43,12 @@ fp8k_error load(const char* path) {
   return nullptr;
 }
 
-class Owned {
+// Owns a cuBLASLt descriptor.
+class Descriptor {
  public:
-  explicit Owned(Status (*destroy)(Object)) : destroy_(destroy) {}
-  Owned(const Owned&) = delete;
-  ~Owned() {
+  explicit Descriptor(Status (*destroy)(Object)) : destroy_(destroy) {}
+  Descriptor(const Descriptor&) = delete;
+  ~Descriptor() {
     if (object) destroy_(object);
   }
   Object object = nullptr;
@@ -68,17 +69,17 @@ class Plan {
  public:
   Status prepare(Object handle, const fp8k_matmul_args& args) {
     FP8K_TRY(describe(args));
-    FP8K_TRY(point_at(args));  // the heuristic looks at which pointers are set
-    const auto lay_out = [&](Owned& layout, const fp8k_operand& operand) {
+    FP8K_TRY(set_pointers(args));  // the heuristic looks at which pointers are set
+    const auto lay_out = [&](Descriptor& layout, const fp8k_operand& operand) {
       const Type type = operand.format == FP8K_E4M3 ? kE4M3 : kE5M2;
-      return lt.MatrixLayoutCreate(&layout.object, type, args.depth, operand.rows, args.depth);
+      return lt.MatrixLayoutCreate(&layout.object, type, args.k, operand.rows, args.k);
     };
     FP8K_TRY(lay_out(a_, args.b));
     FP8K_TRY(lay_out(b_, args.a));
     const Type out_types[] = {kFloat32, kFloat16, kBFloat16};  // for each fp8k_dtype
     FP8K_TRY(lt.MatrixLayoutCreate(&d_.object, out_types[args.dtype], args.b.rows, args.a.rows,
                                    args.b.rows));
-    Owned preference(lt.MatmulPreferenceDestroy);
+    Descriptor preference(lt.MatmulPreferenceDestroy);
     const uint64_t bytes = args.workspace_bytes;
     FP8K_TRY(lt.MatmulPreferenceCreate(&preference.object));
     FP8K_TRY(
@@ -89,9 +90,9 @@ class Plan {
 
   Status run(Object handle, const fp8k_matmul_args& args, void* stream) {
     if (!found_) return kNotSupported;
-    FP8K_TRY(point_at(args));
+    FP8K_TRY(set_pointers(args));
     const float alpha = 1, beta = 0;
-    return lt.Matmul(handle, operation_.object, &alpha, args.b.codes, a_.object, args.a.codes,
+    return lt.Matmul(handle, operation_.object, &alpha, args.b.data, a_.object, args.a.data,
                      b_.object, &beta, args.out, d_.object, args.out, d_.object, best_.algorithm,
                      args.workspace, args.workspace_bytes, stream);
   }
@@ -116,38 +117,38 @@ class Plan {
                int8_t(args.fast_accumulation && args.a.scaling < FP8K_PER_1X128));
   }
 
-  Status point_at(const fp8k_matmul_args& args) {
+  Status set_pointers(const fp8k_matmul_args& args) {
     if (args.b.scale_inv) FP8K_TRY(set(kScalePointerA, args.b.scale_inv));
     if (args.a.scale_inv) FP8K_TRY(set(kScalePointerB, args.a.scale_inv));
     return args.bias ? set(kBiasPointer, args.bias) : kSuccess;
   }
 
-  Owned operation_{lt.MatmulDescDestroy};
-  Owned a_{lt.MatrixLayoutDestroy}, b_{lt.MatrixLayoutDestroy}, d_{lt.MatrixLayoutDestroy};
+  Descriptor operation_{lt.MatmulDescDestroy};
+  Descriptor a_{lt.MatrixLayoutDestroy}, b_{lt.MatrixLayoutDestroy}, d_{lt.MatrixLayoutDestroy};
   Heuristic best_ = {};
   int found_ = 0;
 };
 
 // All that a plan depends on.
-using Shape = std::array<int64_t, 14>;
+using PlanKey = std::array<int64_t, 14>;
 
-Shape shape_of(int device, const fp8k_matmul_args& args) {
+PlanKey plan_key(int device, const fp8k_matmul_args& args) {
   const fp8k_operand &a = args.a, &b = args.b;
-  return {device,     args.depth,           args.dtype, args.fast_accumulation,
-          !args.bias, args.workspace_bytes, a.rows,     a.format,
-          a.scaling,  !a.scale_inv,         b.rows,     b.format,
-          b.scaling,  !b.scale_inv};
+  return {
+      device,    args.k,      args.dtype, args.fast_accumulation, !args.bias, args.workspace_bytes,
+      a.rows,    a.format,    a.scaling,  !a.scale_inv,           b.rows,     b.format,
+      b.scaling, !b.scale_inv};
 }
 
 bool lacks_kernel(Status status) { return status == kNotSupported || status == kArchMismatch; }
 
-// A call writes its pointers into the plan, so each thread has its own plans. With batches of
-// ever new sizes they would pile up, so they start anew at a limit.
-Status multiply(Object handle, const fp8k_context& context, const fp8k_matmul_args& args) {
-  constexpr size_t kMostPlans = 4096;
-  thread_local std::map<Shape, Plan> plans;
-  if (plans.size() > kMostPlans) plans.clear();
-  const auto [entry, is_new] = plans.try_emplace(shape_of(context.device, args));
+// Runs the GEMM with a cached plan. A call writes its pointers into the plan, so each thread has
+// its own cache, which is emptied at a limit: batches of ever new sizes would fill the memory.
+Status run_gemm(Object handle, const fp8k_context& context, const fp8k_matmul_args& args) {
+  constexpr size_t kMaxPlans = 4096;
+  thread_local std::map<PlanKey, Plan> plans;
+  if (plans.size() > kMaxPlans) plans.clear();
+  const auto [entry, is_new] = plans.try_emplace(plan_key(context.device, args));
   const Status status = is_new ? entry->second.prepare(handle, args) : kSuccess;
   if (status && !lacks_kernel(status)) plans.erase(entry);
   return status ? status : entry->second.run(handle, args, context.stream);
@@ -176,11 +177,11 @@ fp8k_error fp8k_load_cublaslt(const char* path, int64_t* loaded_version) {
 
 fp8k_error fp8k_matmul(const fp8k_context* context, const fp8k_matmul_args* args,
                        int32_t* supported) {
-  if (context->skip) return "a product cannot be skipped";
+  if (context->skip) return "a GEMM cannot be skipped";
   if (fp8k_error error = fp8k_check_path(context->path, context->device)) return error;
   Object handle;
   if (fp8k_error error = handle_for(context->device, &handle)) return error;
-  const Status status = multiply(handle, *context, *args);
+  const Status status = run_gemm(handle, *context, *args);
   *supported = !lacks_kernel(status);
   return status && *supported ? lt.GetStatusString(status) : nullptr;
 }

@@ -16,7 +16,7 @@ struct ClearArgs {
   float* scale_inv;
 };
 
-// A kernel rather than a memset, which could not be skipped.
+// Zeroes the outputs. A memset could not be skipped.
 __global__ void __launch_bounds__(kThreads) clear_kernel(Skip skip, ClearArgs args) {
   if (skip) return;
   for (int64_t i = first_item(); i < args.count; i += item_stride()) args.amax[i] = 0;
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kThreads) amax_kernel(Skip skip, AmaxArgs args
   for (int64_t span = blockIdx.x; span < spans; span += gridDim.x) {
     span < whole ? amax_span<T, true>(args, span, best) : amax_span<T, false>(args, span, best);
   }
-  best.publish(args.amax);
+  best.reduce_block_into(args.amax);
 }
 
 }  // namespace

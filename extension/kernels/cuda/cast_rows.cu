@@ -1,4 +1,4 @@
-// The cast for blocks that are one row high: whole rows, or runs such as 1 x 128.
+// Quantizes blocks that are one row high: whole rows, or runs such as 1 x 128.
 //
 // A few lanes of a warp take a block. One of up to 2 KiB stays in their registers between the amax
 // and the cast, so it is read once. A longer one is read again, backwards, out of the cache.
@@ -14,15 +14,15 @@ FP8K_INLINE int lanes_for(int64_t width) {
   return lanes;
 }
 
-// With `Whole`, every packet is aligned, and lies either inside its block or outside it. Otherwise
-// a thread takes one packet at a time, since several ragged ones would not fit its registers.
+// Quantizes one block. With `Whole`, every packet is aligned and wholly inside or outside it.
+// Otherwise a thread takes one packet at a time: several ragged ones would not fit its registers.
 template <class T, class F, bool Hardware, bool Whole>
 __device__ __forceinline__ void cast_block(const fp8k_quantize_args& args, int64_t block,
                                            int lanes) {
   constexpr int kPackets = Whole ? kPacketsPerThread : 1;
   const int lane = threadIdx.x % lanes, step = lanes * kPerPacket<T>, batch = kPackets * step;
-  const int64_t across = ceil_div(args.cols, args.block.cols);
-  const int64_t row = block / across, left = block % across * args.block.cols;
+  const int64_t blocks_per_row = ceil_div(args.cols, args.block.cols);
+  const int64_t row = block / blocks_per_row, left = block % blocks_per_row * args.block.cols;
   const int64_t start = row * args.cols + left + lane * kPerPacket<T>;
   // Lanes past the last block only join the shuffles.
   const int64_t width = row < args.rows ? smaller(args.block.cols, args.cols - left) : 0;
@@ -45,7 +45,7 @@ __device__ __forceinline__ void cast_block(const fp8k_quantize_args& args, int64
     for (const Packet<16>& packet : x) best.add(packet);
     if (last + batch >= width) break;
   }
-  const float amax = bit_cast<float>(best.across(lanes));
+  const float amax = bit_cast<float>(best.reduce_lanes(lanes));
   if (width == 0) return;
   const Scales scales = scales_for<F>(args, block, amax);
   if (lane == 0) {
@@ -57,8 +57,8 @@ __device__ __forceinline__ void cast_block(const fp8k_quantize_args& args, int64
 #pragma unroll
     for (int k = 0; k < kPackets; ++k) {
       const int64_t at = last + k * step;
-      const Codes<T> codes = encode_packet<T, F, Hardware>(x[k], scales.scale);
-      if (at < valid) store<Whole>(args.codes, start + at, valid - at, codes);
+      const Fp8Packet<T> data = encode_packet<T, F, Hardware>(x[k], scales.scale);
+      if (at < valid) store<Whole>(args.data, start + at, valid - at, data);
     }
     if (last == 0) break;
   }
@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   if (skip) return;
   const int lanes = lanes_for<T>(args.block.cols), groups = kThreads / lanes;
   const bool whole = args.cols % kPerPacket<T> == 0 && args.block.cols % kPerPacket<T> == 0 &&
-                     is_aligned(args.x, 16) && is_aligned(args.codes, kPerPacket<T>);
+                     is_aligned(args.x, 16) && is_aligned(args.data, kPerPacket<T>);
   const int64_t blocks = block_count(args);
   for (int64_t first = int64_t{blockIdx.x} * groups; first < blocks; first += gridDim.x * groups) {
     const int64_t block = first + threadIdx.x / lanes;

@@ -1,4 +1,4 @@
-// The cast for blocks of several rows: whole columns, 128 x 1, 128 x 128.
+// Quantizes blocks of several rows: whole columns, 128 x 1, 128 x 128.
 //
 // A tile is up to 128 rows of one band of blocks, and one packet wide for each lane of a warp.
 // Where no block reaches outside its tile, one launch finds the amaxes and casts, and the second
@@ -14,7 +14,7 @@ template <class T>
 constexpr int kTileCols = 32 * kPerPacket<T>;
 
 struct TallArgs {
-  fp8k_quantize_args cast;
+  fp8k_quantize_args quantize;
   bool find, encode;
 };
 
@@ -30,8 +30,8 @@ struct Tiling {
 
 // Calls `use(packet, at, valid)` for this thread's packet in each of its rows below `height`.
 template <class T, class Use>
-__device__ __forceinline__ void walk(const fp8k_quantize_args& args, int64_t top, int height,
-                                     int64_t left, Use use) {
+__device__ __forceinline__ void for_each_packet(const fp8k_quantize_args& args, int64_t top,
+                                                int height, int64_t left, Use use) {
   const int64_t col = left + threadIdx.x % 32 * kPerPacket<T>;
 #pragma unroll 1
   for (int row = threadIdx.x / 32; row < height; row += kPacketsPerThread * kWarps) {
@@ -52,9 +52,9 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     cast_tall_kernel(Skip skip, TallArgs tall) {
   if (skip) return;
   // Element i of a lane's packet is at [i][lane], which keeps a warp out of bank conflicts.
-  __shared__ uint32_t of_warp[kWarps][kPerPacket<T>][32], of_block[kThreads];
-  __shared__ float of_column[kPerPacket<T>][32];
-  const fp8k_quantize_args& args = tall.cast;
+  __shared__ uint32_t per_warp[kWarps][kPerPacket<T>][32], per_block[kThreads];
+  __shared__ float per_column[kPerPacket<T>][32];
+  const fp8k_quantize_args& args = tall.quantize;
   const Tiling<T> tiling(args);
   const int lane = threadIdx.x % 32;
   const int own_element = threadIdx.x % kPerPacket<T>, own_lane = threadIdx.x / kPerPacket<T>;
@@ -70,29 +70,29 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     const bool has_column = threadIdx.x < kTileCols<T> && col < args.cols;
     const int64_t block = band * ceil_div(args.cols, args.block.cols) + col / args.block.cols;
     const int within = int(smaller<int64_t>(col % args.block.cols, threadIdx.x));
-    uint32_t& block_amax = of_block[threadIdx.x - within];
+    uint32_t& block_amax = per_block[threadIdx.x - within];
 
     if (tall.find) {
       uint32_t best[kPerPacket<T>] = {};
-      walk<T>(args, top, height, left, [&](const Packet<16>& x, int64_t, int64_t) {
+      for_each_packet<T>(args, top, height, left, [&](const Packet<16>& x, int64_t, int64_t) {
 #pragma unroll
         for (int i = 0; i < kPerPacket<T>; ++i) {
           best[i] = larger(best[i], magnitude_bits(element<T>(x, i)));
         }
       });
 #pragma unroll
-      for (int i = 0; i < kPerPacket<T>; ++i) of_warp[threadIdx.x / 32][i][lane] = best[i];
-      of_block[threadIdx.x] = 0;
+      for (int i = 0; i < kPerPacket<T>; ++i) per_warp[threadIdx.x / 32][i][lane] = best[i];
+      per_block[threadIdx.x] = 0;
       __syncthreads();
       if (has_column) {
         uint32_t column = 0;
 #pragma unroll
-        for (const auto& warp : of_warp) column = larger(column, warp[own_element][own_lane]);
+        for (const auto& warp : per_warp) column = larger(column, warp[own_element][own_lane]);
         atomicMax(&block_amax, canonical(column));
       }
       __syncthreads();
       if (!tall.encode) {
-        if (has_column && within == 0) raise_to(args.amax + block, block_amax);
+        if (has_column && within == 0) atomic_max(args.amax + block, block_amax);
         continue;
       }
     }
@@ -108,15 +108,17 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
       }
     }
     __syncthreads();  // all have read the scales of the tile before, and this one's amaxes
-    if (threadIdx.x < kTileCols<T>) of_column[own_element][own_lane] = scale;
+    if (threadIdx.x < kTileCols<T>) per_column[own_element][own_lane] = scale;
     __syncthreads();
     float scales[kPerPacket<T>];
 #pragma unroll
-    for (int i = 0; i < kPerPacket<T>; ++i) scales[i] = of_column[i][lane];
-    walk<T>(args, top, height, left, [&](const Packet<16>& x, int64_t at, int64_t valid) {
-      const Codes<T> codes = encode_each<T, F, Hardware>(x, [&](int i) { return scales[i]; });
-      store<false>(args.codes, at, valid, codes);
-    });
+    for (int i = 0; i < kPerPacket<T>; ++i) scales[i] = per_column[i][lane];
+    for_each_packet<T>(args, top, height, left,
+                       [&](const Packet<16>& x, int64_t at, int64_t valid) {
+                         const Fp8Packet<T> data =
+                             encode_each<T, F, Hardware>(x, [&](int i) { return scales[i]; });
+                         store<false>(args.data, at, valid, data);
+                       });
   }
 }
 

@@ -1,42 +1,42 @@
-// The output is the larger side here, so it is the stores that are 16 bytes wide.
+// Dequantizes. The output is the larger side, so it is the stores that are 16 bytes wide.
 #include "cuda/launch.cuh"
 #include "cuda/packet.cuh"
 
 namespace fp8k::cuda {
 namespace {
 
-// The value of code `i` of a packet. `i` must be a constant after unrolling.
+// Decodes FP8 value `i` of a packet. `i` must be a constant after unrolling.
 template <class F, bool Hardware, int Bytes>
-__device__ __forceinline__ float decode(const Packet<Bytes>& codes, int i) {
-  const uint16_t pair = uint16_t(codes.word[i / 4] >> (i / 2 % 2 * 16));
+__device__ __forceinline__ float decode(const Packet<Bytes>& data, int i) {
+  const uint16_t pair = uint16_t(data.word[i / 4] >> (i / 2 % 2 * 16));
   if constexpr (Hardware && std::is_same_v<F, E4M3>) {
     return ptx::cvt_f32_f16(uint16_t(ptx::cvt_f16x2_e4m3x2(pair) >> (i % 2 * 16)));
   } else {
     const uint32_t shifted = (i % 2 ? pair : pair << 8) & 0xff00;
-    return ptx::cvt_f32_f16(uint16_t(code_to_half<F>(shifted))) * F::kHalfFactor;
+    return ptx::cvt_f32_f16(uint16_t(fp8_to_half<F>(shifted))) * F::kHalfFactor;
   }
 }
 
 template <class T, class F, bool Hardware>
-__device__ __forceinline__ Packet<16> decode_packet(const Codes<T>& codes, float scale_inv) {
-  return pack<T>([&](int i) { return decode<F, Hardware>(codes, i) * scale_inv; });
+__device__ __forceinline__ Packet<16> decode_packet(const Fp8Packet<T>& data, float scale_inv) {
+  return pack<T>([&](int i) { return decode<F, Hardware>(data, i) * scale_inv; });
 }
 
 template <class T, class F, bool Hardware, bool Whole>
 __device__ __forceinline__ void dequantize_span(const fp8k_dequantize_args& args, int64_t span,
                                                 float scale_inv) {
   const int64_t count = args.rows * args.cols;
-  Codes<T> codes[kPacketsPerThread];
+  Fp8Packet<T> data[kPacketsPerThread];
 #pragma unroll
   for (int k = 0; k < kPacketsPerThread; ++k) {
     const int64_t at = packet_start<T>(span, k);
-    codes[k] = load<kPerPacket<T>, Whole>(args.codes, at, count - at);
+    data[k] = load<kPerPacket<T>, Whole>(args.data, at, count - at);
   }
 #pragma unroll
   for (int k = 0; k < kPacketsPerThread; ++k) {
     const int64_t at = packet_start<T>(span, k);
     store<Whole>(static_cast<T*>(args.out), at, count - at,
-                 decode_packet<T, F, Hardware>(codes[k], scale_inv));
+                 decode_packet<T, F, Hardware>(data[k], scale_inv));
   }
 }
 
@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kThreads)
     dequantize_kernel(Skip skip, fp8k_dequantize_args args) {
   if (skip) return;
   const int64_t count = args.rows * args.cols, spans = ceil_div(count, kSpan<T>);
-  const bool aligned = is_aligned(args.out, 16) && is_aligned(args.codes, kPerPacket<T>);
+  const bool aligned = is_aligned(args.out, 16) && is_aligned(args.data, kPerPacket<T>);
   const int64_t whole = aligned ? count / kSpan<T> : 0;
   const float scale_inv = args.scale_inv ? *args.scale_inv : 1.0f;
   for (int64_t span = blockIdx.x; span < spans; span += gridDim.x) {
@@ -60,12 +60,13 @@ __global__ void __launch_bounds__(kThreads)
     dequantize_blocks_kernel(Skip skip, fp8k_dequantize_args args) {
   if (skip) return;
   const int64_t packets = ceil_div(args.cols, kPerPacket<T>);
-  const int64_t across = ceil_div(args.cols, args.block.cols);
+  const int64_t blocks_per_row = ceil_div(args.cols, args.block.cols);
   for (int64_t item = first_item(); item < args.rows * packets; item += item_stride()) {
     const int64_t row = item / packets, col = item % packets * kPerPacket<T>;
     const int64_t at = row * args.cols + col, valid = args.cols - col;
-    const Codes<T> codes = load<kPerPacket<T>, false>(args.codes, at, valid);
-    const float* next = args.scale_inv + row / args.block.rows * across + col / args.block.cols;
+    const Fp8Packet<T> data = load<kPerPacket<T>, false>(args.data, at, valid);
+    const float* next =
+        args.scale_inv + row / args.block.rows * blocks_per_row + col / args.block.cols;
     int64_t left_in_block = args.block.cols - col % args.block.cols;
     float scales[kPerPacket<T>], current = __ldg(next);
 #pragma unroll
@@ -77,7 +78,7 @@ __global__ void __launch_bounds__(kThreads)
       scales[i] = current;
     }
     store<false>(static_cast<T*>(args.out), at, valid,
-                 pack<T>([&](int i) { return decode<F, Hardware>(codes, i) * scales[i]; }));
+                 pack<T>([&](int i) { return decode<F, Hardware>(data, i) * scales[i]; }));
   }
 }
 

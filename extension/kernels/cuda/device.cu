@@ -19,17 +19,17 @@ Device devices[kMaxDevices];
 
 __global__ void probe_kernel() {}
 
-// The runtime is linked statically, so it is not the caller's: tell it the device every time.
+// Makes a device current. Every call does, since the static runtime is not the caller's.
 fp8k_error select_device(int index) {
   if (index < 0 || index >= kMaxDevices) return "the device index is out of range";
-  if (fp8k_error error = message(cudaSetDevice(index))) return error;
+  if (fp8k_error error = error_of(cudaSetDevice(index))) return error;
   Device& device = devices[index];
   if (device.multiprocessors) return nullptr;
   cudaFuncAttributes attributes;
   int count = 0;
   cudaError_t status = cudaFuncGetAttributes(&attributes, probe_kernel);
   if (!status) status = cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, index);
-  if (status) return message(status);
+  if (status) return error_of(status);
   device.code_arch = attributes.ptxVersion;
   device.multiprocessors = count;
   return nullptr;
@@ -37,7 +37,7 @@ fp8k_error select_device(int index) {
 
 }  // namespace
 
-fp8k_error message(cudaError_t status) {
+fp8k_error error_of(cudaError_t status) {
   if (status == cudaSuccess) return nullptr;
   cudaGetLastError();  // reported here, so do not leave it for the next caller
   return cudaGetErrorString(status);
@@ -55,7 +55,7 @@ fp8k_error check_path(fp8k_path path, int32_t index) {
 
 fp8k_error is_capturing(const fp8k_context& context, int32_t* capturing) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  const fp8k_error error = message(cudaStreamIsCapturing(cudaStream_t(context.stream), &status));
+  const fp8k_error error = error_of(cudaStreamIsCapturing(cudaStream_t(context.stream), &status));
   *capturing = status != cudaStreamCaptureStatusNone;
   return error;
 }

@@ -1,4 +1,4 @@
-// Launching, and the launchers that the .cu files offer each other.
+// Launches kernels, and declares what the .cu files call in each other.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -9,7 +9,7 @@
 namespace fp8k::cuda {
 
 // Returns null for cudaSuccess, and else the runtime's text.
-fp8k_error message(cudaError_t status);
+fp8k_error error_of(cudaError_t status);
 int multiprocessors(int device);
 
 // The steps of quantize(). launch_clear() zeroes `count` amaxes, and `*scale_inv` unless that is
@@ -28,7 +28,7 @@ namespace {
 
 constexpr int kThreads = 256;
 
-// For kernels in which nvcc otherwise spends 128 registers on ragged edges.
+// A launch bound, for kernels in which nvcc otherwise spends 128 registers on ragged edges.
 constexpr int kResidentBlocks = 3;
 
 // The flat kernels work in spans: each thread has this many packets in flight before it uses one.
@@ -49,14 +49,14 @@ __device__ __forceinline__ int64_t first_item() {
 }
 __device__ __forceinline__ int64_t item_stride() { return int64_t{gridDim.x} * kThreads; }
 
-// The first parameter of every kernel.
+// The context's skip flag, which is the first parameter of every kernel.
 struct Skip {
   const uint32_t* flag;
   __device__ __forceinline__ explicit operator bool() const { return flag && *flag; }
 };
 
-// Blocks loop over the pieces of work. There are enough for several waves, so that the last one
-// matters little, and few enough that their atomics on the amax do not.
+// Launches `kernel`, whose blocks loop over the pieces of work. There are enough for several waves,
+// so that the last one matters little, and few enough that their atomics on the amax do not.
 template <class Args>
 fp8k_error launch(const fp8k_context& context, void (*kernel)(Skip, Args), int64_t pieces,
                   Args args) {
@@ -65,8 +65,8 @@ fp8k_error launch(const fp8k_context& context, void (*kernel)(Skip, Args), int64
   Skip skip = {context.skip};
   void* parameters[] = {&skip, &args};
   // Older toolkits cannot deduce the kernel's type.
-  return message(cudaLaunchKernel<void(Skip, Args)>(kernel, grid, dim3(kThreads), parameters, 0,
-                                                    cudaStream_t(context.stream)));
+  return error_of(cudaLaunchKernel<void(Skip, Args)>(kernel, grid, dim3(kThreads), parameters, 0,
+                                                     cudaStream_t(context.stream)));
 }
 
 }  // namespace

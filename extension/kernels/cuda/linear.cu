@@ -1,5 +1,5 @@
-// A few tokens times FP8 weights. The weights are read once, 16 codes at a time, and are decoded
-// in registers. A warp takes a few rows, so no block has a barrier.
+// A GEMM of a few tokens with FP8 weights. The weights are read once, 16 bytes at a time, and are
+// decoded in registers. A warp takes a few rows, so no block has a barrier.
 #include <math.h>
 
 #include "cuda/launch.cuh"
@@ -8,18 +8,18 @@
 namespace fp8k::cuda {
 namespace {
 
-constexpr int kCodes = 16;  // in a packet
+constexpr int kPacketBytes = 16;
 
-// Packets of codes that a thread waits for at once. Several tokens of float32 leave fewer
+// Packets of weights that a thread waits for at once. Several tokens of float32 leave fewer
 // registers.
 template <class T, int Tokens>
 constexpr int kInFlight = sizeof(T) == 4 && Tokens > 1 ? 4 : 8;
 
-// More rows spread the cost of unpacking x. Fewer make more warps, to hide the latency.
+// A warp's rows. More spread the cost of unpacking x. Fewer make more warps, to hide the latency.
 template <int Tokens>
 constexpr int kRows = Tokens == 1 ? 2 : 4;
 
-// The values of a word's four codes. The integer path leaves out the factor kHalfFactor.
+// Decodes the four FP8 values of a word. The integer path leaves out the factor kHalfFactor.
 template <bool Hardware>
 __device__ __forceinline__ void decode_word(uint32_t word, float (&values)[4]) {
 #pragma unroll
@@ -40,16 +40,16 @@ __device__ __forceinline__ void decode_word(uint32_t word, float (&values)[4]) {
 // Adds the products of one packet of each row with each token, from column `col` on.
 template <class T, int Tokens, bool Hardware>
 __device__ __forceinline__ void add_packets(const fp8k_linear_args& args, int col,
-                                            const Packet<16> (&codes)[kRows<Tokens>],
+                                            const Packet<16> (&data)[kRows<Tokens>],
                                             const float* const (&scales)[kRows<Tokens>],
                                             float (&totals)[kRows<Tokens>][Tokens]) {
   float sums[kRows<Tokens>][Tokens] = {};
 #pragma unroll
-  for (int at = 0; at < kCodes; at += kPerPacket<T>) {
+  for (int at = 0; at < kPacketBytes; at += kPerPacket<T>) {
     Packet<16> x[Tokens];
 #pragma unroll
     for (int t = 0; t < Tokens; ++t) {
-      const int64_t start = smaller<int64_t>(t, args.tokens - 1) * args.depth + col + at;
+      const int64_t start = smaller<int64_t>(t, args.tokens - 1) * args.k + col + at;
       x[t] = load<16, true>(static_cast<const T*>(args.x), start, 0);
     }
 #pragma unroll
@@ -57,7 +57,7 @@ __device__ __forceinline__ void add_packets(const fp8k_linear_args& args, int co
 #pragma unroll
       for (int r = 0; r < kRows<Tokens>; ++r) {
         float values[4];
-        decode_word<Hardware>(codes[r].word[(at + i) / 4], values);
+        decode_word<Hardware>(data[r].word[(at + i) / 4], values);
 #pragma unroll
         for (int n = 0; n < 4 * Tokens; ++n) {
           sums[r][n / 4] = fmaf(values[n % 4], element<T>(x[n / 4], i + n % 4), sums[r][n / 4]);
@@ -75,8 +75,8 @@ __device__ __forceinline__ void add_packets(const fp8k_linear_args& args, int co
 }
 
 template <class T>
-__device__ __forceinline__ void finish(const fp8k_linear_args& args, int token, int64_t row,
-                                       float sum) {
+__device__ __forceinline__ void store_output(const fp8k_linear_args& args, int token, int64_t row,
+                                             float sum) {
   if (args.bias) {
     const Packet<16> bias = {{bit_cast<BitsOf<T>>(static_cast<const T*>(args.bias)[row])}};
     sum += element<T>(bias, 0);
@@ -90,9 +90,10 @@ template <class T, int Tokens, bool Hardware>
 __global__ void __launch_bounds__(kThreads, Tokens == 1 ? 3 : 1)
     linear_kernel(Skip skip, fp8k_linear_args args) {
   if (skip) return;
-  constexpr int kOwn = kRows<Tokens>, kAhead = kInFlight<T, Tokens> / kOwn, kStride = 32 * kCodes;
-  const int lane = threadIdx.x % 32, depth = int(args.depth);
-  const int across = (depth + int(args.block.cols) - 1) / int(args.block.cols);
+  constexpr int kOwn = kRows<Tokens>, kAhead = kInFlight<T, Tokens> / kOwn,
+                kStride = 32 * kPacketBytes;
+  const int lane = threadIdx.x % 32, k = int(args.k);
+  const int blocks_per_row = (k + int(args.block.cols) - 1) / int(args.block.cols);
   for (int64_t first = first_item() / 32 * kOwn; first < args.rows;
        first += item_stride() / 32 * kOwn) {
     const uint8_t* rows[kOwn];
@@ -100,21 +101,21 @@ __global__ void __launch_bounds__(kThreads, Tokens == 1 ? 3 : 1)
 #pragma unroll
     for (int r = 0; r < kOwn; ++r) {
       const int row = int(smaller(first + r, args.rows - 1));
-      rows[r] = args.codes + row * args.depth;
-      scales[r] = args.scale_inv + int64_t{row / int(args.block.rows)} * across;
+      rows[r] = args.data + row * args.k;
+      scales[r] = args.scale_inv + int64_t{row / int(args.block.rows)} * blocks_per_row;
     }
     float totals[kOwn][Tokens] = {};
-    for (int start = lane * kCodes; start < depth; start += kAhead * kStride) {
-      Packet<16> codes[kAhead][kOwn];
+    for (int start = lane * kPacketBytes; start < k; start += kAhead * kStride) {
+      Packet<16> data[kAhead][kOwn];
 #pragma unroll
       for (int n = 0; n < kAhead * kOwn; ++n) {
-        const int col = smaller(start + n / kOwn * kStride, depth - kCodes);
-        codes[n / kOwn][n % kOwn] = load<16, true>(rows[n % kOwn], col, 0);
+        const int col = smaller(start + n / kOwn * kStride, k - kPacketBytes);
+        data[n / kOwn][n % kOwn] = load<16, true>(rows[n % kOwn], col, 0);
       }
 #pragma unroll
-      for (int k = 0; k < kAhead; ++k) {
-        const int col = start + k * kStride;
-        if (col < depth) add_packets<T, Tokens, Hardware>(args, col, codes[k], scales, totals);
+      for (int i = 0; i < kAhead; ++i) {
+        const int col = start + i * kStride;
+        if (col < k) add_packets<T, Tokens, Hardware>(args, col, data[i], scales, totals);
       }
     }
     // Every lane gets all the sums, and keeps one to write.
@@ -130,7 +131,7 @@ __global__ void __launch_bounds__(kThreads, Tokens == 1 ? 3 : 1)
     }
     const int64_t row = first + lane % kOwn;
     if (lane / kOwn < args.tokens && row < args.rows) {
-      finish<T>(args, lane / kOwn, row, Hardware ? own : own * E4M3::kHalfFactor);
+      store_output<T>(args, lane / kOwn, row, Hardware ? own : own * E4M3::kHalfFactor);
     }
   }
 }
@@ -146,14 +147,14 @@ fp8k_error launch_as(const fp8k_context& context, const fp8k_linear_args& args) 
 
 fp8k_error linear(const fp8k_context& context, const fp8k_linear_args& given) {
   const fp8k_linear_args all = with_explicit_block(given);
-  const uintptr_t addresses = uintptr_t(all.x) | uintptr_t(all.codes);
-  if ((addresses | all.depth | all.block.cols) % 16) return "it needs multiples of 16 on a GPU";
-  if (larger(all.rows, all.depth) > 1 << 30) return "a side of the weight is too long";
+  const uintptr_t addresses = uintptr_t(all.x) | uintptr_t(all.data);
+  if ((addresses | all.k | all.block.cols) % 16) return "it needs multiples of 16 on a GPU";
+  if (larger(all.rows, all.k) > 1 << 30) return "a side of the weight is too long";
   return with_type(all.dtype, [&](auto element) -> fp8k_error {
     using T = decltype(element);
     for (int64_t token = 0; token < all.tokens; token += 4) {
       fp8k_linear_args args = all;
-      args.x = static_cast<const T*>(all.x) + token * all.depth;
+      args.x = static_cast<const T*>(all.x) + token * all.k;
       args.out = static_cast<T*>(all.out) + token * all.rows;
       args.tokens = smaller<int64_t>(4, all.tokens - token);
       const auto launcher = args.tokens == 1 ? launch_as<T, 1> : launch_as<T, 4>;

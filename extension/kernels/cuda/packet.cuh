@@ -20,9 +20,9 @@ struct alignas(Bytes) Packet {
   uint32_t word[Bytes / 4];
 };
 
-// The codes that belong to one packet of T.
+// The FP8 data for one packet of T.
 template <class T>
-using Codes = Packet<kPerPacket<T>>;
+using Fp8Packet = Packet<kPerPacket<T>>;
 
 template <int Bytes>
 using Access =
@@ -69,7 +69,7 @@ __device__ __forceinline__ void store(T* base, int64_t at, int64_t valid, Packet
   }
 }
 
-// Element `i` of a packet of T. `i` must be a constant after unrolling.
+// Returns element `i` of a packet of T. `i` must be a constant after unrolling.
 template <class T>
 __device__ __forceinline__ float element(const Packet<16>& packet, int i) {
   if constexpr (std::is_same_v<T, float>) {
@@ -81,7 +81,7 @@ __device__ __forceinline__ float element(const Packet<16>& packet, int i) {
   }
 }
 
-// Four floats to four codes, the first in the lowest byte.
+// Converts four floats to FP8, the first in the lowest byte.
 template <class F, bool Hardware>
 __device__ __forceinline__ uint32_t encode_word(float a, float b, float c, float d) {
   if constexpr (!Hardware) {
@@ -93,25 +93,25 @@ __device__ __forceinline__ uint32_t encode_word(float a, float b, float c, float
   }
 }
 
-// `scale(i)` is that of element `i`.
+// Converts a packet to FP8, with `scale(i)` for element `i`.
 template <class T, class F, bool Hardware, class Scale>
-__device__ __forceinline__ Codes<T> encode_each(const Packet<16>& x, Scale scale) {
+__device__ __forceinline__ Fp8Packet<T> encode_each(const Packet<16>& x, Scale scale) {
   const auto scaled = [&](int i) { return element<T>(x, i) * scale(i); };
-  Codes<T> codes;
+  Fp8Packet<T> data;
 #pragma unroll
   for (int i = 0; i < kPerPacket<T>; i += 4) {
-    codes.word[i / 4] =
+    data.word[i / 4] =
         encode_word<F, Hardware>(scaled(i), scaled(i + 1), scaled(i + 2), scaled(i + 3));
   }
-  return codes;
+  return data;
 }
 
 template <class T, class F, bool Hardware>
-__device__ __forceinline__ Codes<T> encode_packet(const Packet<16>& x, float scale) {
+__device__ __forceinline__ Fp8Packet<T> encode_packet(const Packet<16>& x, float scale) {
   return encode_each<T, F, Hardware>(x, [=](int) { return scale; });
 }
 
-// A packet of T whose element `i` is `value(i)`, rounded to nearest even.
+// Returns the packet of T whose element `i` is `value(i)`, rounded to nearest even.
 template <class T, class Value>
 __device__ __forceinline__ Packet<16> pack(Value value) {
   Packet<16> out;

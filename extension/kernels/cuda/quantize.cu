@@ -1,4 +1,5 @@
-// The cast. With a given scale it finds the amax in the same pass.
+// Chooses quantize's kernels, and has the one for a single scale. With a given scale, that kernel
+// finds the amax in the same pass.
 #include "cuda/scaling.cuh"
 
 namespace fp8k::cuda {
@@ -17,7 +18,7 @@ __device__ __forceinline__ void cast_span(const fp8k_quantize_args& args, int64_
 #pragma unroll
   for (int k = 0; k < kPacketsPerThread; ++k) {
     const int64_t at = packet_start<T>(span, k);
-    store<Whole>(args.codes, at, count - at, encode_packet<T, F, Hardware>(x[k], scale));
+    store<Whole>(args.data, at, count - at, encode_packet<T, F, Hardware>(x[k], scale));
   }
   if (one_pass) {
 #pragma unroll
@@ -29,7 +30,7 @@ template <class T, class F, bool Hardware>
 __global__ void __launch_bounds__(kThreads) cast_kernel(Skip skip, fp8k_quantize_args args) {
   if (skip) return;
   const int64_t count = args.rows * args.cols, spans = ceil_div(count, kSpan<T>);
-  const bool aligned = is_aligned(args.x, 16) && is_aligned(args.codes, kPerPacket<T>);
+  const bool aligned = is_aligned(args.x, 16) && is_aligned(args.data, kPerPacket<T>);
   const int64_t whole = aligned ? count / kSpan<T> : 0;
   const bool one_pass = has_scale(args);
   const float scale = begin_cast<F>(args);
@@ -57,8 +58,8 @@ fp8k_error quantize(const fp8k_context& context, const fp8k_quantize_args& args)
   if (has_blocks(args.block)) {
     const auto launcher = args.block.rows == 1 ? launch_cast_rows : launch_cast_tall;
     const fp8k_error error = launcher(context, args);
-    if (error || !args.codes_t) return error;
-    return transpose(context, {args.codes, args.rows, args.cols, args.codes_t});
+    if (error || !args.data_t) return error;
+    return transpose(context, {args.data, args.rows, args.cols, args.data_t});
   }
   if (fp8k_error error = launch_clear(context, args.amax, 1, args.scale_inv)) return error;
   // Only the device knows whether a delayed scale is there yet.
@@ -66,7 +67,7 @@ fp8k_error quantize(const fp8k_context& context, const fp8k_quantize_args& args)
     const fp8k_amax_args whole = {args.x, args.dtype, args.rows * args.cols, args.amax};
     if (fp8k_error error = launch_amax(context, whole, args.given_scale)) return error;
   }
-  return args.codes_t ? launch_cast_transpose(context, args) : launch_cast(context, args);
+  return args.data_t ? launch_cast_transpose(context, args) : launch_cast(context, args);
 }
 
 }  // namespace fp8k::cuda

@@ -1,4 +1,4 @@
-// Scales and bias for a product of decoded codes, in one pass.
+// A GEMM's epilogue: applies the scales and the bias in one pass.
 #include "cuda/launch.cuh"
 #include "cuda/packet.cuh"
 

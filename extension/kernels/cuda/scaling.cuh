@@ -1,4 +1,4 @@
-// The amax of a block, and the scale of a cast. Both stay on the device.
+// Reduces amaxes and computes scales. Both stay on the device.
 #pragma once
 
 #include "cuda/launch.cuh"
@@ -7,8 +7,8 @@
 namespace fp8k::cuda {
 namespace {
 
-// For floats without a sign, whose bits order as they do, with NaN on top.
-__device__ __forceinline__ void raise_to(float* address, uint32_t bits) {
+// Raises a float without a sign, whose bits order as its value does, with NaN on top.
+__device__ __forceinline__ void atomic_max(float* address, uint32_t bits) {
   atomicMax(reinterpret_cast<uint32_t*>(address), bits);
 }
 
@@ -20,14 +20,15 @@ class Amax {
 #pragma unroll
     for (uint32_t word : packet.word) {
       // Two 16-bit elements are compared at the top of a word. What lies below cannot change
-      // which is the larger, and across() drops it.
+      // which is the larger, and reduce_lanes() drops it.
       best_ = larger(best_, word & kMagnitudeMask);
       if constexpr (sizeof(T) == 2) best_ = larger(best_, (word << 16) & kMagnitudeMask);
     }
   }
 
-  // The float32 bits of the maximum in each group of `lanes`. The whole warp must call this.
-  __device__ __forceinline__ uint32_t across(int lanes) const {
+  // Returns the float32 bits of the maximum in each group of `lanes`. The whole warp must call
+  // this.
+  __device__ __forceinline__ uint32_t reduce_lanes(int lanes) const {
     uint32_t best = magnitude_bits(element<T>({{best_}}, sizeof(T) == 2));
     for (lanes /= 2; lanes > 0; lanes /= 2) {
       best = larger(best, __shfl_xor_sync(0xffffffff, best, lanes));
@@ -37,15 +38,15 @@ class Amax {
 
   // Raises `*amax` to the block's maximum with one atomic, and returns that maximum to thread 0.
   // Every thread must call this.
-  __device__ __forceinline__ uint32_t publish(float* amax) const {
-    __shared__ uint32_t of_warp[kThreads / 32];
-    uint32_t best = across(32);
-    if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = best;
+  __device__ __forceinline__ uint32_t reduce_block_into(float* amax) const {
+    __shared__ uint32_t per_warp[kThreads / 32];
+    uint32_t best = reduce_lanes(32);
+    if (threadIdx.x % 32 == 0) per_warp[threadIdx.x / 32] = best;
     __syncthreads();
     if (threadIdx.x == 0) {
 #pragma unroll
-      for (uint32_t other : of_warp) best = larger(best, other);
-      raise_to(amax, best);
+      for (uint32_t other : per_warp) best = larger(best, other);
+      atomic_max(amax, best);
     }
     return best;
   }
@@ -54,25 +55,26 @@ class Amax {
   uint32_t best_ = 0;
 };
 
-// Every thread works out the scale for itself, which saves a launch. The first one stores it.
+// Returns the scale. Every thread computes it, which saves a launch, and the first one stores it.
 template <class F>
 __device__ __forceinline__ float begin_cast(const fp8k_quantize_args& args) {
   const Scales scales = scales_for<F>(args, 0, has_scale(args) ? 0 : *args.amax);
   if (first_item() == 0) {
     *args.scale = scales.scale;
-    raise_to(args.scale_inv, bit_cast<uint32_t>(scales.scale_inv));  // a NaN may be there already
+    atomic_max(args.scale_inv, bit_cast<uint32_t>(scales.scale_inv));  // a NaN may be there already
   }
   return scales.scale;
 }
 
-// For a cast that has found the amax on its way.
+// Stores the amax that a single-pass kernel has found.
 template <class T>
 __device__ __forceinline__ void end_cast(const fp8k_quantize_args& args, const Amax<T>& best) {
-  const uint32_t bits = best.publish(args.amax);
-  if (args.delayed && threadIdx.x == 0 && bits >= kExponentMask) raise_to(args.scale_inv, kNanBits);
+  const uint32_t bits = best.reduce_block_into(args.amax);
+  if (args.delayed && threadIdx.x == 0 && bits >= kExponentMask)
+    atomic_max(args.scale_inv, kNanBits);
 }
 
-// After an amax pass a cast goes backwards, because the end of the input is still in the L2 cache.
+// Orders the pieces: backwards after an amax pass, which leaves the input's end in the L2 cache.
 __device__ __forceinline__ int64_t piece_at(bool one_pass, int64_t i, int64_t pieces) {
   return one_pass ? i : pieces - 1 - i;
 }

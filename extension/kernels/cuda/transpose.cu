@@ -1,7 +1,7 @@
-// The cast with transpose, and the transpose of codes, which is the same walk without a cast.
+// Transposes FP8 data, alone or fused with the cast of a tensor that has one scale.
 //
 // A block takes a tile of 128 x 128. A thread loads one packet from each of four rows, and
-// transposes their codes in registers into words that each hold four rows of one column. The words
+// transposes their bytes in registers into words that each hold four rows of one column. The words
 // cross the block in shared memory, and leave as 128 contiguous bytes for each column.
 #include "cuda/scaling.cuh"
 
@@ -15,8 +15,8 @@ struct TransposeArgs {
   const void* x;
   int64_t rows;
   int64_t cols;
-  uint8_t* codes;  // may be null
-  uint8_t* codes_t;
+  uint8_t* data;  // may be null
+  uint8_t* data_t;
 };
 
 FP8K_INLINE int64_t tile_count(int64_t rows, int64_t cols) {
@@ -48,21 +48,21 @@ __device__ __forceinline__ void read_tile(const TransposeArgs& args, int64_t top
     const int64_t row = top + 4 * quad, at = row * args.cols + left + col;
     const auto valid = [&](int r) { return row + r < args.rows ? args.cols - left - col : 0; };
     Packet<16> x[4];
-    Codes<T> codes[4];
+    Fp8Packet<T> data[4];
 #pragma unroll
     for (int r = 0; r < 4; ++r) {
       x[r] = load<16, Whole>(static_cast<const T*>(args.x), at + r * args.cols, valid(r));
     }
 #pragma unroll
-    for (int r = 0; r < 4; ++r) codes[r] = convert(x[r]);
-    if (args.codes) {
+    for (int r = 0; r < 4; ++r) data[r] = convert(x[r]);
+    if (args.data) {
 #pragma unroll
-      for (int r = 0; r < 4; ++r) store<Whole>(args.codes, at + r * args.cols, valid(r), codes[r]);
+      for (int r = 0; r < 4; ++r) store<Whole>(args.data, at + r * args.cols, valid(r), data[r]);
     }
 #pragma unroll
     for (int w = 0; w < kPerPacket<T> / 4; ++w) {
       const Packet<16> columns =
-          transpose_4x4(codes[0].word[w], codes[1].word[w], codes[2].word[w], codes[3].word[w]);
+          transpose_4x4(data[0].word[w], data[1].word[w], data[2].word[w], data[3].word[w]);
 #pragma unroll
       for (int c = 0; c < 4; ++c) shared[slot<T>(col + 4 * w + c, quad)] = columns.word[c];
     }
@@ -78,11 +78,11 @@ __device__ __forceinline__ void write_tile(const TransposeArgs& args, int64_t to
 #pragma unroll
   for (int pass = 0; pass < kTile * kAcross / kThreads; ++pass) {
     const int col = (pass * kThreads + threadIdx.x) / kAcross;
-    Packet<16> codes;
+    Packet<16> data;
 #pragma unroll
-    for (int w = 0; w < 4; ++w) codes.word[w] = shared[slot<T>(col, quad + w)];
+    for (int w = 0; w < 4; ++w) data.word[w] = shared[slot<T>(col, quad + w)];
     const int64_t valid = left + col < args.cols ? args.rows - row : 0;
-    store<Whole>(args.codes_t, (left + col) * args.rows + row, valid, codes);
+    store<Whole>(args.data_t, (left + col) * args.rows + row, valid, data);
   }
 }
 
@@ -90,17 +90,17 @@ template <class T, class Convert>
 __device__ __forceinline__ void transpose_tile(const TransposeArgs& args, int64_t tile,
                                                Convert convert) {
   __shared__ uint32_t shared[kTile * kQuads];
-  const int64_t across = ceil_div(args.cols, kTile);
-  const int64_t top = tile / across * kTile, left = tile % across * kTile;
+  const int64_t tiles_per_row = ceil_div(args.cols, kTile);
+  const int64_t top = tile / tiles_per_row * kTile, left = tile % tiles_per_row * kTile;
   const bool inside = top + kTile <= args.rows && left + kTile <= args.cols;
   if (inside && args.cols % kPerPacket<T> == 0 && is_aligned(args.x, 16) &&
-      is_aligned(args.codes, kPerPacket<T>)) {
+      is_aligned(args.data, kPerPacket<T>)) {
     read_tile<T, true>(args, top, left, shared, convert);
   } else {
     read_tile<T, false>(args, top, left, shared, convert);
   }
   __syncthreads();
-  if (inside && args.rows % 16 == 0 && is_aligned(args.codes_t, 16)) {
+  if (inside && args.rows % 16 == 0 && is_aligned(args.data_t, 16)) {
     write_tile<T, true>(args, top, left, shared);
   } else {
     write_tile<T, false>(args, top, left, shared);
@@ -112,7 +112,7 @@ template <class T, class F, bool Hardware>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     cast_transpose_kernel(Skip skip, fp8k_quantize_args args) {
   if (skip) return;
-  const TransposeArgs matrix = {args.x, args.rows, args.cols, args.codes, args.codes_t};
+  const TransposeArgs matrix = {args.x, args.rows, args.cols, args.data, args.data_t};
   const int64_t tiles = tile_count(args.rows, args.cols);
   const bool one_pass = has_scale(args);
   const float scale = begin_cast<F>(args);
@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     transpose_kernel(Skip skip, TransposeArgs args) {
   if (skip) return;
   for (int64_t tile = blockIdx.x; tile < tile_count(args.rows, args.cols); tile += gridDim.x) {
-    transpose_tile<uint8_t>(args, tile, [](const Packet<16>& codes) { return codes; });
+    transpose_tile<uint8_t>(args, tile, [](const Packet<16>& data) { return data; });
   }
 }
 
@@ -148,7 +148,7 @@ fp8k_error launch_cast_transpose(const fp8k_context& context, const fp8k_quantiz
 
 fp8k_error transpose(const fp8k_context& context, const fp8k_transpose_args& args) {
   return launch(context, transpose_kernel, tile_count(args.rows, args.cols),
-                TransposeArgs{args.codes, args.rows, args.cols, nullptr, args.codes_t});
+                TransposeArgs{args.data, args.rows, args.cols, nullptr, args.data_t});
 }
 
 }  // namespace fp8k::cuda

@@ -1,4 +1,4 @@
-/* FP8 casts and products on CPU and CUDA behind a C ABI. Nothing here knows of PyTorch.
+/* FP8 quantization and GEMMs on CPU and CUDA behind a C ABI. Nothing here knows of PyTorch.
  *
  * Data is dense and row-major, aligned to its element size, and lives where the context's path
  * runs. Inputs and outputs must not overlap. CUDA calls only enqueue work on the context's stream.
@@ -26,7 +26,8 @@ typedef enum { FP8K_FLOAT32, FP8K_FLOAT16, FP8K_BFLOAT16 } fp8k_dtype;
 
 typedef enum { FP8K_E4M3, FP8K_E5M2 } fp8k_format;
 
-/* Every path gives the same bytes. For one kind of device, a later path is a faster one. */
+/* A path is a kind of device and an instruction set. All paths give the same FP8 bytes. For one
+ * kind of device, a later path is a faster one. */
 typedef enum {
   FP8K_CPU_PORTABLE,
   FP8K_CPU_AVX2,
@@ -37,6 +38,7 @@ typedef enum {
 
 typedef void (*fp8k_task)(const void* data, int64_t begin, int64_t end);
 
+/* Where and how a call runs. */
 typedef struct {
   fp8k_path path;
   /* CPU: runs `task` on disjoint ranges that cover [0, count), and returns when all are done.
@@ -77,8 +79,8 @@ typedef struct {
   const float* given_scale;
   int32_t margin;
   int32_t power_of_two;
-  uint8_t* codes;   /* rows x cols; with one scale, may be NULL if codes_t is not */
-  uint8_t* codes_t; /* cols x rows, or NULL */
+  uint8_t* data;   /* rows x cols; with one scale, may be NULL if data_t is not */
+  uint8_t* data_t; /* cols x rows, or NULL */
   float* scale;
   float* scale_inv;
   float* amax;
@@ -88,9 +90,9 @@ typedef struct {
   int32_t delayed;
 } fp8k_quantize_args;
 
-/* out = codes * scale_inv */
+/* out = data * scale_inv */
 typedef struct {
-  const uint8_t* codes; /* rows x cols */
+  const uint8_t* data; /* rows x cols */
   fp8k_format format;
   int64_t rows;
   int64_t cols;
@@ -102,10 +104,10 @@ typedef struct {
 
 /* Transposes FP8 data. */
 typedef struct {
-  const uint8_t* codes; /* rows x cols */
+  const uint8_t* data; /* rows x cols */
   int64_t rows;
   int64_t cols;
-  uint8_t* codes_t;
+  uint8_t* data_t;
 } fp8k_transpose_args;
 
 /* out = x * row_scale * col_scale + bias, in float32 and in that order. */
@@ -123,19 +125,20 @@ typedef struct {
   fp8k_dtype out_dtype;
 } fp8k_rescale_args;
 
-/* What a sample of a cast looks like. */
+/* The statistics of a quantization. The last two are fractions of a sample of its elements. */
 enum {
-  FP8K_SURVEY_AMAX,
-  FP8K_SURVEY_SCALE, /* the smallest */
-  FP8K_SURVEY_SATURATED,
-  FP8K_SURVEY_FLUSHED,
-  FP8K_SURVEY_SIZE
+  FP8K_STATS_AMAX,
+  FP8K_STATS_SCALE, /* the smallest */
+  FP8K_STATS_SATURATED,
+  FP8K_STATS_FLUSHED,
+  FP8K_STATS_SIZE
 };
 
+/* Records the amax of a finished fp8k_quantize for delayed scaling, and samples its statistics. */
 typedef struct {
-  fp8k_quantize_args cast; /* one that has run; its codes and scale_inv are not read */
-  float* pending;          /* NULL, or raised to the cast's one amax if that is finite */
-  float* survey;           /* NULL, or FP8K_SURVEY_SIZE numbers */
+  fp8k_quantize_args quantized; /* its data and scale_inv are not read */
+  float* pending;               /* NULL, or raised to the tensor's amax if that is finite */
+  float* stats;                 /* NULL, or FP8K_STATS_SIZE numbers */
 } fp8k_observe_args;
 
 /* The state of delayed scaling has a row each for a layer's input, weight and gradient. A row holds
@@ -165,15 +168,15 @@ typedef struct {
 } fp8k_update_histories_args;
 
 /* out = x * transpose(weight) + bias, summed in float32. The weight is E4M3, and is decoded as it
- * is read, so this is for a few tokens. On a GPU, depth and block.cols must be multiples of 16, and
- * `x` and `codes` aligned to 16 bytes. */
+ * is read, so this is for a few tokens. On a GPU, k and block.cols must be multiples of 16, and
+ * `x` and `data` aligned to 16 bytes. */
 typedef struct {
-  const void* x;    /* tokens x depth */
+  const void* x;    /* tokens x k */
   fp8k_dtype dtype; /* also of bias and out */
   int64_t tokens;
-  int64_t depth;
+  int64_t k;
   int64_t rows;
-  const uint8_t* codes; /* rows x depth */
+  const uint8_t* data; /* rows x k */
   const float* scale_inv;
   fp8k_block block;
   const void* bias; /* NULL, or one for each row */
@@ -201,18 +204,19 @@ FP8K_OPS(FP8K_DECLARE_OP)
 
 FP8K_API int32_t fp8k_abi_version(void);
 
-/* NULL if `path` can run here, else the reason. `device` matters for the CUDA paths only. */
+/* Returns NULL if `path` can run here, else the reason. `device` matters for the CUDA paths only.
+ */
 FP8K_API fp8k_error fp8k_check_path(fp8k_path path, int32_t device);
 
-/* Whether work on the context's stream goes into a CUDA graph. On the CPU it never does. */
+/* Tells whether work on the context's stream goes into a CUDA graph. On the CPU it never does. */
 FP8K_API fp8k_error fp8k_is_capturing(const fp8k_context* context, int32_t* capturing);
 
-/* The layouts of inverse scales that cuBLASLt takes. With L = ceil(depth / 128), 1X128 is L x rows,
+/* The layouts of inverse scales that cuBLASLt takes. With L = ceil(k / 128), 1X128 is L x rows,
  * and 128X128 is ceil(rows / 128) x (L rounded up to a multiple of 4). */
 typedef enum { FP8K_PER_TENSOR, FP8K_PER_ROW, FP8K_PER_1X128, FP8K_PER_128X128 } fp8k_scaling;
 
 typedef struct {
-  const uint8_t* codes; /* rows x depth */
+  const uint8_t* data; /* rows x k */
   fp8k_format format;
   int64_t rows;
   const float* scale_inv; /* with one scale, NULL means 1 */
@@ -223,7 +227,7 @@ typedef struct {
 typedef struct {
   fp8k_operand a;
   fp8k_operand b;
-  int64_t depth;
+  int64_t k;
   const void* bias; /* NULL, or b.rows numbers of `dtype`, which must then have 16 bits */
   void* out;
   fp8k_dtype dtype;
@@ -236,8 +240,8 @@ typedef struct {
  * call that succeeds decides. One that is too old for FP8 is refused. */
 FP8K_API fp8k_error fp8k_load_cublaslt(const char* path, int64_t* version);
 
-/* `*supported` becomes 0, and nothing is done, if cuBLASLt has no kernel for these arguments.
- * Each thread asks it once for a shape, and keeps the answer. */
+/* Runs the GEMM on FP8 tensor cores. `*supported` becomes 0, and nothing is done, if cuBLASLt has
+ * no kernel for these arguments. Each thread asks it once for a shape, and keeps the answer. */
 FP8K_API fp8k_error fp8k_matmul(const fp8k_context* context, const fp8k_matmul_args* args,
                                 int32_t* supported);
 

@@ -1,4 +1,4 @@
-// The single-threaded kernels that each instruction set provides. backend.cpp splits the work.
+// The single-threaded kernels that each instruction set provides. The ops split the work.
 #pragma once
 
 #include <fp8kernels.h>
@@ -15,9 +15,9 @@ struct Tile {
   int64_t cols;
 };
 
-// Codes in a row and where their values go. `scale_inv` is one number, or one for each code.
-struct Run {
-  const uint8_t* codes;
+// Contiguous FP8 data and where its values go. `scale_inv` is one number, or one for each element.
+struct Fp8Span {
+  const uint8_t* data;
   fp8k_format format;
   int64_t count;
   const float* scale_inv;
@@ -26,21 +26,21 @@ struct Run {
 };
 
 constexpr int kBandRows = 4;
-constexpr int kWidestVector = 64;  // in codes
+constexpr int kWidestVector = 64;  // in bytes
 
 // amax and cast return the float32 bits of the largest magnitude that they read.
 struct Kernels {
   uint32_t (*amax)(const void* x, fp8k_dtype dtype, int64_t count);
   uint32_t (*cast)(const Tile& tile, fp8k_dtype dtype, fp8k_format format, float scale);
   void (*transpose)(const Tile& tile);
-  void (*decode)(const Run& run);
+  void (*decode)(const Fp8Span& span);
   // With a number for each column. column_amax raises the float32 bits in `best`.
   void (*column_amax)(const Tile& tile, fp8k_dtype dtype, uint32_t* best);
   void (*cast_columns)(const Tile& tile, fp8k_dtype dtype, fp8k_format format, const float* scales);
-  void (*decode_columns)(const Run& run);
+  void (*decode_columns)(const Fp8Span& span);
   void (*rescale_row)(const fp8k_rescale_args& args, int64_t row);
   // kBandRows rows of the weight from `first` on, or what is left. `x` is the input in float32.
-  void (*multiply)(const fp8k_linear_args& args, const float* x, int64_t first);
+  void (*linear_rows)(const fp8k_linear_args& args, const float* x, int64_t first);
   // Shortcuts that a path may lack, for a tile of whole blocks side by side. Their `width` is a
   // multiple of kWidestVector, and cast_blocks must meet no NaN.
   void (*block_amaxes)(const Tile& tile, fp8k_dtype dtype, int64_t width, uint32_t* best);

@@ -1,4 +1,4 @@
-// What the portable and the SIMD product with FP8 weights have in common.
+// Scalar helpers of the portable and the SIMD linear kernel.
 #pragma once
 
 #include "common/scalar.h"
@@ -8,11 +8,11 @@ namespace fp8k::cpu {
 namespace {
 
 template <class F>
-FP8K_INLINE float value_of(uint32_t code) {
-  return to_float(Half(code_to_half<F>(code << 8))) * F::kHalfFactor;
+FP8K_INLINE float fp8_to_float(uint32_t byte) {
+  return to_float(Half(fp8_to_half<F>(byte << 8))) * F::kHalfFactor;
 }
 
-inline void finish(const fp8k_linear_args& args, int64_t token, int64_t row, float sum) {
+inline void store_output(const fp8k_linear_args& args, int64_t token, int64_t row, float sum) {
   with_type(args.dtype, [&](auto element) {
     using T = decltype(element);
     const float bias = args.bias ? to_float(static_cast<const T*>(args.bias)[row]) : 0.0f;

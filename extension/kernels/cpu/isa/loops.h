@@ -20,8 +20,8 @@ void column_amax(const Tile& whole, fp8k_dtype dtype, uint32_t* best) {
 }
 
 template <class In, class Out, class Scale, class Bias>
-FP8K_INLINE void rescale_run(const In* x, int64_t count, float row_scale, Scale scale, Bias bias,
-                             Out* out) {
+FP8K_INLINE void rescale_span(const In* x, int64_t count, float row_scale, Scale scale, Bias bias,
+                              Out* out) {
 #pragma GCC ivdep  // `out` may be `x`, but each element depends only on itself
   for (int64_t i = 0; i < count; ++i) {
     assign(out[i], to_float(x[i]) * row_scale * scale(i) + bias(i));
@@ -39,14 +39,14 @@ void rescale_row(const fp8k_rescale_args& args, int64_t row) {
   const float col_scale = args.col_scale ? *args.col_scale : 1.0f;
   with_type(args.dtype, [&](auto in) {
     with_type(args.out_dtype, [&](auto out) {
-      with_column_values(args.scale_each_col ? args.col_scale : nullptr, col_scale,
-                         [&](auto scale) {
-                           with_column_values(args.bias, 0.0f, [&](auto bias) {
-                             rescale_run(static_cast<const decltype(in)*>(args.x) + row * args.cols,
-                                         args.cols, row_scale, scale, bias,
-                                         static_cast<decltype(out)*>(args.out) + row * args.cols);
-                           });
-                         });
+      with_column_values(
+          args.scale_each_col ? args.col_scale : nullptr, col_scale, [&](auto scale) {
+            with_column_values(args.bias, 0.0f, [&](auto bias) {
+              rescale_span(static_cast<const decltype(in)*>(args.x) + row * args.cols, args.cols,
+                           row_scale, scale, bias,
+                           static_cast<decltype(out)*>(args.out) + row * args.cols);
+            });
+          });
     });
   });
 }

@@ -30,8 +30,8 @@ uint32_t amax(const void* x, fp8k_dtype dtype, int64_t count) {
 }
 
 template <class F, class T>
-void cast_row(const T* __restrict x, int64_t count, float scale, uint8_t* __restrict codes) {
-  for (int64_t i = 0; i < count; ++i) codes[i] = uint8_t(encode<F>(to_float(x[i]) * scale));
+void cast_row(const T* __restrict x, int64_t count, float scale, uint8_t* __restrict data) {
+  for (int64_t i = 0; i < count; ++i) data[i] = uint8_t(encode<F>(to_float(x[i]) * scale));
 }
 
 uint32_t cast(const Tile& tile, fp8k_dtype dtype, fp8k_format format, float scale) {
@@ -57,23 +57,23 @@ void transpose(const Tile& whole) {
 }
 
 template <class F, class T>
-void decode_as(const uint8_t* codes, int64_t count, float scale_inv, T* out) {
-  const auto decode_one = [=](uint32_t code, T& value) {
-    assign(value, value_of<F>(code) * scale_inv);
+void decode_as(const uint8_t* data, int64_t count, float scale_inv, T* out) {
+  const auto decode_value = [=](uint32_t byte, T& value) {
+    assign(value, fp8_to_float<F>(byte) * scale_inv);
   };
   if (count <= 256) {
-    for (int64_t i = 0; i < count; ++i) decode_one(codes[i], out[i]);
+    for (int64_t i = 0; i < count; ++i) decode_value(data[i], out[i]);
     return;
   }
   T table[256];
-  for (uint32_t code = 0; code < 256; ++code) decode_one(code, table[code]);
-  for (int64_t i = 0; i < count; ++i) out[i] = table[codes[i]];
+  for (uint32_t byte = 0; byte < 256; ++byte) decode_value(byte, table[byte]);
+  for (int64_t i = 0; i < count; ++i) out[i] = table[data[i]];
 }
 
-void decode(const Run& run) {
-  with_types(run.dtype, run.format, [&](auto element, auto fp8) {
-    auto* out = static_cast<decltype(element)*>(run.out);
-    decode_as<decltype(fp8)>(run.codes, run.count, *run.scale_inv, out);
+void decode(const Fp8Span& span) {
+  with_types(span.dtype, span.format, [&](auto element, auto fp8) {
+    auto* out = static_cast<decltype(element)*>(span.out);
+    decode_as<decltype(fp8)>(span.data, span.count, *span.scale_inv, out);
   });
 }
 
@@ -81,48 +81,48 @@ void cast_columns(const Tile& whole, fp8k_dtype dtype, fp8k_format format, const
   with_types(dtype, format, [tile = whole, scales](auto element, auto fp8) {
     for (int64_t row = 0; row < tile.rows; ++row) {
       const auto* x = static_cast<const decltype(element)*>(tile.from) + row * tile.from_stride;
-      uint8_t* __restrict codes = tile.to + row * tile.to_stride;
+      uint8_t* __restrict data = tile.to + row * tile.to_stride;
       for (int64_t i = 0; i < tile.cols; ++i) {
-        codes[i] = uint8_t(encode<decltype(fp8)>(to_float(x[i]) * scales[i]));
+        data[i] = uint8_t(encode<decltype(fp8)>(to_float(x[i]) * scales[i]));
       }
     }
   });
 }
 
-void decode_columns(const Run& whole) {
-  with_types(whole.dtype, whole.format, [run = whole](auto element, auto fp8) {
-    auto* out = static_cast<decltype(element)*>(run.out);
-    for (int64_t i = 0; i < run.count; ++i) {
-      assign(out[i], value_of<decltype(fp8)>(run.codes[i]) * run.scale_inv[i]);
+void decode_columns(const Fp8Span& whole) {
+  with_types(whole.dtype, whole.format, [span = whole](auto element, auto fp8) {
+    auto* out = static_cast<decltype(element)*>(span.out);
+    for (int64_t i = 0; i < span.count; ++i) {
+      assign(out[i], fp8_to_float<decltype(fp8)>(span.data[i]) * span.scale_inv[i]);
     }
   });
 }
 
 // Sums in several lanes, since a compiler may not reorder a single one.
-float dot(const uint8_t* codes, const float* x, int64_t count) {
+float dot(const uint8_t* data, const float* x, int64_t count) {
   constexpr int kLanes = 16;
   float lanes[kLanes] = {}, sum = 0;
   int64_t i = 0;
   for (; i + kLanes <= count; i += kLanes) {
 #pragma GCC unroll 1
-    for (int n = 0; n < kLanes; ++n) lanes[n] += value_of<E4M3>(codes[i + n]) * x[i + n];
+    for (int n = 0; n < kLanes; ++n) lanes[n] += fp8_to_float<E4M3>(data[i + n]) * x[i + n];
   }
-  for (; i < count; ++i) sum += value_of<E4M3>(codes[i]) * x[i];
+  for (; i < count; ++i) sum += fp8_to_float<E4M3>(data[i]) * x[i];
   for (const float lane : lanes) sum += lane;
   return sum;
 }
 
-void multiply(const fp8k_linear_args& args, const float* x, int64_t first) {
-  const int64_t depth = args.depth, width = args.block.cols;
+void linear_rows(const fp8k_linear_args& args, const float* x, int64_t first) {
+  const int64_t k = args.k, width = args.block.cols;
   for (int64_t row = first; row < smaller(first + kBandRows, args.rows); ++row) {
     for (int64_t token = 0; token < args.tokens; ++token) {
-      const float* scale = args.scale_inv + row / args.block.rows * ceil_div(depth, width);
+      const float* scale = args.scale_inv + row / args.block.rows * ceil_div(k, width);
       float sum = 0;
-      for (int64_t at = 0; at < depth; at += width) {
-        const int64_t count = smaller(width, depth - at);
-        sum += dot(args.codes + row * depth + at, x + token * depth + at, count) * *scale++;
+      for (int64_t at = 0; at < k; at += width) {
+        const int64_t count = smaller(width, k - at);
+        sum += dot(args.data + row * k + at, x + token * k + at, count) * *scale++;
       }
-      finish(args, token, row, sum);
+      store_output(args, token, row, sum);
     }
   }
 }
@@ -131,6 +131,6 @@ void multiply(const fp8k_linear_args& args, const float* x, int64_t first) {
 
 const Kernels portable = {amax,        cast,         transpose,      decode,
                           column_amax, cast_columns, decode_columns, rescale_row,
-                          multiply,    nullptr,      nullptr};
+                          linear_rows, nullptr,      nullptr};
 
 }  // namespace fp8k::cpu

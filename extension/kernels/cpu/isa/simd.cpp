@@ -61,18 +61,18 @@ class Encoder {
  public:
   explicit Encoder(float scale) : scale_(MM(set1_ps)(scale)) {}
 
-  // The codes of four vectors, as bytes in the order that two packs leave.
+  // Encodes four vectors, as bytes in the order that two packs leave.
   FP8K_INLINE Ints operator()(Ints a, Ints b, Ints c, Ints d) const {
     return MM(packus_epi16)(narrow(round(a), round(b)), narrow(round(c), round(d)));
   }
 
  private:
-  // A float's upper half holds its exponent from bit 7, and a code holds it from kMantissaBits.
+  // A float's upper half holds its exponent from bit 7, and FP8 holds it from kMantissaBits.
   static constexpr int kShift = 7 - F::kMantissaBits;
   static constexpr int kOffset = ((F::kMinNormalBits >> 23) + F::kDroppedBits) << F::kMantissaBits;
 
-  // Returns (code + kOffset) << kShift. The sum has the exponent in its upper half and the steps
-  // in its lower half, so one multiply-add of the halves joins them.
+  // Returns (FP8 byte + kOffset) << kShift. The sum has the exponent in its upper half and the
+  // steps in its lower half, so one multiply-add of the halves joins them.
   FP8K_INLINE Ints round(Ints magnitudes) const {
     const Floats largest = Floats(MM(set1_epi32)(F::kMaxBits));
     const Floats scaled = MM(min_ps)(Floats(magnitudes) * scale_, largest);
@@ -83,16 +83,16 @@ class Encoder {
   }
 
   static FP8K_INLINE Ints narrow(Ints a, Ints b) {
-    const Ints codes = MM(srli_epi16)(MM(packs_epi32)(a, b), kShift);
-    return MM(sub_epi16)(codes, MM(set1_epi16)(kOffset));
+    const Ints data = MM(srli_epi16)(MM(packs_epi32)(a, b), kShift);
+    return MM(sub_epi16)(data, MM(set1_epi16)(kOffset));
   }
 
   Floats scale_;
 };
 
-// Signed packs saturate, so they carry each input's sign into the top bit of a byte.
-FP8K_INLINE Ints with_signs(Ints codes, Ints a, Ints b) {
-  return codes | (MM(packs_epi16)(a, b) & MM(set1_epi8)(-128));
+// Adds the signs. Signed packs saturate, so they carry each sign into the top bit of a byte.
+FP8K_INLINE Ints with_signs(Ints data, Ints a, Ints b) {
+  return data | (MM(packs_epi16)(a, b) & MM(set1_epi8)(-128));
 }
 
 FP8K_INLINE Ints load_floats(const float* x) { return load<Ints>(x); }
@@ -105,8 +105,8 @@ FP8K_INLINE Ints load_floats(const BFloat16* x) {
 template <class F, class Load>
 FP8K_INLINE Ints cast_floats(Load floats, const Encoder<F>& encoder, Amax<float>& best) {
   const Ints a = floats(0), b = floats(kFloats), c = floats(2 * kFloats), d = floats(3 * kFloats);
-  const Ints codes = encoder(best.add(a), best.add(b), best.add(c), best.add(d));
-  return reorder_packed_twice(with_signs(codes, MM(packs_epi32)(a, b), MM(packs_epi32)(c, d)));
+  const Ints data = encoder(best.add(a), best.add(b), best.add(c), best.add(d));
+  return reorder_packed_twice(with_signs(data, MM(packs_epi32)(a, b), MM(packs_epi32)(c, d)));
 }
 
 template <class F, class T>
@@ -119,12 +119,12 @@ template <class F>
 FP8K_INLINE Ints cast_vector(const BFloat16* x, const Encoder<F>& encoder, Amax<BFloat16>& best) {
   const Ints a = load<Ints>(x), b = load<Ints>(x + 2 * kFloats);
   const Ints abs_a = best.add(a), abs_b = best.add(b), zero = {};
-  const Ints codes = encoder(MM(unpacklo_epi16)(zero, abs_a), MM(unpackhi_epi16)(zero, abs_a),
-                             MM(unpacklo_epi16)(zero, abs_b), MM(unpackhi_epi16)(zero, abs_b));
-  return reorder_packed_once(with_signs(codes, a, b));
+  const Ints data = encoder(MM(unpacklo_epi16)(zero, abs_a), MM(unpackhi_epi16)(zero, abs_a),
+                            MM(unpacklo_epi16)(zero, abs_b), MM(unpackhi_epi16)(zero, abs_b));
+  return reorder_packed_once(with_signs(data, a, b));
 }
 
-// `Wide` is the type in which magnitudes are compared. The tile is at least one vector wide.
+// Casts a tile that is at least one vector wide. Magnitudes are compared as `Wide`.
 template <class F, class T, class Wide>
 uint32_t cast_tile(const Tile tile, float scale) {
   const Encoder<F> encoder(scale);
@@ -134,13 +134,13 @@ uint32_t cast_tile(const Tile tile, float scale) {
   Amax<Wide> best;
   for (int64_t row = 0; row < tile.rows; ++row) {
     const T* x = static_cast<const T*>(tile.from) + row * tile.from_stride;
-    uint8_t* codes = tile.to + row * tile.to_stride;
+    uint8_t* data = tile.to + row * tile.to_stride;
     for (int64_t col = 0; col < last; col += kVectorBytes) {
       prefetch<kVectorBytes * sizeof(T)>(x + col, ahead);
-      store(codes + col, cast_vector(x + col, encoder, best));
+      store(data + col, cast_vector(x + col, encoder, best));
     }
     prefetch<kVectorBytes * sizeof(T)>(x + last, ahead);
-    store(codes + last, cast_vector(x + last, encoder, best));  // may overlap the one before
+    store(data + last, cast_vector(x + last, encoder, best));  // may overlap the one before
   }
   return best.bits();
 }
@@ -183,12 +183,12 @@ void cast_blocks(const Tile& whole, fp8k_dtype dtype, fp8k_format format, int64_
     const int64_t ahead = tile.cols * sizeof(T);
     for (int64_t row = 0; row < tile.rows; ++row) {
       const T* x = static_cast<const T*>(tile.from) + row * tile.from_stride;
-      uint8_t* codes = tile.to + row * tile.to_stride;
+      uint8_t* data = tile.to + row * tile.to_stride;
       for (int64_t left = 0, block = 0; left < tile.cols; left += width, ++block) {
         const Encoder<decltype(fp8)> encoder(scales[block]);
         for (int64_t col = left; col < left + width; col += kVectorBytes) {
           prefetch<kVectorBytes * sizeof(T), 2>(x + col, ahead);
-          store(codes + col, cast_vector(x + col, encoder, unused));
+          store(data + col, cast_vector(x + col, encoder, unused));
         }
       }
     }
@@ -280,10 +280,10 @@ FP8K_INLINE void store_pair(ExactBFloat16* out, Floats a, Floats b) {
 
 // `scaled(values, i)` finishes the vector from element `i` on, which holds values over kHalfFactor.
 template <class F, class T, class Scaled>
-FP8K_INLINE void decode_run(const uint8_t* codes, int64_t count, T* out, Scaled scaled) {
+FP8K_INLINE void decode_span(const uint8_t* data, int64_t count, T* out, Scaled scaled) {
   const auto decode_at = [=](int64_t i) {
-    const Shorts widened = Shorts(MM(cvtepu8_epi16)(load<HalfVector>(codes + i)));
-    const Ints halves = Ints(code_to_half<F>(widened << 8));
+    const Shorts widened = Shorts(MM(cvtepu8_epi16)(load<HalfVector>(data + i)));
+    const Ints halves = Ints(fp8_to_half<F>(widened << 8));
     store_pair(out + i, scaled(MM(cvtph_ps)(lower_half(halves)), i),
                scaled(MM(cvtph_ps)(upper_half(halves)), i + kFloats));
   };
@@ -295,35 +295,35 @@ FP8K_INLINE void decode_run(const uint8_t* codes, int64_t count, T* out, Scaled 
   decode_at(last);
 }
 
-void decode(const Run& run) {
-  const float scale_inv = *run.scale_inv;
+void decode(const Fp8Span& span) {
+  const float scale_inv = *span.scale_inv;
   // Below 2^120, which NaN is not, a format's factor folds into the scale exactly.
-  if (run.count < 2 * kFloats || magnitude_bits(scale_inv) >= magnitude_bits(0x1p120f)) {
-    return portable.decode(run);
+  if (span.count < 2 * kFloats || magnitude_bits(scale_inv) >= magnitude_bits(0x1p120f)) {
+    return portable.decode(span);
   }
-  with_types(run.dtype, run.format, [&](auto element, auto fp8) {
+  with_types(span.dtype, span.format, [&](auto element, auto fp8) {
     using F = decltype(fp8);
     const float factor = scale_inv * F::kHalfFactor;
     const auto scaled = [=](Floats values, int64_t) { return values * factor; };
-    // This is how products decode: without a scale, or with a power of two.
+    // This is how GEMM operands are decoded: without a scale, or with a power of two.
     const bool exact = bit_cast<uint32_t>(scale_inv) << 9 == 0 && scale_inv >= 0x1p-100f;
-    if (run.dtype == FP8K_BFLOAT16 && exact) {
-      decode_run<F>(run.codes, run.count, static_cast<ExactBFloat16*>(run.out), scaled);
+    if (span.dtype == FP8K_BFLOAT16 && exact) {
+      decode_span<F>(span.data, span.count, static_cast<ExactBFloat16*>(span.out), scaled);
     } else {
-      decode_run<F>(run.codes, run.count, static_cast<decltype(element)*>(run.out), scaled);
+      decode_span<F>(span.data, span.count, static_cast<decltype(element)*>(span.out), scaled);
     }
   });
 }
 
-void decode_columns(const Run& run) {
-  if (run.count < 2 * kFloats) return portable.decode_columns(run);
-  with_types(run.dtype, run.format, [&](auto element, auto fp8) {
+void decode_columns(const Fp8Span& span) {
+  if (span.count < 2 * kFloats) return portable.decode_columns(span);
+  with_types(span.dtype, span.format, [&](auto element, auto fp8) {
     using F = decltype(fp8);
-    const auto scaled = [scales = run.scale_inv](Floats values, int64_t i) {
+    const auto scaled = [scales = span.scale_inv](Floats values, int64_t i) {
       const Floats product = values * float{F::kHalfFactor} * load<Floats>(scales + i);
       return product == product ? product : Floats(MM(set1_epi32)(kNanBits));
     };
-    decode_run<F>(run.codes, run.count, static_cast<decltype(element)*>(run.out), scaled);
+    decode_span<F>(span.data, span.count, static_cast<decltype(element)*>(span.out), scaled);
   });
 }
 
@@ -331,6 +331,6 @@ void decode_columns(const Run& run) {
 
 const Kernels FP8K_KERNELS = {amax,        cast,         transpose,      decode,
                               column_amax, cast_columns, decode_columns, rescale_row,
-                              multiply,    block_amaxes, cast_blocks};
+                              linear_rows, block_amaxes, cast_blocks};
 
 }  // namespace fp8k::cpu

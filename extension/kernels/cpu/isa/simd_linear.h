@@ -1,4 +1,4 @@
-// A few tokens times FP8 weights, which are decoded in registers. Only simd.cpp includes this.
+// A GEMM of a few tokens with FP8 weights, which are decoded in registers. Part of simd.cpp.
 #pragma once
 
 #include "cpu/isa/linear.h"
@@ -15,44 +15,44 @@ FP8K_INLINE float sum_of(Floats v) {
   return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
-// `Rows` rows from `first` on, for `Tokens` tokens from `token` on. Returns false, with nothing
-// written, if it meets a NaN code, which the loop would take for 480.
+// Computes `Rows` rows from `first` on, for `Tokens` tokens from `token` on. Returns false, with
+// nothing written, if it meets an FP8 NaN, which the loop would take for 480.
 template <int Tokens, int Rows>
-bool multiply_tile(const fp8k_linear_args& args, const float* all_x, int64_t token, int64_t first) {
-  const int64_t depth = args.depth, width = args.block.cols;
-  const float* x = all_x + token * depth;
-  const uint8_t* codes[Rows];
+bool linear_tile(const fp8k_linear_args& args, const float* all_x, int64_t token, int64_t first) {
+  const int64_t k = args.k, width = args.block.cols;
+  const float* x = all_x + token * k;
+  const uint8_t* data[Rows];
   const float* scales[Rows];
   for (int r = 0; r < Rows; ++r) {
     const int64_t row = smaller(first + r, args.rows - 1);
-    codes[r] = args.codes + row * depth;
-    scales[r] = args.scale_inv + row / args.block.rows * ceil_div(depth, width);
+    data[r] = args.data + row * k;
+    scales[r] = args.scale_inv + row / args.block.rows * ceil_div(k, width);
   }
   Floats totals[Rows][Tokens] = {};
   float edges[Rows][Tokens] = {};
   Ints highest = {};
-  for (int64_t start = 0, block = 0; start < depth; start += width, ++block) {
-    const int64_t end = smaller(start + width, depth);
+  for (int64_t start = 0, block = 0; start < k; start += width, ++block) {
+    const int64_t end = smaller(start + width, k);
     Floats sums[Rows][Tokens] = {};
     int64_t i = start;
     for (; i + kVectorBytes <= end; i += kVectorBytes) {
 #pragma GCC unroll 4
       for (int r = 0; r < Rows; ++r) {
-        prefetch<1>(codes[r] + i, Rows * depth);
-        highest = MM(max_epu8)(highest, load<Ints>(codes[r] + i) | MM(set1_epi8)(-128));
+        prefetch<1>(data[r] + i, Rows * k);
+        highest = MM(max_epu8)(highest, load<Ints>(data[r] + i) | MM(set1_epi8)(-128));
       }
 #pragma GCC unroll 2
       for (int at = 0; at < kVectorBytes; at += 2 * kFloats) {
 #pragma GCC unroll 4
         for (int r = 0; r < Rows; ++r) {
           // Extending the sign puts it in the top bit, whatever the shift.
-          const Ints wide = MM(cvtepi8_epi16)(load<HalfVector>(codes[r] + i + at));
+          const Ints wide = MM(cvtepi8_epi16)(load<HalfVector>(data[r] + i + at));
           const Ints halves = MM(slli_epi16)(wide, 7) & MM(set1_epi16)(int16_t(0xbf80));
           const Floats low = MM(cvtph_ps)(lower_half(halves));
           const Floats high = MM(cvtph_ps)(upper_half(halves));
 #pragma GCC unroll 4
           for (int t = 0; t < Tokens; ++t) {
-            const float* from = x + t * depth + i + at;
+            const float* from = x + t * k + i + at;
             sums[r][t] = MM(fmadd_ps)(low, load<Floats>(from), sums[r][t]);
             sums[r][t] = MM(fmadd_ps)(high, load<Floats>(from + kFloats), sums[r][t]);
           }
@@ -67,37 +67,38 @@ bool multiply_tile(const fp8k_linear_args& args, const float* all_x, int64_t tok
     }
     for (; i < end; ++i) {
       for (int r = 0; r < Rows; ++r) {
-        const float value = value_of<E4M3>(codes[r][i]) * scales[r][block];
-        for (int t = 0; t < Tokens; ++t) edges[r][t] += value * x[t * depth + i];
+        const float value = fp8_to_float<E4M3>(data[r][i]) * scales[r][block];
+        for (int t = 0; t < Tokens; ++t) edges[r][t] += value * x[t * k + i];
       }
     }
   }
   if (has_byte_of_ones(highest)) return false;
   for (int r = 0; r < smaller<int64_t>(Rows, args.rows - first); ++r) {
     for (int t = 0; t < Tokens; ++t) {
-      finish(args, token + t, first + r, sum_of(totals[r][t]) * E4M3::kHalfFactor + edges[r][t]);
+      store_output(args, token + t, first + r,
+                   sum_of(totals[r][t]) * E4M3::kHalfFactor + edges[r][t]);
     }
   }
   return true;
 }
 
-// As many rows at once as there are registers for their sums.
+// Computes a band, as many rows at once as there are registers for their sums.
 template <int Tokens>
-bool multiply_band(const fp8k_linear_args& args, const float* x, int64_t token, int64_t first) {
+bool linear_band(const fp8k_linear_args& args, const float* x, int64_t token, int64_t first) {
   if constexpr (Tokens <= 2 || kVectorBytes == 64) {
-    return multiply_tile<Tokens, kBandRows>(args, x, token, first);
+    return linear_tile<Tokens, kBandRows>(args, x, token, first);
   } else {
-    return multiply_tile<Tokens, 2>(args, x, token, first) &&
-           multiply_tile<Tokens, 2>(args, x, token, first + 2);
+    return linear_tile<Tokens, 2>(args, x, token, first) &&
+           linear_tile<Tokens, 2>(args, x, token, first + 2);
   }
 }
 
-void multiply(const fp8k_linear_args& args, const float* x, int64_t first) {
-  constexpr decltype(&multiply_band<1>) kBands[] = {multiply_band<1>, multiply_band<2>,
-                                                    multiply_band<3>, multiply_band<4>};
+void linear_rows(const fp8k_linear_args& args, const float* x, int64_t first) {
+  constexpr decltype(&linear_band<1>) kBands[] = {linear_band<1>, linear_band<2>, linear_band<3>,
+                                                  linear_band<4>};
   for (int64_t token = 0; token < args.tokens; token += 4) {
     const auto band = kBands[smaller<int64_t>(4, args.tokens - token) - 1];
-    if (!band(args, x, token, first)) return portable.multiply(args, x, first);
+    if (!band(args, x, token, first)) return portable.linear_rows(args, x, first);
   }
 }
 

@@ -28,7 +28,7 @@ FP8K_INLINE __m128i load_lane(const uint8_t* from) {
   return _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
 }
 
-// Of unsigned ones. There is an instruction only for the smallest.
+// Returns the largest unsigned 16-bit element. There is an instruction only for the smallest.
 FP8K_INLINE uint16_t largest_short(__m256i v) {
   const __m128i lane = _mm_max_epu16(_mm256_castsi256_si128(v), _mm256_extracti128_si256(v, 1));
   return uint16_t(~_mm_cvtsi128_si32(_mm_minpos_epu16(~lane)));

@@ -20,20 +20,20 @@
 namespace fp8k::ptx {
 
 __device__ __forceinline__ uint16_t cvt_e4m3x2_f32(float upper, float lower) {
-  uint16_t codes = 0;
-  FP8K_FP8_ASM("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(upper), "f"(lower));
-  return codes;
+  uint16_t pair = 0;
+  FP8K_FP8_ASM("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(upper), "f"(lower));
+  return pair;
 }
 
 __device__ __forceinline__ uint16_t cvt_e5m2x2_f32(float upper, float lower) {
-  uint16_t codes = 0;
-  FP8K_FP8_ASM("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(upper), "f"(lower));
-  return codes;
+  uint16_t pair = 0;
+  FP8K_FP8_ASM("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(upper), "f"(lower));
+  return pair;
 }
 
-__device__ __forceinline__ uint32_t cvt_f16x2_e4m3x2(uint16_t codes) {
+__device__ __forceinline__ uint32_t cvt_f16x2_e4m3x2(uint16_t pair) {
   uint32_t halves = 0;
-  FP8K_FP8_ASM("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
+  FP8K_FP8_ASM("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
   return halves;
 }
 
