@@ -1,7 +1,7 @@
 // A quantized matrix, as one side of a GEMM.
 #pragma once
 
-#include "context.h"
+#include "quantize.h"
 #include "settings.h"
 
 namespace fp8ext {
@@ -38,13 +38,8 @@ struct Operand {
   // Returns the FP8 data, or its transpose. Whichever is missing is made from the other.
   const Tensor& fp8_data(const Context& context, bool transposed) {
     Tensor &wanted = transposed ? data_t : data, &other = transposed ? data : data_t;
-    if (!wanted.defined()) {
-      wanted = allocate({numel()}, at::kByte, other);
-      const fp8k_transpose_args args = {other.data_ptr<uint8_t>(), shape[!transposed],
-                                        shape[transposed], wanted.data_ptr<uint8_t>()};
-      context.call(fp8k_transpose, &args);
-    }
-    return wanted;
+    if (wanted.defined()) return wanted;
+    return wanted = transpose_as(context, other, shape[!transposed], shape[transposed]);
   }
 };
 

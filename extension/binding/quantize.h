@@ -94,16 +94,19 @@ Tensor dequantize(const Tensor& data, int64_t format, at::IntArrayRef block,
   return out;
 }
 
-Tensor transpose(const Tensor& input) {
-  check_fp8_data(input);
-  check_matrix(input);
-  const Context context(input.device());
-  const Tensor data = input.contiguous();
-  Tensor out = allocate({data.size(1), data.size(0)}, at::kByte, data);
-  const fp8k_transpose_args args = {data.data_ptr<uint8_t>(), data.size(0), data.size(1),
-                                    out.data_ptr<uint8_t>()};
+// Transposes contiguous FP8 data of any shape as a rows x cols matrix.
+Tensor transpose_as(const Context& context, const Tensor& data, int64_t rows, int64_t cols) {
+  Tensor out = allocate({cols, rows}, at::kByte, data);
+  const fp8k_transpose_args args = {data.data_ptr<uint8_t>(), rows, cols, out.data_ptr<uint8_t>()};
   context.call(fp8k_transpose, &args);
   return out;
+}
+
+Tensor transpose(const Tensor& data) {
+  check_fp8_data(data);
+  check_matrix(data);
+  const Context context(data.device());
+  return transpose_as(context, data.contiguous(), data.size(0), data.size(1));
 }
 
 void define_quantize_ops(torch::Library& m) {

@@ -25,7 +25,7 @@ fp8k_format kernel_format(int64_t format) {
 }
 
 void check_fp8_data(const Tensor& data) {
-  TORCH_CHECK_TYPE(data.scalar_type() == at::kByte, "codes must be uint8, not ",
+  TORCH_CHECK_TYPE(data.scalar_type() == at::kByte, "FP8 data must be uint8, not ",
                    data.scalar_type());
 }
 
@@ -33,8 +33,7 @@ void check_matrix(const Tensor& x) {
   TORCH_CHECK_VALUE(x.dim() == 2, "a transpose needs 2 dimensions, but the shape is ", x.sizes());
 }
 
-// Returns the address of `x`, which must be `count` contiguous elements of `dtype` on like's
-// device.
+// Returns the address of `x`. It must be `count` contiguous elements of `dtype` on like's device.
 void* checked(const char* name, const Tensor& x, at::ScalarType dtype, int64_t count,
               const Tensor& like) {
   TORCH_CHECK_VALUE(x.device() == like.device(), name, " is on ", x.device(),

@@ -46,20 +46,7 @@ using Passed = std::integral_constant<size_t, std::is_pointer_v<T> ? 0 : sizeof(
 template <class Result, class... Parameters>
 auto signature(Result (*)(Parameters...)) -> Passed<Result> (*)(Passed<Parameters>...);
 
-#define SAME_SIGNATURE(name) \
-  static_assert(             \
-      std::is_same_v<decltype(signature(Library().name)), decltype(signature(cublasLt##name))>)
-
-SAME_SIGNATURE(GetVersion);
-SAME_SIGNATURE(GetStatusString);
-SAME_SIGNATURE(Create);
-SAME_SIGNATURE(MatmulDescCreate);
-SAME_SIGNATURE(MatmulDescSetAttribute);
-SAME_SIGNATURE(MatmulDescDestroy);
-SAME_SIGNATURE(MatrixLayoutCreate);
-SAME_SIGNATURE(MatrixLayoutDestroy);
-SAME_SIGNATURE(MatmulPreferenceCreate);
-SAME_SIGNATURE(MatmulPreferenceSetAttribute);
-SAME_SIGNATURE(MatmulPreferenceDestroy);
-SAME_SIGNATURE(MatmulAlgoGetHeuristic);
-SAME_SIGNATURE(Matmul);
+#define SAME_SIGNATURE(Result, name, parameters) \
+  static_assert(                                 \
+      std::is_same_v<decltype(signature(Library().name)), decltype(signature(cublasLt##name))>);
+FP8K_CUBLASLT_FUNCTIONS(SAME_SIGNATURE)

@@ -18,8 +18,7 @@ class AmaxHistory {
     cursor_ = cursor >= 0 && cursor < float(history.length) ? int(cursor) : 0;
   }
 
-  // Returns the bits of the largest amax in this worker's part of the ring, the pending one
-  // included.
+  // Returns the bits of the largest amax in this worker's part of the ring, after advance().
   FP8K_INLINE uint32_t max_amax(int worker, int workers) const {
     uint32_t best = 0;
     for (int i = worker; i < history_.length; i += workers) {

@@ -9,9 +9,6 @@
 #include "cpu/subnormals.h"
 
 namespace fp8k::cpu {
-
-void quantize_blocks(const fp8k_context& context, const fp8k_quantize_args& args);
-
 namespace {
 
 // Elements in one piece of work. Less than this is not worth a second thread.

@@ -35,24 +35,31 @@ struct Heuristic {
 
 using Object = void*;
 
+// F(result, name after "cublasLt", parameters) for each function.
+#define FP8K_CUBLASLT_FUNCTIONS(F)                                                               \
+  F(size_t, GetVersion, ())                                                                      \
+  F(const char*, GetStatusString, (Status))                                                      \
+  F(Status, Create, (Object * handle))                                                           \
+  F(Status, MatmulDescCreate, (Object*, int compute, Type scale))                                \
+  F(Status, MatmulDescSetAttribute, (Object, Attribute, const void*, size_t))                    \
+  F(Status, MatmulDescDestroy, (Object))                                                         \
+  F(Status, MatrixLayoutCreate, (Object*, Type, uint64_t rows, uint64_t cols, int64_t leading))  \
+  F(Status, MatrixLayoutDestroy, (Object))                                                       \
+  F(Status, MatmulPreferenceCreate, (Object*))                                                   \
+  F(Status, MatmulPreferenceSetAttribute, (Object, int, const void*, size_t))                    \
+  F(Status, MatmulPreferenceDestroy, (Object))                                                   \
+  F(Status, MatmulAlgoGetHeuristic,                                                              \
+    (Object handle, Object operation, Object a, Object b, Object c, Object d, Object preference, \
+     int wanted, Heuristic*, int* found))                                                        \
+  F(Status, Matmul,                                                                              \
+    (Object handle, Object operation, const void* alpha, const void* a, Object a_layout,         \
+     const void* b, Object b_layout, const void* beta, const void* c, Object c_layout, void* d,  \
+     Object d_layout, const void* algorithm, void* workspace, size_t workspace_bytes,            \
+     void* stream))
+
 struct Library {
-  size_t (*GetVersion)();
-  const char* (*GetStatusString)(Status);
-  Status (*Create)(Object* handle);
-  Status (*MatmulDescCreate)(Object*, int compute, Type scale);
-  Status (*MatmulDescSetAttribute)(Object, Attribute, const void*, size_t);
-  Status (*MatmulDescDestroy)(Object);
-  Status (*MatrixLayoutCreate)(Object*, Type, uint64_t rows, uint64_t cols, int64_t leading);
-  Status (*MatrixLayoutDestroy)(Object);
-  Status (*MatmulPreferenceCreate)(Object*);
-  Status (*MatmulPreferenceSetAttribute)(Object, int, const void*, size_t);
-  Status (*MatmulPreferenceDestroy)(Object);
-  Status (*MatmulAlgoGetHeuristic)(Object handle, Object operation, Object a, Object b, Object c,
-                                   Object d, Object preference, int wanted, Heuristic*, int* found);
-  Status (*Matmul)(Object handle, Object operation, const void* alpha, const void* a,
-                   Object a_layout, const void* b, Object b_layout, const void* beta, const void* c,
-                   Object c_layout, void* d, Object d_layout, const void* algorithm,
-                   void* workspace, size_t workspace_bytes, void* stream);
+#define FP8K_POINTER(Result, name, parameters) Result(*name) parameters;
+  FP8K_CUBLASLT_FUNCTIONS(FP8K_POINTER)
 };
 
 }  // namespace fp8k::cublaslt

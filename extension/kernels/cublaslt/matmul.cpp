@@ -20,21 +20,9 @@ fp8k_error load(const char* path) {
   void* file = dlopen(path, RTLD_NOW | RTLD_LOCAL);
   if (!file) return "it cannot be loaded";
   bool complete = true;
-#define FP8K_FIND(name) \
-  complete &= bool(lt.name = reinterpret_cast<decltype(lt.name)>(dlsym(file, "cublasLt" #name)))
-  FP8K_FIND(GetVersion);
-  FP8K_FIND(GetStatusString);
-  FP8K_FIND(Create);
-  FP8K_FIND(MatmulDescCreate);
-  FP8K_FIND(MatmulDescSetAttribute);
-  FP8K_FIND(MatmulDescDestroy);
-  FP8K_FIND(MatrixLayoutCreate);
-  FP8K_FIND(MatrixLayoutDestroy);
-  FP8K_FIND(MatmulPreferenceCreate);
-  FP8K_FIND(MatmulPreferenceSetAttribute);
-  FP8K_FIND(MatmulPreferenceDestroy);
-  FP8K_FIND(MatmulAlgoGetHeuristic);
-  FP8K_FIND(Matmul);
+#define FP8K_FIND(Result, name, parameters) \
+  complete &= bool(lt.name = reinterpret_cast<decltype(lt.name)>(dlsym(file, "cublasLt" #name)));
+  FP8K_CUBLASLT_FUNCTIONS(FP8K_FIND)
   if (!complete || lt.GetVersion() < kFirstWithFp8) {
     dlclose(file);
     return "it is not a cuBLASLt of CUDA 11.8 or newer";

@@ -86,7 +86,7 @@ fp8k_error launch_cast_rows(const fp8k_context& context, const fp8k_quantize_arg
     using T = decltype(element);
     using F = decltype(fp8);
     const auto kernel =
-        uses_hardware(context) ? cast_rows_kernel<T, F, true> : cast_rows_kernel<T, F, false>;
+        is_hardware(context) ? cast_rows_kernel<T, F, true> : cast_rows_kernel<T, F, false>;
     const int groups = kThreads / lanes_for<T>(args.block.cols);
     return launch(context, kernel, ceil_div(block_count(args), groups), args);
   });

@@ -129,7 +129,7 @@ fp8k_error launch_cast_tall(const fp8k_context& context, const fp8k_quantize_arg
     using T = decltype(element);
     using F = decltype(fp8);
     const auto kernel =
-        uses_hardware(context) ? cast_tall_kernel<T, F, true> : cast_tall_kernel<T, F, false>;
+        is_hardware(context) ? cast_tall_kernel<T, F, true> : cast_tall_kernel<T, F, false>;
     const Tiling<T> tiling(args);
     const bool fused = tiling.per_band == 1 && kTileCols<T> % args.block.cols == 0;
     if (!fused) {

@@ -17,11 +17,6 @@ __device__ __forceinline__ float decode(const Packet<Bytes>& data, int i) {
   }
 }
 
-template <class T, class F, bool Hardware>
-__device__ __forceinline__ Packet<16> decode_packet(const Fp8Packet<T>& data, float scale_inv) {
-  return pack<T>([&](int i) { return decode<F, Hardware>(data, i) * scale_inv; });
-}
-
 template <class T, class F, bool Hardware, bool Whole>
 __device__ __forceinline__ void dequantize_span(const fp8k_dequantize_args& args, int64_t span,
                                                 float scale_inv) {
@@ -36,7 +31,7 @@ __device__ __forceinline__ void dequantize_span(const fp8k_dequantize_args& args
   for (int k = 0; k < kPacketsPerThread; ++k) {
     const int64_t at = packet_start<T>(span, k);
     store<Whole>(static_cast<T*>(args.out), at, count - at,
-                 decode_packet<T, F, Hardware>(data[k], scale_inv));
+                 pack<T>([&](int i) { return decode<F, Hardware>(data[k], i) * scale_inv; }));
   }
 }
 
@@ -97,8 +92,8 @@ fp8k_error dequantize(const fp8k_context& context, const fp8k_dequantize_args& a
     using T = decltype(element);
     using F = decltype(fp8);
     constexpr bool kCanUseHardware = std::is_same_v<F, E4M3>;  // E5M2 needs only a shift
-    return uses_hardware(context) ? launch_as<T, F, kCanUseHardware>(context, args)
-                                  : launch_as<T, F, false>(context, args);
+    return is_hardware(context) ? launch_as<T, F, kCanUseHardware>(context, args)
+                                : launch_as<T, F, false>(context, args);
   });
 }
 

@@ -20,9 +20,7 @@ fp8k_error launch_cast_transpose(const fp8k_context&, const fp8k_quantize_args&)
 fp8k_error launch_cast_rows(const fp8k_context&, const fp8k_quantize_args&);
 fp8k_error launch_cast_tall(const fp8k_context&, const fp8k_quantize_args&);
 
-inline bool uses_hardware(const fp8k_context& context) {
-  return context.path == FP8K_CUDA_HARDWARE;
-}
+inline bool is_hardware(const fp8k_context& context) { return context.path == FP8K_CUDA_HARDWARE; }
 
 namespace {
 

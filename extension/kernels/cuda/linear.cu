@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(kThreads, Tokens == 1 ? 3 : 1)
 template <class T, int Tokens>
 fp8k_error launch_as(const fp8k_context& context, const fp8k_linear_args& args) {
   const auto kernel =
-      uses_hardware(context) ? linear_kernel<T, Tokens, true> : linear_kernel<T, Tokens, false>;
+      is_hardware(context) ? linear_kernel<T, Tokens, true> : linear_kernel<T, Tokens, false>;
   return launch(context, kernel, ceil_div(args.rows, kThreads / 32 * kRows<Tokens>), args);
 }
 

@@ -47,7 +47,7 @@ fp8k_error launch_cast(const fp8k_context& context, const fp8k_quantize_args& ar
   return with_types(args.dtype, args.format, [&](auto element, auto fp8) {
     using T = decltype(element);
     using F = decltype(fp8);
-    const auto kernel = uses_hardware(context) ? cast_kernel<T, F, true> : cast_kernel<T, F, false>;
+    const auto kernel = is_hardware(context) ? cast_kernel<T, F, true> : cast_kernel<T, F, false>;
     return launch(context, kernel, ceil_div(args.rows * args.cols, kSpan<T>), args);
   });
 }

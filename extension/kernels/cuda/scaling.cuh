@@ -26,8 +26,7 @@ class Amax {
     }
   }
 
-  // Returns the float32 bits of the maximum in each group of `lanes`. The whole warp must call
-  // this.
+  // Returns the float32 bits of the maximum in each group of `lanes`. The whole warp must call it.
   __device__ __forceinline__ uint32_t reduce_lanes(int lanes) const {
     uint32_t best = magnitude_bits(element<T>({{best_}}, sizeof(T) == 2));
     for (lanes /= 2; lanes > 0; lanes /= 2) {

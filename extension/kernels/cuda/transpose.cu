@@ -140,8 +140,8 @@ fp8k_error launch_cast_transpose(const fp8k_context& context, const fp8k_quantiz
   return with_types(args.dtype, args.format, [&](auto element, auto fp8) {
     using T = decltype(element);
     using F = decltype(fp8);
-    const auto kernel = uses_hardware(context) ? cast_transpose_kernel<T, F, true>
-                                               : cast_transpose_kernel<T, F, false>;
+    const auto kernel = is_hardware(context) ? cast_transpose_kernel<T, F, true>
+                                             : cast_transpose_kernel<T, F, false>;
     return launch(context, kernel, tile_count(args.rows, args.cols), args);
   });
 }

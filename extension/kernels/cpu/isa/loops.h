@@ -1,4 +1,4 @@
-// Kernels that compilers vectorise well as they stand. Each instruction set gets its own copy.
+// Plain C++ that compilers vectorise well as it stands. Each instruction set gets its own copy.
 #pragma once
 
 #include "common/scalar.h"
@@ -6,6 +6,19 @@
 
 namespace fp8k::cpu {
 namespace {
+
+template <class F>
+FP8K_INLINE float fp8_to_float(uint32_t byte) {
+  return to_float(Half(fp8_to_half<F>(byte << 8))) * F::kHalfFactor;
+}
+
+inline void store_output(const fp8k_linear_args& args, int64_t token, int64_t row, float sum) {
+  with_type(args.dtype, [&](auto element) {
+    using T = decltype(element);
+    const float bias = args.bias ? to_float(static_cast<const T*>(args.bias)[row]) : 0.0f;
+    assign(static_cast<T*>(args.out)[token * args.rows + row], sum + bias);
+  });
+}
 
 void column_amax(const Tile& whole, fp8k_dtype dtype, uint32_t* best) {
   with_type(dtype, [tile = whole, best](auto element) {

@@ -1,8 +1,5 @@
 // Kernels for any processor, as loops that compilers vectorise. The SIMD kernels leave their
 // ragged edges to these.
-#include "common/scalar.h"
-#include "cpu/isa/kernels.h"
-#include "cpu/isa/linear.h"
 #include "cpu/isa/loops.h"
 
 namespace fp8k::cpu {

@@ -1,8 +1,6 @@
 // The x86 kernels, written once over a vector width and compiled for AVX2 and for AVX-512.
 #include <type_traits>
 
-#include "common/scalar.h"
-#include "cpu/isa/kernels.h"
 #include "cpu/isa/loops.h"
 #include "cpu/isa/simd_linear.h"
 #include "cpu/isa/vector.h"

@@ -1,7 +1,7 @@
 // A GEMM of a few tokens with FP8 weights, which are decoded in registers. Part of simd.cpp.
 #pragma once
 
-#include "cpu/isa/linear.h"
+#include "cpu/isa/loops.h"
 #include "cpu/isa/vector.h"
 
 namespace fp8k::cpu {
