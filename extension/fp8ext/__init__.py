@@ -2,18 +2,18 @@
 
 from importlib.metadata import version as _version
 
-from fp8ext._attention import attention
-from fp8ext._cast import amax, dequantize, quantize
-from fp8ext._convert import convert, invalidate, revert, step
-from fp8ext._gemm import force_gemm
-from fp8ext._linear import Linear
-from fp8ext._load import load_pretrained
-from fp8ext._paths import cast_path, force_cast_path
-from fp8ext._recipe import Recipe
-from fp8ext._ring import sequence_slice
-from fp8ext._save import save_pretrained
-from fp8ext._stats import LayerStats, Stats, TensorStats, stats
-from fp8ext._tensor import QuantizedTensor
+from fp8ext._attention.function import attention
+from fp8ext._attention.ring import sequence_slice
+from fp8ext._gemm.backends import force_gemm
+from fp8ext._hf.load import load_pretrained
+from fp8ext._hf.save import save_pretrained
+from fp8ext._linear.layer import Linear
+from fp8ext._model.conversion import convert, invalidate, revert, step
+from fp8ext._model.stats import LayerStats, Stats, TensorStats, stats
+from fp8ext._native.cast_paths import cast_path, force_cast_path
+from fp8ext._quant.casts import amax, dequantize, quantize
+from fp8ext._quant.recipe import Recipe
+from fp8ext._quant.tensor import QuantizedTensor
 
 __version__ = _version("fp8ext")
 

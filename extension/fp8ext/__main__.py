@@ -11,7 +11,7 @@ import sys
 import torch
 
 import fp8ext
-from fp8ext._paths import CAST_PATHS, why_unavailable
+from fp8ext._native.cast_paths import CAST_PATHS, why_unavailable
 
 # A value that all three input types hold, and its codes in E4M3 and E5M2 at scale 1.
 KNOWN = [

@@ -89,5 +89,5 @@ def test_our_declarations_agree_with_nvidia_s_header(newest):
 def test_the_real_library_is_found_under_site_packages(oldest, newest):
     """PyTorch 1.11 has no FP8 cuBLASLt of its own, and no loader path leads to this one."""
     site = newest.shell('echo "$EBROOTPYTORCH"/lib/*/site-packages').strip()
-    code = f"import sys, fp8ext; sys.path.append('{site}'); print(fp8ext._cublaslt._version())"
+    code = f"import sys, fp8ext; sys.path.append('{site}'); print(fp8ext._gemm.cublaslt._version())"
     assert int(oldest.python(code)) >= 130000

@@ -31,7 +31,7 @@ FAULTS = {
         "was given memory of cuda:1",
     ),
     "item() during capture": (
-        "fp8ext/_engine.py",
+        "fp8ext/_linear/passes.py",
         "        self.move_to(weight.device)\n        if self.is_stateful:",
         "        self.move_to(weight.device)\n        if self.is_stateful and weight.sum().item():",
         "test_a_whole_step_replays_from_a_graph",

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 import fp8ext
-from fp8ext._paths import why_unavailable
+from fp8ext._native.cast_paths import why_unavailable
 from fp8ext.bench import attention, case, casts, layers, measure, report, weights
 from fp8ext.bench.chart import chart
 from fp8ext.bench.timing import hardware

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp8ext import _compat
+from fp8ext._native import compat
 
 EAGER, COMPILED, COPY = "eager", "torch.compile", "copy"
 TORCHAO, TORCHAO_COMPILED, ENGINE = "torchao", "torchao compiled", "TransformerEngine"
@@ -97,9 +97,9 @@ def float8() -> torch.dtype:
 
 
 def compiled(function: Any, device: torch.device) -> Any:
-    if not _compat.CAN_COMPILE:
+    if not compat.CAN_COMPILE:
         raise UnavailableError("this PyTorch is older than 2.4")
-    if device.type == "cpu" and _compat.compiles_without_vectors():
+    if device.type == "cpu" and compat.compiles_without_vectors():
         raise UnavailableError(
             "it would make scalar code here, as it does when it links to a system's other libtorch"
         )

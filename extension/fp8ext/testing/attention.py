@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 import fp8ext
-from fp8ext import _flash, _gemm, _ranks
-from fp8ext._ranks import Group
-from fp8ext._recipe import Recipe, checked_recipe
+from fp8ext._attention import flash
+from fp8ext._distributed import collectives
+from fp8ext._distributed.collectives import Group
+from fp8ext._gemm import backends
+from fp8ext._quant.recipe import Recipe, checked_recipe
 from fp8ext.testing.sharding import raise_on_all
 
 _NAMES = ("the output", "dQ", "dK", "dV")
@@ -51,7 +53,7 @@ def assert_attention_matches(
     alone, results = own(*results), _run(*own(q, k, v, grad), group=group, layout=layout, **options)
     faults += _faults(results, own(*wanted), own(*allowed), "its slice of the float64 reference")
     faults += _faults(results, alone, own(*allowed), "one rank's")
-    raise_on_all(faults, _ranks.checked_group(group), q.device)
+    raise_on_all(faults, collectives.checked_group(group), q.device)
     return results
 
 
@@ -78,8 +80,8 @@ def _reference(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """The four results by autograd in float64, and how far off each value may be."""
     kind, narrow = torch.finfo(q.dtype), q.dtype != torch.float32
-    in_bfloat16 = narrow and _gemm.allows_bfloat16(q.device)
-    in_bfloat16 &= _flash.can_fuse(q.device, torch.bfloat16, q.shape[3], v.shape[3])
+    in_bfloat16 = narrow and backends.allows_bfloat16(q.device)
+    in_bfloat16 &= flash.can_fuse(q.device, torch.bfloat16, q.shape[3], v.shape[3])
     formats = ["e4m3"] * 3 + ["e5m2" if recipe.format == "hybrid" else "e4m3"]
     q, k, v, grad = (
         fp8ext.quantize(x.cpu(), format, margin=recipe.margin, power_of_two=recipe.power_of_two)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import fp8ext
-from fp8ext import _gemm
-from fp8ext._paths import CAST_PATHS, FORCED, why_unavailable
+from fp8ext._gemm import backends
+from fp8ext._native.cast_paths import CAST_PATHS, FORCED, why_unavailable
 from fp8ext.testing.inputs import DTYPES, FORMATS
 from fp8ext.testing.ranks import Ranks
 
@@ -53,11 +53,11 @@ def place(request):
 
 
 def on_gemm(device, name, record_property):
-    if _gemm.FORCED not in (None, name):
-        pytest.skip(f"FP8EXT_GEMM forces {_gemm.FORCED}")
+    if backends.FORCED not in (None, name):
+        pytest.skip(f"FP8EXT_GEMM forces {backends.FORCED}")
     reason = device == "cuda" and why_unavailable("integer")
-    if not reason and not _gemm.FORCED:  # a forced one must run
-        reason = _gemm.why_unavailable(name, torch.empty(0, device=device).device)
+    if not reason and not backends.FORCED:  # a forced one must run
+        reason = backends.why_unavailable(name, torch.empty(0, device=device).device)
     if reason:
         pytest.skip(f"{device} {name}: {reason}")
     record_property("backend", f"{device}-gemm-{name}")

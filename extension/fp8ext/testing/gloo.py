@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fp8ext import _compat
+from fp8ext._native import compat
 
 
 def supply_events() -> None:
@@ -28,7 +28,7 @@ def keep_versions() -> None:
     def unseen(*args: Any, out: Any = None, **kwargs: Any) -> Any:
         return split(*args, **kwargs, **({"out": [one.data for one in out]} if out else {}))
 
-    if _compat.RELEASE == (2, 6):
+    if compat.RELEASE == (2, 6):
         torch.split_with_sizes_copy = unseen
 
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 import fp8ext
-from fp8ext._passes import Passes
+from fp8ext._attention.passes import Passes
 from fp8ext.testing.inputs import mixed_values
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 import fp8ext
-from fp8ext._blocks import Granularity
+from fp8ext._quant.granularity import Granularity
 from fp8ext.testing import reference
 from fp8ext.testing.inputs import integer_type
 

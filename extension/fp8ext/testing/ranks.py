@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from fp8ext import _compat
+from fp8ext._native import compat
 from fp8ext.testing.gloo import keep_versions, supply_events, supply_the_mean
 
 _GRACE_SECONDS = 2  # that the other ranks get to report, once one has failed
@@ -127,7 +127,7 @@ def _serve(pipe: Connection, store: str, rank: int, size: int, backend: str, lim
         torch.cuda.set_device(rank)
     timeout = datetime.timedelta(seconds=limit)
     dist.init_process_group(backend, f"file://{store}", timeout, size, rank)
-    if backend == "gloo" and not _compat.why_no_fp8_gather():
+    if backend == "gloo" and not compat.why_no_fp8_gather():
         keep_versions()
         supply_events()
         supply_the_mean()

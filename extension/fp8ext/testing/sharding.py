@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 import fp8ext
-from fp8ext import _ranks
-from fp8ext._linear import STATE_KEY, Fp8Layer
-from fp8ext._ranks import Group
-from fp8ext._team import Team
+from fp8ext._distributed import collectives
+from fp8ext._distributed.collectives import Group
+from fp8ext._distributed.reduction import Team
+from fp8ext._linear.layer import STATE_KEY, Fp8Layer
 
 
 def assert_sharded_matches(
@@ -42,7 +42,7 @@ def assert_sharded_matches(
         param_dtype: That of the mixed precision policy which `shard` uses, if any.
         group: The data-parallel ranks. By default all.
     """
-    group = _ranks.checked_group(dist.group.WORLD if group is None else group)
+    group = collectives.checked_group(dist.group.WORLD if group is None else group)
     if group is None:
         raise RuntimeError("assert_sharded_matches needs torch.distributed.init_process_group()")
     if steps < 1 or not any(isinstance(one, Fp8Layer) for one in model.modules()):
@@ -101,7 +101,7 @@ def _plain(name: str) -> str:
 
 def raise_on_all(faults: Sequence[str], group: Group, device: torch.device) -> None:
     worst = torch.tensor([dist.get_rank() if faults else -1], dtype=torch.int32, device=device)
-    rank = int(_ranks.maximum(worst, [group]))
+    rank = int(collectives.maximum(worst, [group]))
     if rank >= 0:
         raise AssertionError("; ".join(faults[:5]) or f"rank {rank} found a difference")
 

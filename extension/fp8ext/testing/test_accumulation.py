@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fp8ext
-from fp8ext import _compat
+from fp8ext._native import compat
 from fp8ext.testing import assert_layer_matches
 from fp8ext.testing.models import batch
 
@@ -60,7 +60,7 @@ def test_fast_accumulation_leaves_the_gradients_alone(tensor_cores, scaling):
     assert all(map(torch.equal, gradients(False), gradients(True)))
 
 
-@pytest.mark.skipif(not _compat.CAN_COMPILE, reason="needs PyTorch 2.4")
+@pytest.mark.skipif(not compat.CAN_COMPILE, reason="needs PyTorch 2.4")
 @pytest.mark.parametrize("scaling", ["current", "rowwise", "blockwise"])
 def test_scaled_mm_is_within_the_same_bound(tensor_cores, scaling):
     """This holds the reference and the layouts of scales against code that is not ours."""

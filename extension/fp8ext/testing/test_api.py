@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fp8ext
-from fp8ext._paths import CAST_PATHS, why_unavailable
+from fp8ext._native.cast_paths import CAST_PATHS, why_unavailable
 from fp8ext.testing import assert_quantize_matches, mixed_values
 
 

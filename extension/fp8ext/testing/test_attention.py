@@ -7,8 +7,10 @@ import pytest
 import torch
 
 import fp8ext
-from fp8ext import _compat, _flash, _gemm
-from fp8ext._passes import Passes
+from fp8ext._attention import flash
+from fp8ext._attention.passes import Passes
+from fp8ext._gemm import backends
+from fp8ext._native import compat
 from fp8ext.testing import assert_attention_matches, digest
 from fp8ext.testing.memory import peak_bytes
 from fp8ext.testing.models import attention_inputs, batch, swapped_formats
@@ -29,10 +31,10 @@ def _without_tf32():
 def kernel(request, place, monkeypatch, record_property):
     """torch's flash attention where this release has it, and the tiles that stand in for it."""
     if request.param == "tiled":
-        monkeypatch.setattr(_flash, "can_fuse", lambda *_: False)
-        monkeypatch.setitem(_flash._TILE_ROWS, place, 32)
-        monkeypatch.setitem(_flash._TILE_SCORES, place, 3 * 32 * 70)
-    elif not _compat.has_fused_attention(torch.empty(0, device=place).device):
+        monkeypatch.setattr(flash, "can_fuse", lambda *_: False)
+        monkeypatch.setitem(flash._TILE_ROWS, place, 32)
+        monkeypatch.setitem(flash._TILE_SCORES, place, 3 * 32 * 70)
+    elif not compat.has_fused_attention(torch.empty(0, device=place).device):
         pytest.skip(f"PyTorch {torch.__version__} has no flash attention here")
     record_property("backend", f"{place}-attention-{request.param}")
     return place
@@ -49,10 +51,10 @@ def test_it_matches_float64(kernel, dtype, format, causal, key_heads):
 
 @CAUSAL
 def test_the_bfloat16_kernels_where_they_are_only_emulated(monkeypatch, causal):
-    if not _compat.has_fused_attention(torch.device("cpu")):
+    if not compat.has_fused_attention(torch.device("cpu")):
         pytest.skip(f"PyTorch {torch.__version__} has no flash attention here")
-    monkeypatch.setattr(_gemm, "allows_bfloat16", lambda _: True)
-    with mock.patch.object(_flash, "backward", wraps=_flash.backward) as backward:
+    monkeypatch.setattr(backends, "allows_bfloat16", lambda _: True)
+    with mock.patch.object(flash, "backward", wraps=flash.backward) as backward:
         assert_attention_matches(*attention_inputs("cpu", torch.bfloat16), causal=causal)
     assert backward.call_args[0][0].q.dtype == torch.bfloat16
 
@@ -106,7 +108,7 @@ def test_it_saves_fp8(place, record_property):
 @CAUSAL
 def test_memory_is_linear_in_the_length(kernel, causal):
     # Until its blocks fill the GPU, flash attention splits the keys, with an output for each split.
-    fused = kernel == "cuda" and _flash.can_fuse(torch.device(kernel), torch.bfloat16, 16, 16)
+    fused = kernel == "cuda" and flash.can_fuse(torch.device(kernel), torch.bfloat16, 16, 16)
     heads = torch.cuda.get_device_properties(0).multi_processor_count // 6 if fused else 1
 
     def peak(length):
@@ -148,7 +150,7 @@ def test_under_autocast(kernel):
         assert_attention_matches(*attention_inputs(kernel, torch.bfloat16), causal=True)
 
 
-@pytest.mark.skipif(not _compat.CAN_COMPILE, reason="compiling needs PyTorch 2.4")
+@pytest.mark.skipif(not compat.CAN_COMPILE, reason="compiling needs PyTorch 2.4")
 def test_compiled_it_gives_the_same_bits(place):
     def run(function):
         *leaves, grad = attention_inputs(place, key_heads=2)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import fp8ext
-from fp8ext._compat import RELEASE
-from fp8ext._history import RING, SCALE
+from fp8ext._native.compat import RELEASE
+from fp8ext._scaling.amax_history import RING, SCALE
 from fp8ext.testing.models import assert_same_state, batch, mlp, plain_mlp, train
 
 # fp8_state in format 1, with a history of 3. Later releases must read it as it is.

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import fp8ext
-from fp8ext import _compat
+from fp8ext._native import compat
 from fp8ext.testing import digest
 from fp8ext.testing.models import assert_same_state, batch, mlp, train
 
-pytestmark = pytest.mark.skipif(not _compat.CAN_COMPILE, reason="needs PyTorch 2.4")
+pytestmark = pytest.mark.skipif(not compat.CAN_COMPILE, reason="needs PyTorch 2.4")
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +45,7 @@ def test_inductor_equals_eager(place, mode):
     assert_trains_as_eager(place, "delayed", True, steps=4, mode=mode)
 
 
-@pytest.mark.skipif(_compat.RELEASE < (2, 9), reason="needs PyTorch 2.9")
+@pytest.mark.skipif(compat.RELEASE < (2, 9), reason="needs PyTorch 2.9")
 def test_inductor_is_told_to_keep_the_layer_out_of_its_graphs():
     for op in (torch.ops.fp8ext.linear, torch.ops.fp8ext.linear_backward):
         assert torch.Tag.cudagraph_unsafe in op.default.tags
@@ -64,7 +64,7 @@ def test_one_graph_serves_all_layers_and_sizes(place, scaling):
             outputs = [run(layer, x), layer(x)]
         assert torch.equal(*outputs)
         assert torch.equal(*(torch.autograd.grad(out.sum(), layer.weight)[0] for out in outputs))
-    assert len(graphs) == (1 if _compat.RELEASE >= (2, 5) else 3)  # 2.4 compiles each module anew
+    assert len(graphs) == (1 if compat.RELEASE >= (2, 5) else 3)  # 2.4 compiles each module anew
 
 
 @pytest.mark.parametrize("granularity", ["tensor", "row", (1, 128)], ids=str)
@@ -92,7 +92,7 @@ def test_opcheck_on_the_casts(place):
         arguments = (x, 0, block, 0, False, None, False, None)
         torch.library.opcheck(ops.quantize.default, (*arguments, True))
         out = ops.quantize(*arguments, True)
-        if _compat.RELEASE >= (2, 5):  # 2.4 cannot compile an op that writes to a list
+        if compat.RELEASE >= (2, 5):  # 2.4 cannot compile an op that writes to a list
             torch.library.opcheck(ops.quantize_into.default, (*arguments, out))
         torch.library.opcheck(ops.dequantize.default, (out[0], 0, block, out[3], torch.bfloat16))
     torch.library.opcheck(ops.transpose.default, (out[0],))

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import fp8ext
-from fp8ext._compat import RELEASE
+from fp8ext._native.compat import RELEASE
 from fp8ext.testing import assert_sharded_matches, transfers
 from fp8ext.testing.models import batch, own_loss, plain_mlp
 

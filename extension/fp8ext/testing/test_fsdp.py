@@ -9,12 +9,12 @@ import torch.distributed as dist
 from torch import nn
 
 import fp8ext
-from fp8ext import _compat
+from fp8ext._native import compat
 from fp8ext.testing import assert_sharded_matches, transfers
 from fp8ext.testing.models import batch, filled, own_loss
 from fp8ext.testing.sharding import full_state
 
-TOO_OLD = _compat.why_no_fp8_gather()
+TOO_OLD = compat.why_no_fp8_gather()
 needs_fsdp2 = pytest.mark.skipif(bool(TOO_OLD), reason=str(TOO_OLD))
 GATHERED = pytest.mark.parametrize("scaling", ["current", "delayed"])
 PRECISIONS = pytest.mark.parametrize("dtype", [None, torch.bfloat16], ids=["plain", "mixed"])

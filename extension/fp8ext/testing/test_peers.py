@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fp8ext
-from fp8ext._history import SCALE
+from fp8ext._scaling.amax_history import SCALE
 from fp8ext.testing import mixed_values
 from fp8ext.testing.models import assert_same_state, batch, mlp, train
 

@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import fp8ext
-from fp8ext import _flash
+from fp8ext._attention import flash
 from fp8ext.testing import assert_attention_matches, transfers
 from fp8ext.testing.models import attention_inputs, swapped_formats
 
@@ -45,7 +45,7 @@ def on_rank_trace(device, layout):
     group = dist.group.WORLD
     whole = attention_inputs(device, key_heads=2, length=48)
     *leaves, grad = (fp8ext.sequence_slice(one, group, layout=layout) for one in whole)
-    blocks, real = [], _flash.forward
+    blocks, real = [], flash.forward
 
     def forward(block):
         scores = block.q.shape[2] * block.k.shape[2] / (1 + block.causal)
@@ -53,7 +53,7 @@ def on_rank_trace(device, layout):
         return real(block)
 
     with pytest.MonkeyPatch.context() as patch, transfers() as seen:
-        patch.setattr(_flash, "forward", forward)
+        patch.setattr(flash, "forward", forward)
         leaves = [one.requires_grad_() for one in leaves]
         out = fp8ext.attention(*leaves, causal=True, group=group, layout=layout)
         in_forward = len(seen)

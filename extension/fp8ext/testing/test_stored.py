@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fp8ext
-from fp8ext._stored_product import FEW_TOKENS
+from fp8ext._linear.weight_only_gemm import FEW_TOKENS
 from fp8ext.testing import digest
 from fp8ext.testing.models import Conv1D, assert_same_state, batch, filled, plain_mlp
 

@@ -9,7 +9,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fp8ext
-from fp8ext._history import PENDING, RING, SCALE
+from fp8ext._scaling import amax_history
+from fp8ext._scaling.amax_history import PENDING, RING, SCALE
 from fp8ext.testing import assert_layer_matches, digest, reference
 from fp8ext.testing.models import assert_same_state, batch, mlp, plain_mlp, train, warm_graph
 
@@ -92,8 +93,8 @@ def test_one_kernel_call_updates_many_layers(place, monkeypatch):
     layers = torch.nn.ModuleList(delayed(place, history=2) for _ in range(260))
     for size, layer in enumerate(layers, start=1):
         layer(torch.full((16, 32), float(size), device=place))
-    calls, advance = [], fp8ext._history.advance
-    monkeypatch.setattr(fp8ext._history, "advance", lambda *a: calls.append(advance(*a)))
+    calls, advance = [], amax_history.advance
+    monkeypatch.setattr(amax_history, "advance", lambda *a: calls.append(advance(*a)))
     fp8ext.step(layers)
     assert len(calls) == 1
     scales = [layer.fp8_state[0, SCALE].item() for layer in layers]

@@ -5,7 +5,7 @@ import importlib
 import pytest
 import torch
 
-from fp8ext._compat import RELEASE
+from fp8ext._native.compat import RELEASE
 from fp8ext.testing.models import assert_same_state, batch, mlp
 
 pytestmark = pytest.mark.skipif(RELEASE < (2, 9), reason="needs PyTorch 2.9")

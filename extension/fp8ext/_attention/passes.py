@@ -1,0 +1,198 @@
+"""Attention's two passes, on plain tensors. One rank is a ring of one."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp8ext._attention import flash
+from fp8ext._attention.ring import Ring, Work
+from fp8ext._distributed import collectives
+from fp8ext._gemm import backends
+from fp8ext._native.library import ops
+from fp8ext._quant.casts import Method, amax, cast
+from fp8ext._quant.formats import format_number
+from fp8ext._quant.granularity import TENSOR
+
+_OPERAND_FORMAT = "e4m3"
+_ALIGNMENT = 16  # of V's codes in the block that goes round
+
+
+def agreed_amaxes(lines: Sequence[str], ring: Ring, own: Tensor, device: torch.device) -> Tensor:
+    wire = collectives.wire_device(ring.group, device)
+    return collectives.agree("fp8ext.attention", lines, [ring.group], wire, own).to(device)
+
+
+def _without_autocast(method: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+    """Both passes must compute the same scores, whichever of them runs under it."""
+
+    @functools.wraps(method)
+    def plain(self: Passes, x: Tensor, *rest: Any) -> list[Tensor]:
+        with torch.autocast(x.device.type, enabled=False):
+            return method(self, x, *rest)
+
+    return plain
+
+
+class Passes(NamedTuple):
+    causal: bool
+    scale: float
+    dtype: torch.dtype  # of the output
+    gradient_format: str
+    margin: int
+    power_of_two: bool
+    ring: Ring = Ring.of(None)
+    layout: str = "contiguous"
+
+    @staticmethod
+    def amaxes(*tensors: Tensor) -> Tensor:
+        return torch.stack([amax(one) for one in tensors])
+
+    @_without_autocast
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, amaxes: Tensor | None) -> list[Tensor]:
+        """The output, its log-sum-exp, the three inverse scales, and the three sets of codes.
+
+        `amaxes` has those of the whole sequence, where the operands are slices of it.
+        """
+        casts = [
+            self._cast(x, _OPERAND_FORMAT, None if amaxes is None else amaxes[number])
+            for number, x in enumerate((q, k, v))
+        ]
+        codes, scales_inv = [one[0] for one in casts], torch.stack([one[1] for one in casts])
+        shape = (*q.shape[:3], v.shape[3])
+        if not (q.numel() and k.numel()):
+            nothing = q.new_zeros(shape[:3], dtype=torch.float32)
+            return [q.new_zeros(shape, dtype=self.dtype), nothing, scales_inv, *codes]
+        visits = self._visits(codes, scales_inv, _OPERAND_FORMAT)
+        out, lse = Tensor(), Tensor()
+        for step, (block, work) in enumerate(visits):
+            if block is None or work is None:
+                continue
+            part, part_lse = flash.forward(block)
+            if step == 0:
+                out, lse = part if self.ring.size == 1 else part.float(), part_lse
+                continue
+            so_far = lse[:, :, work.queries]
+            lead = (part_lse - so_far)[..., None]  # each share for itself: 1 - share would cancel
+            out[:, :, work.queries].mul_((-lead).sigmoid()).addcmul_(part, lead.sigmoid())
+            so_far.copy_(torch.logaddexp(so_far, part_lse))
+        out = _finished(out, shape, self.dtype, scales_inv)
+        return [out, lse.reshape(shape[:3]).contiguous(), scales_inv, *codes]
+
+    @_without_autocast
+    def backward(
+        self, grad: Tensor, saved: Sequence[Tensor], dtypes: Sequence[torch.dtype]
+    ) -> list[Tensor]:
+        out, lse, scales_inv, *codes = saved
+        if not (codes[0].numel() and codes[1].numel()):
+            return [one.new_zeros(one.shape, dtype=dtype) for one, dtype in zip(codes, dtypes)]
+        largest = None
+        if self.ring.size > 1:
+            largest = collectives.maximum(self.amaxes(grad), [self.ring.group])[0]
+        grad_codes, grad_scale_inv = self._cast(grad, self.gradient_format, largest)
+
+        operand_format, gradient_format = self.formats_to_read()
+        inner, count = self._inner_dtype(codes), math.prod(codes[1].shape[:2])
+        grad = _decoded(grad_codes, gradient_format, grad_scale_inv, inner)
+        given = [_by_key_head(one, count) for one in (grad, out.to(inner), lse)]
+        visits = self._visits(codes, scales_inv, operand_format)
+        if self.ring.size == 1:
+            block = next(visits)[0]
+            assert block is not None
+            gradients: Sequence[Tensor] = flash.backward(block, *given)
+        else:
+            gradients = self._round_the_ring(visits, given, codes)
+        scales_inv = torch.cat([scales_inv, grad_scale_inv[None]])
+        return [
+            _finished(gradient, like.shape, dtype, scales_inv)
+            for gradient, like, dtype in zip(gradients, codes, dtypes)
+        ]
+
+    def formats_to_read(self) -> tuple[str, str]:
+        """In the backward pass: that of the saved Q, K and V, and that of the gradient."""
+        return _OPERAND_FORMAT, self.gradient_format
+
+    def _round_the_ring(
+        self,
+        visits: Iterator[tuple[flash.Block | None, Work | None]],
+        given: Sequence[Tensor],
+        codes: Sequence[Tensor],
+    ) -> list[Tensor]:
+        """The sums for dK and dV follow their block in float32, and a last hop takes them home."""
+        count = len(given[0])
+        dq = _by_key_head(torch.zeros_like(codes[0], dtype=torch.float32), count)
+        sizes = [one.numel() for one in codes[1:]]
+        shapes = [(count, 1, *one.shape[2:]) for one in codes[1:]]
+        arrival = None
+        for block, work in visits:
+            if block and work:
+                parts = flash.backward(block, *(one[:, :, work.queries] for one in given))
+            sums = arrival() if arrival else dq.new_zeros(sum(sizes))
+            if block and work:
+                dq[:, :, work.queries] += parts[0]
+                for flat, shape, part in zip(sums.split(sizes), shapes, parts[1:]):
+                    flat.view(shape)[:, :, work.keys] += part
+            arrival = self.ring.pass_on(sums, tag=1)
+        assert arrival is not None
+        return [dq, *arrival().split(sizes)]
+
+    def _cast(self, x: Tensor, format: str, largest: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The codes and their inverse scale."""
+        method = Method(format, TENSOR, self.margin, self.power_of_two)
+        if largest is None:
+            whole = cast(x, method)
+            return whole.codes, whole.scale_inv
+        scales = cast(largest, method)  # one number with the same amax gets the same scale
+        return cast(x, Method(format, TENSOR, 0, False, scales.scale)).codes, scales.scale_inv
+
+    def _inner_dtype(self, codes: Sequence[Tensor]) -> torch.dtype:
+        device, dims = codes[0].device, (codes[0].shape[3], codes[2].shape[3])
+        narrow = self.dtype != torch.float32 and backends.allows_bfloat16(device)
+        fused = narrow and flash.can_fuse(device, torch.bfloat16, *dims)
+        return torch.bfloat16 if fused else torch.float32
+
+    def _visits(
+        self, codes: Sequence[Tensor], scales_inv: Tensor, format: str
+    ) -> Iterator[tuple[flash.Block | None, Work | None]]:
+        """For each rank's K and V as they come by: what there is to compute on them, decoded."""
+        inner, (q, k, v) = self._inner_dtype(codes), codes
+        count, sent = math.prod(k.shape[:2]), k
+        queries = _by_key_head(_decoded(q, format, scales_inv[0], inner), count)
+        if self.ring.size > 1:
+            sent = torch.cat([k.view(-1), k.new_zeros(-k.numel() % _ALIGNMENT), v.view(-1)])
+        visits = self.ring.visits(sent, q.shape[2], causal=self.causal, layout=self.layout)
+        for step, (flat, work) in enumerate(visits):
+            if work is None:
+                yield None, None
+                continue
+            if step:
+                k, v = flat[: k.numel()].view(k.shape), flat[-v.numel() :].view(v.shape)
+            keys, values = (
+                _by_key_head(_decoded(x[:, :, work.keys], format, scale_inv, inner), count)
+                for x, scale_inv in zip((k, v), scales_inv[1:])
+            )
+            block = queries[:, :, work.queries], keys, values
+            yield flash.Block(*block, work.causal, self.scale), work
+
+
+def _decoded(codes: Tensor, format: str, scale_inv: Tensor, dtype: torch.dtype) -> Tensor:
+    values: Tensor = ops.dequantize(codes, format_number(format), TENSOR, scale_inv, dtype)
+    return values
+
+
+def _by_key_head(x: Tensor, count: int) -> Tensor:
+    """From (batch, heads, ...) to the layout of `flash`."""
+    return x.view(count, -1, *x.shape[2:])
+
+
+def _finished(x: Tensor, shape: Sequence[int], dtype: torch.dtype, scales_inv: Tensor) -> Tensor:
+    """A tensor of its own, and NaN if an operand was not finite: torch's kernels may hide that."""
+    out = x.new_empty(shape, dtype=dtype)
+    one_or_nan = scales_inv.amax().mul_(0).add_(1)
+    torch.mul(x, one_or_nan, out=out.view(x.shape))
+    return out

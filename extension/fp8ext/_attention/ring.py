@@ -1,0 +1,106 @@
+"""Context parallelism: which rank has which tokens, and how blocks go from one to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fp8ext._distributed import collectives
+from fp8ext._distributed.collectives import Group
+from fp8ext._native import compat
+
+LAYOUTS = ("contiguous", "balanced")
+_ALL = slice(None)
+
+
+def check_layout(layout: str) -> None:
+    if layout not in LAYOUTS:
+        raise ValueError(f"layout must be 'contiguous' or 'balanced', not {layout!r}")
+
+
+def sequence_slice(x: Tensor, group: Group, *, layout: str = "contiguous", dim: int = -2) -> Tensor:
+    """This rank's part of a whole sequence, as `attention` expects it. Nothing is sent.
+
+    Of n ranks, rank r gets piece r of n. Under "balanced" it gets pieces r and 2n - 1 - r of 2n,
+    which gives all ranks the same work in causal attention. Slice the positions in the same way.
+    """
+    check_layout(layout)
+    ring = Ring.of(collectives.checked_group(group))
+    if ring.size == 1:
+        return x
+    pieces = ring.size * (2 if layout == "balanced" else 1)
+    length, rest = divmod(x.shape[dim], pieces)
+    if rest:
+        raise ValueError(
+            f"the {layout} layout on {ring.size} ranks needs a length that is a multiple of "
+            f"{pieces}, not {x.shape[dim]}. Pad the sequence."
+        )
+    first = x.narrow(dim, ring.rank * length, length)
+    if layout == "contiguous":
+        return first
+    return torch.cat([first, x.narrow(dim, (pieces - 1 - ring.rank) * length, length)], dim)
+
+
+class Work(NamedTuple):
+    """Which of this rank's queries see which keys of a block."""
+
+    queries: slice
+    keys: slice
+    causal: bool
+
+
+class Ring(NamedTuple):
+    group: Group
+    rank: int
+    size: int
+
+    @staticmethod
+    def of(group: Group) -> Ring:
+        if group is None:
+            return Ring(None, 0, 1)
+        return Ring(group, dist.get_rank(group), dist.get_world_size(group))
+
+    def pass_on(self, x: Tensor, tag: int) -> Callable[[], Tensor]:
+        """Starts sending `x` to the next rank. The result waits for that of the rank before."""
+        if self.size == 1:
+            return lambda: x
+        sent = x.to(collectives.wire_device(self.group, x.device))
+        received = torch.empty_like(sent)
+        after, before = (
+            compat.global_rank(self.group, (self.rank + step) % self.size) for step in (1, -1)
+        )
+        transfers = [
+            dist.P2POp(dist.isend, sent, after, self.group, tag),
+            dist.P2POp(dist.irecv, received, before, self.group, tag),
+        ]
+        requests = dist.batch_isend_irecv(transfers[:: -1 if self.rank % 2 else 1])
+
+        def wait() -> Tensor:
+            for request in requests:
+                request.wait()
+            transfers.clear()  # which kept what was being sent alive
+            return received.to(x.device)
+
+        return wait
+
+    def visits(
+        self, block: Tensor, length: int, *, causal: bool, layout: str
+    ) -> Iterator[tuple[Tensor, Work | None]]:
+        """Each rank's `block` in turn, own first. The next one arrives while the caller works."""
+        for step in range(self.size):
+            arrival = self.pass_on(block, tag=0) if step + 1 < self.size else None
+            yield block, self._work((self.rank - step) % self.size, length, causal, layout)
+            if arrival:
+                block = arrival()
+
+    def _work(self, owner: int, length: int, causal: bool, layout: str) -> Work | None:
+        if owner == self.rank or not causal:
+            return Work(_ALL, _ALL, causal)
+        if layout == "contiguous":
+            return Work(_ALL, _ALL, False) if owner < self.rank else None
+        early, late = slice(0, length // 2), slice(length // 2, None)
+        return Work(_ALL, early, False) if owner < self.rank else Work(late, _ALL, False)

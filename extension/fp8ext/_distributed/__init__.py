@@ -1,0 +1,1 @@
+"""Process groups, amax reduction and FSDP2."""

@@ -1,0 +1,115 @@
+"""The few collectives that fp8ext needs. All are maxima of integers, which every back end has."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fp8ext._native import compat
+
+Group = Any  # a ProcessGroup, which a PyTorch without torch.distributed cannot name
+
+
+def checked_group(group: object) -> Group:
+    """Takes None, a process group, or a DeviceMesh of one dimension."""
+    if group is None:
+        return None
+    if not (dist.is_available() and dist.is_initialized()):
+        raise RuntimeError("group needs torch.distributed.init_process_group() first")
+    if getattr(group, "ndim", None) == 1 and hasattr(group, "get_group"):
+        group = group.get_group()
+    if group is dist.GroupMember.NON_GROUP_MEMBER or group == -100:
+        raise ValueError(f"rank {dist.get_rank()} is not a member of the group that it passed")
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(
+            f"group must be a process group or a DeviceMesh of one dimension, not {group!r}"
+        )
+    return group
+
+
+def members(group: Group) -> list[int]:
+    """Its global ranks, in its own order."""
+    return [compat.global_rank(group, rank) for rank in range(dist.get_world_size(group))]
+
+
+def wire_device(group: Group, device: torch.device) -> torch.device:
+    """Where data from `device` must be for `group` to send it."""
+    if compat.sends_from(group, device.type) and device.type != "meta":
+        return device
+    if compat.sends_from(group, "cpu"):
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def maximum(numbers: torch.Tensor, groups: Sequence[Group]) -> torch.Tensor:
+    """The largest of each int32 or float32 over the ranks. It may write over `numbers`.
+
+    Floats must not be negative. They are compared by their bits, so NaN is the largest.
+    """
+    bits = numbers.view(torch.int32)
+    for group in groups:
+        bits = bits.to(wire_device(group, bits.device))
+        dist.all_reduce(bits, dist.ReduceOp.MAX, group)
+    return bits.to(numbers.device).view(numbers.dtype)
+
+
+def maxima(
+    numbers: torch.Tensor, in_place: Sequence[torch.Tensor], groups: Sequence[Group]
+) -> Sequence[torch.Tensor]:
+    """The `maximum` of each of `numbers`. That of the other tensors goes in the same reduction."""
+    parts = [numbers, *(one.flatten().to(numbers.device) for one in in_place)]
+    found = maximum(torch.cat(parts), groups).split([len(part) for part in parts])
+    for one, new in zip(in_place, found[1:]):
+        one.copy_(new.view_as(one))
+    return torch.unbind(found[0])
+
+
+def agree(
+    what: str,
+    lines: Sequence[str],
+    groups: Sequence[Group],
+    device: torch.device,
+    amaxes: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Raises on every rank, unless all have the same `lines`.
+
+    Its one reduction has a size that does not depend on them. It also carries `amaxes`, and their
+    maxima are returned.
+    """
+    text = "\n".join(lines).encode()
+    digest = hashlib.sha256(text).digest()
+    own = [int.from_bytes(digest[at : at + 3], "little") for at in (0, 3)]
+    stamp = torch.tensor([*own, *(-n for n in own), len(text)], dtype=torch.int32, device="cpu")
+    if amaxes is None:
+        amaxes = torch.empty(0, dtype=torch.float32, device="cpu")
+    sent = torch.cat([stamp.to(device), amaxes.to(device).view(torch.int32)])
+    found = maximum(sent, groups)
+    *stamps, longest = found[: len(stamp)].tolist()
+    if stamps != stamp[:-1].tolist():
+        place = 0 if stamps[0] != -stamps[2] else 1
+        sides = [own[place] == stamps[place], own[place] == -stamps[place + 2]]
+        difference = _difference(text, longest, sides, groups, device)
+        raise ValueError(f"{what} must be the same on all ranks, but {difference}")
+    return found[len(stamp) :].view(torch.float32)
+
+
+def _difference(
+    text: bytes, longest: int, sides: Sequence[bool], groups: Sequence[Group], device: torch.device
+) -> str:
+    """Shows two of the differing texts to all ranks. `sides` says which of them is this rank's."""
+    size = dist.get_world_size()
+    row = [size - dist.get_rank(), *text.ljust(longest, b"\0")]
+    table = [row if is_mine else [0] * len(row) for is_mine in sides]
+    rows = maximum(torch.tensor(table, dtype=torch.int32, device=device), groups).tolist()
+    (a, first), (b, second) = sorted(
+        (size - row[0], bytes(row[1:]).rstrip(b"\0").decode(errors="replace").split("\n"))
+        for row in rows
+    )
+    pairs = itertools.zip_longest(first, second, fillvalue="nothing more")
+    one, other = next((pair for pair in pairs if pair[0] != pair[1]), (first[0], second[0]))
+    return f"rank {a} has {one}, and rank {b} has {other}"

@@ -1,0 +1,1 @@
+"""Choosing the back end for FP8 GEMMs."""

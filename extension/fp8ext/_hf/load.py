@@ -1,0 +1,286 @@
+"""Loads a Hugging Face folder, and keeps its FP8 weights as they are."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from fp8ext._hf import safetensors
+from fp8ext._hf.safetensors import E4M3, Entry
+from fp8ext._linear.layer import STATE_KEY
+from fp8ext._linear.weight_only import OTHER_SCALE_KEY, SCALE_KEY, Codes, StoredLayer, block_for
+from fp8ext._model import conversion, selection
+from fp8ext._native import compat
+from fp8ext._quant.casts import DTYPES
+from fp8ext._quant.granularity import Block
+from fp8ext._quant.recipe import Recipe
+
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+# Scales for activations, which stay in high precision here, and for training.
+_NOT_NEEDED = ("input_scale", "activation_scale", "input_scale_ub", "k_scale", "v_scale", STATE_KEY)
+
+
+class Slot(NamedTuple):
+    """A parameter or buffer of the model. A tied one has several."""
+
+    name: str
+    module: nn.Module
+    key: str
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        found: torch.Tensor = getattr(self.module, self.key)
+        return found
+
+
+class _Source(NamedTuple):
+    slots: Sequence[Slot]
+    entry: Entry
+    scales: Entry | None = None
+    block: Block = (0, 0)
+
+
+def load_pretrained(
+    folder: str | os.PathLike[str],
+    model: nn.Module | None = None,
+    *,
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+) -> Any:
+    """Loads a folder of safetensors a tensor at a time, and returns the model.
+
+    Linear layers that the folder has in FP8 keep those codes, as after `convert(weights="fp8")`.
+    All the files are checked against the model before it is changed.
+
+    Args:
+        model: It is filled in place, and its parameters may be on the meta device. By default,
+            transformers builds the one that config.json names.
+        device: By default the model's own, or the CPU.
+        dtype: Of the other parameters. By default the model's own, or without a model the files'.
+    """
+    folder = Path(folder).expanduser()
+    if dtype is not None and dtype not in DTYPES:
+        raise TypeError(f"dtype must be float32, float16 or bfloat16, not {dtype}")
+    entries, known = _entries(folder), _block_of(folder)
+    is_given = model is not None
+    model = _built(folder) if model is None else conversion.checked_model(model)
+    sources = _sources(folder, model, entries, known)
+    places = {place.layer: place for place in selection.places(model)}
+    for source in sorted(sources, key=lambda one: (one.entry.path, one.entry.start)):
+        slot, values = source.slots[0], source.entry.read()
+        own = slot.tensor
+        where = device or ("cpu" if own.is_meta else own.device)
+        kind = own.dtype
+        if isinstance(own, nn.Parameter) and own.is_floating_point():
+            kind = dtype or (own.dtype if is_given or source.scales else values.dtype)
+        place = places.get(slot.module) if slot.key == "weight" else None
+        if place and kind == torch.float16 and selection.is_kept_in_float32(place):
+            kind = torch.float32
+        if source.scales:
+            codes = Codes(values.to(where), source.scales.read().float().to(where), source.block)
+            if (
+                place
+                and all(one.module is slot.module for one in source.slots)
+                and _can_store(place)
+            ):
+                conversion.store_layer(place, Recipe(), codes.coarsest())
+                continue
+            values = codes.values(torch.float32)
+        if place and isinstance(slot.module, StoredLayer):
+            slot.module._hold(slot.module._cast(values.to(where)))
+        else:
+            _fill(source.slots, values.to(where, kind))
+    _settle(model, dtype, is_given=is_given)
+    return model if device is None else model.to(device)
+
+
+def _can_store(place: selection.Place) -> bool:
+    return isinstance(place.layer, StoredLayer) or not (
+        selection.why_impossible(place) or selection.why_kept_wide(place)
+    )
+
+
+def _fill(slots: Sequence[Slot], values: torch.Tensor) -> None:
+    own = slots[0].tensor
+    if (own.device, own.dtype) == (values.device, values.dtype):
+        with torch.no_grad():
+            own.copy_(values)
+        return
+    if isinstance(own, nn.Parameter):
+        values = nn.Parameter(values, own.requires_grad)
+    for slot in slots:
+        setattr(slot.module, slot.key, values)
+
+
+def _settle(model: nn.Module, dtype: torch.dtype | None, *, is_given: bool) -> None:
+    """Tells the stored layers which type their weights stand for."""
+    kinds = (one.dtype for one in model.parameters() if one.dtype in DTYPES)
+    for module in model.modules() if dtype or not is_given else ():
+        if isinstance(module, StoredLayer):
+            module._fp8_dtype = dtype = dtype or next(kinds, torch.float32)
+    conversion.invalidate(model)
+
+
+def _json(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(path.read_text(encoding="utf-8-sig"))
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise ValueError(f"{path} holds no JSON object")
+    return document
+
+
+def _entries(folder: Path) -> dict[str, Entry]:
+    if (folder / INDEX).exists():
+        listed = _json(folder / INDEX).get("weight_map")
+        if not isinstance(listed, dict):
+            raise ValueError(f"{folder / INDEX} has no weight_map")
+        names = sorted(set(map(str, listed.values())))
+    elif (folder / WEIGHTS).exists():
+        names = [WEIGHTS]
+    else:
+        raise FileNotFoundError(
+            f"{folder} has neither {WEIGHTS} nor {INDEX}. Name the folder of a downloaded model."
+        )
+    found: dict[str, Entry] = {}
+    for name in names:
+        if Path(name).name != name or not (folder / name).is_file():
+            raise FileNotFoundError(f"{folder / INDEX} lists {name}, which is not in that folder")
+        found.update(safetensors.entries(folder / name))
+    return found
+
+
+def _block_of(folder: Path) -> Block | None:
+    """As transformers' fp8 method or compressed-tensors states it."""
+    path = folder / "config.json"
+    settings = (_json(path).get("quantization_config") if path.exists() else None) or {}
+    groups = (settings.get("config_groups") or {}).values()
+    stated = [(one.get("weights") or {}).get("block_structure") for one in groups]
+    for block in filter(None, [settings.get("weight_block_size"), *stated]):
+        if not (
+            isinstance(block, list) and [type(n) is int and n > 0 for n in block] == [True] * 2
+        ):
+            raise ValueError(f"{path}: the block size must be two positive numbers, not {block!r}")
+        return block[0], block[1]
+    return None
+
+
+def slots_of(model: nn.Module) -> list[list[Slot]]:
+    """All that a checkpoint has of the model, but for the scales of stored layers."""
+    by_tensor: dict[int, list[Slot]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        for key, tensor in [*module._parameters.items(), *module._buffers.items()]:
+            is_scale = key == SCALE_KEY and isinstance(module, StoredLayer)
+            if (
+                tensor is not None
+                and not is_scale
+                and key not in module._non_persistent_buffers_set
+            ):
+                slot = Slot(f"{name}.{key}" if name else key, module, key)
+                by_tensor.setdefault(id(tensor), []).append(slot)
+    return list(by_tensor.values())
+
+
+def _sources(
+    folder: Path, model: nn.Module, entries: dict[str, Entry], known: Block | None
+) -> list[_Source]:
+    prefix, left = f"{getattr(model, 'base_model_prefix', '')}.", dict(entries)
+    sources, missing = [], []
+    for slots in slots_of(model):
+        names = [n for slot in slots for n in (slot.name, slot.name.removeprefix(prefix))]
+        found = [left.pop(name) for name in names if name in left]
+        if not found:
+            missing.append(slots[0].name)
+            continue
+        entry, shape = found[0], tuple(slots[0].tensor.shape)
+        entry.check()
+        for other in found[1:]:
+            if other.dtype != entry.dtype or not torch.equal(other.read(), entry.read()):
+                raise ValueError(
+                    f"{folder} has different values for {entry.name} and {other.name}, which the "
+                    "model ties. Untie them, as with tie_word_embeddings in config.json."
+                )
+        if entry.shape != shape:
+            raise ValueError(
+                f"{entry.path}: {entry.name} is {entry.shape}, but the model has {shape}"
+            )
+        sources.append(_with_scales(_Source(slots, entry), left, known))
+    if missing:
+        raise ValueError(f"{folder} lacks what the model needs: {_some(missing)}")
+    listed = {id(slot.tensor) for source in sources for slot in source.slots}
+    listed |= {id(one.weight_scale_inv) for one in model.modules() if isinstance(one, StoredLayer)}
+    if unset := [n for n, one in model.named_buffers() if one.is_meta and id(one) not in listed]:
+        raise ValueError(
+            f"{_some(unset)} would stay on the meta device, since no checkpoint has them. "
+            "Leave the model out, or give it real buffers."
+        )
+    if unused := [name for name in left if name.rpartition(".")[2] not in _NOT_NEEDED]:
+        warnings.warn(f"the model has no place for {_some(unused)} of {folder}", stacklevel=3)
+    return sources
+
+
+def _with_scales(source: _Source, left: dict[str, Entry], known: Block | None) -> _Source:
+    entry = source.entry
+    stem = entry.name.removesuffix("weight")
+    found = [left.pop(stem + key) for key in (SCALE_KEY, OTHER_SCALE_KEY) if stem + key in left]
+    is_float = source.slots[0].tensor.is_floating_point()
+    is_float |= isinstance(source.slots[0].module, StoredLayer)
+    if not found and entry.kind != E4M3 and (entry.dtype.is_floating_point or not is_float):
+        return source
+    where = f"{entry.path}: {entry.name}"
+    if entry.kind not in (E4M3, "U8") or len(entry.shape) != 2:
+        raise ValueError(f"{where} is {entry.kind} of shape {entry.shape}, and no E4M3 matrix")
+    if not found or found[0].dtype not in DTYPES:
+        raise ValueError(f"{where} has no {SCALE_KEY} or {OTHER_SCALE_KEY} in 16 or 32 bits")
+    found[0].check()
+    try:
+        return source._replace(scales=found[0], block=block_for(entry.shape, found[0].shape, known))
+    except ValueError as error:
+        raise ValueError(f"{where}: {error}") from None
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def _built(folder: Path) -> nn.Module:
+    try:
+        transformers: Any = importlib.import_module("transformers")
+    except ImportError as error:
+        raise ImportError(
+            f"building the model needs transformers ({error}). Or pass one."
+        ) from None
+    config = transformers.AutoConfig.from_pretrained(str(folder), trust_remote_code=False)
+    vars(config).pop("quantization_config", None)
+    kind = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+    if kind is None:
+        raise ValueError(f"{folder}/config.json names no class of transformers. Pass the model.")
+    with _without_memory():
+        model = kind(config)
+    if (folder / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(str(folder))
+    built: nn.Module = model.eval()
+    return built
+
+
+@contextlib.contextmanager
+def _without_memory() -> Iterator[None]:
+    """Parameters go to the meta device as they are made. Buffers must stay real."""
+
+    def moved(_module: nn.Module, _name: str, one: nn.Parameter | None) -> nn.Parameter | None:
+        if one is None or one.is_meta:
+            return one
+        return nn.Parameter(one.detach().to("meta"), one.requires_grad)
+
+    with compat.for_every_new_parameter(moved):
+        yield

@@ -1,0 +1,1 @@
+"""The layers: FP8 training, and weights that are stored as FP8."""

@@ -1,0 +1,164 @@
+"""The layer that trains in FP8."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from fp8ext._distributed.fsdp import is_sharded
+from fp8ext._linear.converted import CLASSES, Converted, check_input
+from fp8ext._linear.function import linear
+from fp8ext._linear.passes import Engine
+from fp8ext._native import compat
+from fp8ext._quant.casts import DTYPES
+from fp8ext._quant.recipe import Recipe, checked_recipe
+
+STATE_KEY = "fp8_state"
+
+
+class Fp8Layer(Converted):
+    """What a layer gains by conversion."""
+
+    _fp8: Engine
+
+    @property
+    def recipe(self) -> Recipe:
+        return self._fp8.recipe
+
+    @property
+    def fp8_state(self) -> torch.Tensor:
+        """Under delayed scaling. It is no buffer, which .half() would round and DDP broadcast."""
+        if self._fp8.state is None:
+            raise AttributeError(STATE_KEY)
+        return self._fp8.state
+
+    @fp8_state.setter
+    def fp8_state(self, saved: torch.Tensor) -> None:
+        self._fp8.load(saved)
+        self._fp8.invalidate()
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        engine, weight = self._fp8, self.weight
+        features = weight.shape[engine.in_axis]
+        check_input(input, weight, features)
+        if weight.dtype not in DTYPES:
+            raise TypeError(f"the weight must be float32, float16 or bfloat16, not {weight.dtype}")
+        if input.is_meta:
+            return nn.functional.linear(input, weight if engine.in_axis else weight.t(), self.bias)
+        dtype = compat.autocast_dtype(input)
+        if dtype is None and input.dtype != weight.dtype:
+            raise TypeError(
+                f"the input is {input.dtype}, but the weight is {weight.dtype}. "
+                "Cast one of them, or use torch.autocast."
+            )
+        if input.dim() == 2:
+            return linear(engine, input, weight, self.bias, dtype or input.dtype)
+        leading = list(input.shape[:-1])
+        tokens = input.reshape(math.prod(leading), features)
+        out = linear(engine, tokens, weight, self.bias, dtype or input.dtype)
+        return out.view(*leading, out.shape[1])
+
+    def extra_repr(self) -> str:
+        return ", ".join(filter(None, [super().extra_repr(), f"fp8={self.recipe.scaling}"]))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """This is how a layer learns that FSDP has taken its weight."""
+        super().__setattr__(name, value)
+        if "_fp8" not in vars(self):
+            return
+        if name == "weight" and is_sharded(value):
+            self._fp8.adopt_shard(value)
+        elif name == "_is_fsdp_managed_module" or (
+            name == "weight" and not isinstance(value, nn.Parameter)
+        ):
+            self._fp8.borrow()
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
+        self._follow_weight()
+        return self
+
+    def _follow_weight(self) -> None:
+        weight = getattr(self, "weight", None)  # FSDP1 may have taken it away
+        if weight is not None:
+            self._fp8.move_to(weight.device)
+        if self._fp8.shard and is_sharded(weight):
+            self._fp8.adopt_shard(weight)
+        self._fp8.invalidate()
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        """torch.distributed.checkpoint renames and broadcasts only what it finds here."""
+        own = super().named_buffers(*args, **kwargs)
+        if self._fp8.state is None or not compat.is_asked_by_checkpointing():
+            return own
+        device = getattr(self, "weight", self._fp8.state).device
+        return itertools.chain(own, [(STATE_KEY, self._fp8.state.to(device))])
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        self._fp8.follow_merges()
+        if self._fp8.state is not None:
+            destination[prefix + STATE_KEY] = self._fp8.state.detach()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        saved, errors = state_dict.pop(prefix + STATE_KEY, None), rest[-1]  # from torch's own copy
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+        self._follow_weight()
+        # Another weight needs another history, but loading only an adapter or a bias does not.
+        if saved is not None or prefix + "weight" in state_dict:
+            self._fp8.know(self.weight)
+            try:
+                self._fp8.load(saved)
+            except ValueError as error:
+                errors.append(f"{prefix}{STATE_KEY}: {error}")
+
+    def _replicate_for_data_parallel(self) -> Any:
+        if self._fp8.is_stateful:
+            raise RuntimeError(
+                "nn.DataParallel makes new replicas for every batch, so they cannot keep delayed "
+                "scales or cached weights. Use DistributedDataParallel."
+            )
+        replica = super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
+        replica._fp8 = Engine(self.recipe, self._fp8.in_axis)
+        return replica
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if "weight" in self._parameters:
+            self._fp8.know(self.weight)
+
+
+class Linear(Fp8Layer, nn.Linear):
+    """`nn.Linear` with all three matrix products on FP8 operands."""
+
+    _fp8_original = nn.Linear
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        recipe: Recipe | None = None,
+    ) -> None:
+        recipe = checked_recipe(recipe)
+        super().__init__(in_features, out_features, bias, device=device, dtype=dtype)
+        self._fp8 = Engine(recipe, in_axis=1)
+        self._fp8.move_to(self.weight.device)
+
+
+CLASSES[Fp8Layer, nn.Linear] = Linear
+
+
+def _blank(original: type[nn.Module]) -> Converted:
+    """The pickles of earlier releases call this."""
+    return object.__new__(Fp8Layer.around(original))

@@ -1,0 +1,198 @@
+"""The layer whose weight is stored as FP8 only, for inference and under LoRA."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fp8ext._linear import weight_only_gemm
+from fp8ext._linear.converted import Converted, check_input, set_class
+from fp8ext._native import compat
+from fp8ext._native.library import ops
+from fp8ext._quant.casts import DTYPES, Method, cast
+from fp8ext._quant.formats import format_number
+from fp8ext._quant.granularity import TENSOR, Block
+from fp8ext._quant.recipe import BLOCK, Recipe, Role
+
+SCALE_KEY = "weight_scale_inv"
+OTHER_SCALE_KEY = "weight_scale"  # the same numbers, in checkpoints with tensor or row scales
+
+
+class Codes(NamedTuple):
+    """An E4M3 weight, laid out as its layer has it."""
+
+    codes: Tensor
+    scale_inv: Tensor
+    block: Block
+
+    def t(self) -> Codes:
+        return Codes(self.codes.t(), self.scale_inv.t(), (self.block[1], self.block[0]))
+
+    def coarsest(self) -> Codes:
+        """Without the repeats among its scales that an export's one block size has needed."""
+        if self.block == TENSOR:
+            return self
+        scales, sides = self.scale_inv.reshape(grid_of(self.codes.shape, self.block)), [*self.block]
+        for axis, side in enumerate(self.block):
+            count = scales.shape[axis]
+            for wider in (0, BLOCK) if side and BLOCK % side == 0 else (0,):
+                step = wider // side if wider else count
+                places = torch.arange(count, device=scales.device)
+                if torch.equal(scales, scales.index_select(axis, places - places % step)):
+                    scales, sides[axis] = scales.index_select(axis, places[::step]), wider
+                    break
+        return Codes(self.codes, scales, (sides[0], sides[1]))
+
+    def values(self, dtype: torch.dtype) -> Tensor:
+        if self.codes.is_meta:
+            return torch.empty_like(self.codes, dtype=dtype)
+        out: Tensor = ops.dequantize(
+            self.codes, format_number("e4m3"), self.block, self.scale_inv, dtype
+        )
+        return out
+
+
+def grid_of(shape: Sequence[int], block: Block) -> tuple[int, ...]:
+    if block == TENSOR:
+        return ()
+    return tuple(-(-size // side) if side else min(size, 1) for size, side in zip(shape, block))
+
+
+def block_for(shape: Sequence[int], grid: Sequence[int], known: Block | None = None) -> Block:
+    """The blocks of a weight of `shape` that has such a grid of scales."""
+    grid = (*grid, 1) if len(grid) == 1 else tuple(grid)
+    if all(size == 1 for size in grid):
+        return TENSOR
+    if len(grid) == 2 and all(grid):
+        even = shape[0] // grid[0], shape[1] // grid[1]
+        for block in (known, (1, 0), (0, 1), *(() if known else ((BLOCK, BLOCK), even))):
+            if block and grid_of(shape, block) == grid:
+                return block
+    blocks = f"blocks of {known[0]} x {known[1]}" if known and all(known) else "blocks"
+    raise ValueError(
+        f"scales of shape {grid} fit neither the rows nor {blocks} of a weight of shape "
+        f"{tuple(shape)}"
+    )
+
+
+class StoredLayer(Converted):
+    """`weight` holds the codes as uint8, in the shape that it had, and a buffer has their scales.
+
+    In memory, each output's codes lie together, so those of a Conv1D are a transposed view.
+    """
+
+    weight_scale_inv: Tensor
+    _fp8_block: Block  # of outputs x inputs
+    _fp8_recipe: Recipe  # for weights that it is given in high precision
+    _fp8_dtype: torch.dtype  # that `revert` gives
+
+    def forward(self, input: Tensor) -> Tensor:
+        codes, scale_inv = self.weight, self.weight_scale_inv
+        if not isinstance(self, nn.Linear):
+            codes, scale_inv = codes.t(), scale_inv.t()
+        check_input(input, codes, codes.shape[1])
+        if input.is_meta:
+            return input.new_empty((*input.shape[:-1], len(codes)))
+        if dtype := compat.autocast_dtype(input):
+            input = input.to(dtype)
+        return weight_only_gemm.linear(input, codes, self._fp8_block, scale_inv, self.bias)
+
+    def extra_repr(self) -> str:
+        return ", ".join(filter(None, [super().extra_repr(), "weights=fp8"]))
+
+    def _oriented(self, codes: Codes) -> Codes:
+        """From outputs x inputs to the layer's own shape, and back."""
+        return codes if isinstance(self, nn.Linear) else codes.t()
+
+    def _codes(self) -> Codes:
+        block = self._fp8_block if isinstance(self, nn.Linear) else self._fp8_block[::-1]
+        return Codes(self.weight.detach(), self.weight_scale_inv, block)
+
+    def _cast(self, weight: Tensor) -> Codes:
+        recipe, weight = self._fp8_recipe, weight.detach()
+        weight = weight if isinstance(self, nn.Linear) else weight.t()
+        block = recipe.block_of(Role.WEIGHT, 1)
+        if weight.is_meta:
+            scale_inv = weight.new_empty(grid_of(weight.shape, block), dtype=torch.float32)
+            return self._oriented(Codes(weight.to(torch.uint8), scale_inv, block))
+        q = cast(weight, Method("e4m3", block, recipe.margin, recipe.power_of_two))
+        return self._oriented(Codes(q.codes, q.scale_inv, block))
+
+    def _laid_out(self, given: Codes) -> tuple[nn.Parameter, Tensor, Block]:
+        grid = grid_of(given.codes.shape, given.block)
+        codes, scale_inv, block = self._oriented(
+            given._replace(scale_inv=given.scale_inv.float().reshape(grid))
+        )
+        own = self._oriented(Codes(codes.contiguous(), scale_inv.contiguous(), block))
+        return nn.Parameter(own.codes, requires_grad=False), own.scale_inv, block
+
+    def _hold(self, given: Codes) -> None:
+        self.weight, scale_inv, self._fp8_block = self._laid_out(given)
+        self.register_buffer(SCALE_KEY, scale_inv)
+
+    def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        """The scales move with the layer, but stay float32."""
+        probe = torch.empty(0, dtype=self._fp8_dtype, device=self.weight.device)
+        self._fp8_dtype = fn(probe).dtype
+        self._buffers[SCALE_KEY] = self.weight_scale_inv.view(torch.int32)
+        try:
+            return super()._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
+        finally:
+            self._buffers[SCALE_KEY] = self.weight_scale_inv.view(torch.float32)
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for key in () if keep_vars else (prefix + "weight", prefix + SCALE_KEY):
+            destination[key] = destination[key].contiguous()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """torch would copy a weight in high precision into the codes as it is."""
+        key, errors = prefix + "weight", rest[-1]
+        weight = state_dict.get(key)
+        if isinstance(weight, Tensor) and weight.shape == self.weight.shape:
+            other = state_dict.pop(prefix + OTHER_SCALE_KEY, None)
+            try:
+                given = self._given(weight, state_dict.get(prefix + SCALE_KEY, other))
+            except ValueError as error:
+                errors.append(f"{key}: {error}")
+                return
+            state_dict[key], scale_inv, self._fp8_block = self._laid_out(given)
+            state_dict[prefix + SCALE_KEY] = scale_inv
+            if scale_inv.shape != self.weight_scale_inv.shape:
+                self.weight_scale_inv = torch.empty_like(scale_inv, device=self.weight.device)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _given(self, weight: Tensor, scale_inv: Tensor | None) -> Codes:
+        if weight.dtype in DTYPES and scale_inv is None:
+            return self._cast(weight)
+        if weight.dtype not in (torch.uint8, getattr(torch, "float8_e4m3fn", None)):
+            raise ValueError(
+                f"expected E4M3 codes with scales, or plain values, not {weight.dtype}"
+            )
+        if scale_inv is None:
+            raise ValueError(f"its codes have no {SCALE_KEY}")
+        own = self._codes()
+        is_own = scale_inv.shape == own.scale_inv.shape
+        block = own.block if is_own else block_for(weight.shape, scale_inv.shape)
+        return Codes(weight.detach().view(torch.uint8), scale_inv.detach(), block)
+
+
+def store(layer: Any, recipe: Recipe, given: Codes | None = None) -> None:
+    """Gives a plain or stored layer these codes, or else those of its own weight."""
+    if not isinstance(layer, StoredLayer):
+        layer._fp8_dtype = layer.weight.dtype
+        set_class(layer, StoredLayer.around(type(layer)))
+    layer._fp8_recipe = recipe
+    layer._hold(given or layer._cast(layer.weight))
+
+
+def unstore(layer: StoredLayer) -> None:
+    values = layer._codes().values(layer._fp8_dtype).contiguous()
+    layer.weight = nn.Parameter(values, requires_grad=False)
+    for name in (SCALE_KEY, "_fp8_block", "_fp8_recipe", "_fp8_dtype"):
+        delattr(layer, name)

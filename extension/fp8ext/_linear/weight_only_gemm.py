@@ -1,0 +1,153 @@
+"""Products with a weight that is stored as FP8. The other operand keeps its precision.
+
+`codes` is outputs x inputs here, and `block` and `scale_inv` are laid out in the same way.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp8ext._gemm import backends
+from fp8ext._native import compat
+from fp8ext._native.library import ops
+from fp8ext._quant.formats import format_number
+
+FEW_TOKENS = 16  # up to here, the kernel that decodes while it multiplies is the faster way
+_PANEL = 1 << 21  # elements that the CPU decodes at a time, so that they stay in its cache
+_SMALL = 16**3  # up to here a product bypasses oneDNN, and old releases sum it in bfloat16
+_MULTIPLY = compat.direct(ops.multiply)
+
+
+def linear(
+    x: Tensor, codes: Tensor, block: Sequence[int], scale_inv: Tensor, bias: Tensor | None
+) -> Tensor:
+    out: Tensor
+    if compat.is_compiling():
+        out = _forward_op(x, codes, block, scale_inv, bias)
+    elif torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+        out = _Linear.apply(x, codes, block, scale_inv, bias)
+    else:
+        out = _forward(x, codes, block, scale_inv, bias)
+    return out
+
+
+def inner_dtype(x: Tensor) -> torch.dtype:
+    """That the weight is decoded to for torch's GEMM, scales and all."""
+    if x.dtype == torch.bfloat16:
+        return x.dtype if backends.allows_bfloat16(x.device) else torch.float32
+    return x.dtype if x.is_cuda else torch.float32
+
+
+def _forward(
+    x: Tensor, codes: Tensor, block: Sequence[int], scale_inv: Tensor, bias: Tensor | None
+) -> Tensor:
+    depth = codes.shape[1]
+    aligned = block[1] % 32 == 0 and (depth % 16 == 0 or not x.is_cuda)
+    if 0 < x.numel() <= FEW_TOKENS * depth and aligned:
+        out: Tensor = _MULTIPLY(x, codes, block, scale_inv, bias)
+        return out
+    return _decoding(x, codes, block, scale_inv, bias, axis=0)
+
+
+def _backward(grad: Tensor, codes: Tensor, block: Sequence[int], scale_inv: Tensor) -> Tensor:
+    return _decoding(grad, codes, block, scale_inv, None, axis=1)
+
+
+def _decoding(
+    x: Tensor,
+    codes: Tensor,
+    block: Sequence[int],
+    scale_inv: Tensor,
+    bias: Tensor | None,
+    axis: int,
+) -> Tensor:
+    """`axis` is the one of the weight that the result keeps."""
+    tokens, kept = math.prod(x.shape[:-1]), codes.shape[axis]
+    matrix = x.reshape(tokens, x.shape[-1]).to(inner_dtype(x))
+    out = x.new_empty((*x.shape[:-1], kept))
+    for start, panel, scales in _panels(codes, block, scale_inv, axis):
+        left = matrix if x.is_cuda or tokens * panel.numel() > _SMALL else matrix.float()
+        inner = left.dtype
+        values = ops.dequantize(panel, format_number("e4m3"), block, scales, inner)
+        right = values if axis else values.t()
+        part = out.view(tokens, kept).narrow(1, start, right.shape[1])
+        in_place = inner == x.dtype and part.is_contiguous()
+        result = part if in_place else left.new_empty(part.shape)
+        if bias is None:
+            torch.mm(left, right, out=result)  # autocast leaves out= alone
+        else:
+            own = bias.narrow(0, start, right.shape[1]).to(x.dtype).to(inner)
+            torch.addmm(own, left, right, out=result)
+        if not in_place:
+            part.copy_(result)
+    return out
+
+
+def _panels(
+    codes: Tensor, block: Sequence[int], scale_inv: Tensor, axis: int
+) -> Iterator[tuple[int, Tensor, Tensor]]:
+    if codes.is_cuda or codes.numel() <= _PANEL:
+        yield 0, codes, scale_inv
+        return
+    length, side = codes.shape[axis], block[axis]
+    unit = math.lcm(side or 1, 16)
+    step = max(_PANEL // codes.shape[1 - axis] // unit, 1) * unit
+    for start in range(0, length, step):
+        size = min(step, length - start)
+        scales = scale_inv.narrow(axis, start // side, -(-size // side)) if side else scale_inv
+        yield start, codes.narrow(axis, start, size), scales
+
+
+def _gradients(ctx: Any, grad: Tensor, backward: Any) -> tuple[Tensor | None, ...]:
+    codes, scale_inv = ctx.saved_tensors
+    of_x = backward(grad, codes, ctx.block, scale_inv) if ctx.needs_input_grad[0] else None
+    of_bias = None
+    if ctx.bias_dtype is not None and ctx.needs_input_grad[4]:
+        of_bias = grad.reshape(math.prod(grad.shape[:-1]), len(codes)).sum(0, dtype=ctx.bias_dtype)
+    return of_x, None, None, None, of_bias
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: object = None) -> None:
+    """Nothing of the input: the weight gets no gradient."""
+    _, codes, ctx.block, scale_inv, bias = inputs
+    ctx.bias_dtype = None if bias is None else bias.dtype
+    ctx.save_for_backward(codes, scale_inv)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        _save(ctx, inputs)
+        return _forward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("FP8 weights have no second derivative: leave create_graph out")
+        return _gradients(ctx, grad, _backward)
+
+
+if compat.CAN_COMPILE:
+    _OPERANDS = "Tensor x, Tensor codes, int[] block, Tensor scale_inv"
+    _forward_op = torch.library.custom_op(
+        "fp8ext::stored_linear",
+        _forward,
+        mutates_args=(),
+        schema=f"({_OPERANDS}, Tensor? bias) -> Tensor",
+    )
+    _backward_op = torch.library.custom_op(
+        "fp8ext::stored_linear_backward",
+        _backward,
+        mutates_args=(),
+        schema=f"({_OPERANDS}) -> Tensor",
+    )
+    _forward_op.register_fake(lambda x, codes, *_: x.new_empty((*x.shape[:-1], codes.shape[0])))
+    _backward_op.register_fake(lambda x, codes, *_: x.new_empty((*x.shape[:-1], codes.shape[1])))
+    _forward_op.register_autograd(
+        lambda ctx, grad: _gradients(ctx, grad, _backward_op), setup_context=_save
+    )

@@ -1,0 +1,1 @@
+"""Whole models: `convert`, layer selection, `step` and `stats`."""

@@ -1,0 +1,254 @@
+"""Turns a model's linear layers into FP8 ones in place, and back."""
+
+from __future__ import annotations
+
+import collections
+import types
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from fp8ext._distributed import collectives
+from fp8ext._distributed.collectives import Group
+from fp8ext._distributed.reduction import Team
+from fp8ext._linear import steps
+from fp8ext._linear.converted import Converted, is_only_converted, set_class
+from fp8ext._linear.layer import Fp8Layer
+from fp8ext._linear.passes import Engine, note_adapter
+from fp8ext._linear.weight_only import Codes, StoredLayer, store, unstore
+from fp8ext._model import guards, selection
+from fp8ext._model.selection import Place
+from fp8ext._native import compat
+from fp8ext._quant.recipe import Recipe, checked_recipe
+
+Model = TypeVar("Model", bound=nn.Module)
+
+LEFT_ALONE = "_fp8_left_alone"  # on a layer: why
+_SWITCHED_OFF = "_fp8_switched_off"  # on its ancestors: the attributes as they were
+# In inference these have a fused path that reads the weights and calls no layer.
+_FAST_PATHS = {
+    nn.TransformerEncoderLayer: ["activation_relu_or_gelu"],
+    nn.TransformerEncoder: ["use_nested_tensor", "enable_nested_tensor"],
+}
+_ONE_SCALE = ("current", "delayed")
+_LITTLE = 0.25  # of the parameters outside embeddings and the output head
+
+
+def convert(
+    model: Model,
+    recipe: Recipe | None = None,
+    *,
+    filter: Callable[[str, nn.Module], bool] | None = None,
+    group: Group = None,
+    all_gather: bool = False,
+    weights: str | None = None,
+) -> Model:
+    """Makes the `nn.Linear` and transformers `Conv1D` layers of `model` compute in FP8.
+
+    The layers stay the same objects, with their parameters, ties and hooks. `fp8ext.stats` shows
+    which were left alone, and why.
+
+    Args:
+        model: It is changed in place, and returned.
+        recipe: By default `Recipe()`.
+        filter: Gets a layer's name and the layer, and says whether to convert it. Without one,
+            the output head, routers and LoRA adapters are left alone.
+        group: The data-parallel ranks, as a process group or a DeviceMesh of one dimension. They
+            all make this call, and then keep the same delayed scales. Under FSDP2 they are by
+            default those of the mesh.
+        all_gather: Have FSDP2 gather the weights as FP8, under current or delayed scaling. Call
+            `fully_shard` afterwards.
+        weights: "fp8" stores the weights as FP8 only, frozen, for inference and LoRA. The inputs
+            then keep their precision, and the recipe says only what shares a scale.
+    """
+    recipe, group = checked_recipe(recipe), collectives.checked_group(group)
+    if not isinstance(all_gather, bool):
+        raise TypeError(f"all_gather must be True or False, not {all_gather!r}")
+    if weights not in (None, "fp8"):
+        raise ValueError(f"weights must be None or 'fp8', not {weights!r}")
+    if weights and (all_gather or group is not None):
+        raise ValueError("FP8 weights have nothing to share, so leave group and all_gather out")
+    if all_gather and (too_old := compat.why_no_fp8_gather()):
+        raise RuntimeError(f"{too_old}. Leave all_gather out: DDP and FSDP1 work without it.")
+    if filter is not None and not callable(filter):
+        raise TypeError(f"filter must be a function of a name and a module, not {filter!r}")
+    places = list(selection.places(checked_model(model)))
+    embeddings = {id(one.weight) for one in model.modules() if isinstance(one, nn.Embedding)}
+
+    uses = collections.Counter(
+        id(one) for module in model.modules() for one in module.parameters(recurse=False)
+    )
+
+    def why_not(place: Place) -> str | None:
+        if reason := selection.why_impossible(place) or (
+            weights and selection.why_kept_wide(place)
+        ):
+            return reason
+        if filter is not None:
+            reason = None if filter(place.name, place.layer) else "the filter declined it"
+        elif id(place.layer.weight) in embeddings:
+            reason = selection.HEAD
+        else:
+            reason = selection.why_unwise(place)
+        if weights and not reason and uses[id(place.layer.weight)] > 1:
+            return "its weight is tied to another module's"
+        return reason
+
+    # All is decided first, so that a filter that raises leaves the model as it was.
+    reasons = {place.layer: reason for place in places if (reason := why_not(place))}
+    chosen = {place.layer: recipe for place in places if place.layer not in reasons and not weights}
+    # A weight that is tied to another module's is gathered in high precision, for that one's sake.
+    gathered = {layer for layer in chosen if all_gather and uses[id(layer.weight)] == 1}
+    team, members = _form_team(model, chosen, group, gathered)
+    for place in places:
+        if place.layer in chosen:
+            _convert_layer(place, recipe)
+        elif place.layer not in reasons:
+            store_layer(place, recipe)
+        elif not isinstance(place.layer, Converted):
+            vars(place.layer)[LEFT_ALONE] = reasons[place.layer]
+    for number, (layer, gathers) in enumerate(() if weights else members.items()):
+        layer._fp8.join(team, number, all_gather=gathers)
+    _warn_if_little(model, reasons, embeddings, filtered=filter is not None)
+    if all_gather and recipe.scaling not in _ONE_SCALE:
+        warnings.warn(
+            f"{recipe.scaling} scaling casts a weight along both axes, so FSDP2 gathers it in "
+            "high precision, and all_gather has no effect.",
+            stacklevel=2,
+        )
+    return model
+
+
+def revert(model: Model) -> Model:
+    """Undoes `convert`, in place. A weight that was stored as FP8 is dequantized, and frozen."""
+    for name, module in checked_model(model).named_modules():
+        if isinstance(module, Converted) and not is_only_converted(module):
+            raise ValueError(
+                f"{name or 'the model'} is a {type(module).__name__}, which is built on an FP8 "
+                "layer and so cannot be reverted. If it is parametrized, remove that first."
+            )
+    for module in model.modules():
+        attributes = vars(module)
+        attributes.pop(LEFT_ALONE, None)
+        guards.release(module)
+        attributes.update(attributes.pop(_SWITCHED_OFF, {}))
+        if isinstance(module, Converted):
+            _revert_layer(module)
+    return model
+
+
+def _revert_layer(layer: Converted) -> None:
+    converted, attributes = type(layer).forward, vars(layer)
+    if isinstance(layer, StoredLayer):
+        unstore(layer)
+    set_class(layer, layer._fp8_original)
+    attributes.pop("_fp8", None)
+    for key, value in attributes.items():  # accelerate's hooks keep the bound method
+        if getattr(value, "__func__", None) is converted:
+            attributes[key] = types.MethodType(type(layer).forward, layer)
+
+
+def step(model: nn.Module) -> None:
+    """Ends a step, for a loop that has no torch optimizer to do so. All ranks call it."""
+    steps.end_step(_engines(model))
+
+
+def invalidate(model: nn.Module) -> None:
+    """Drops the cached weights, and under FP8 all-gather their amaxes. All ranks call it.
+
+    It is needed after a write through `.data` or `to_local()`.
+    """
+    for engine in _engines(model):
+        engine.invalidate()
+
+
+def checked_model(model: Model) -> Model:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
+    return model
+
+
+def _engines(model: nn.Module) -> list[Engine]:
+    return [one._fp8 for one in checked_model(model).modules() if isinstance(one, Fp8Layer)]
+
+
+def _form_team(
+    model: nn.Module, chosen: dict[nn.Module, Recipe], group: Group, gathered: set[nn.Module]
+) -> tuple[Team, dict[Any, bool]]:
+    """The team, once all ranks agree on it, and its layers with whether each is gathered in FP8.
+
+    Layers that an earlier call converted for the same group join it, so that one reduction serves.
+    """
+    members: dict[Any, bool] = {}
+    lines: list[str] = []
+    for layer in model.modules():
+        if layer in chosen:
+            recipe = chosen[layer]
+            members[layer] = layer in gathered and recipe.scaling in _ONE_SCALE
+        elif isinstance(layer, Fp8Layer) and layer._fp8.team and layer._fp8.team.group is group:
+            recipe, members[layer] = layer.recipe, layer._fp8.all_gather
+        else:
+            continue
+        shape = tuple(getattr(getattr(layer, "weight", None), "shape", ()))
+        lines.append(f"layer {len(lines)} as {shape} with {recipe}, all_gather={members[layer]}")
+    team = Team(model, group, lines)
+    if group is not None:
+        team.agree((group,), next(model.parameters(), torch.empty(0)).device)
+    return team, members
+
+
+def _convert_layer(place: Place, recipe: Recipe) -> None:
+    layer: Any = place.layer
+    if not isinstance(layer, Fp8Layer) or layer.recipe != recipe:
+        layer._fp8 = Engine(recipe, selection.in_axis(layer))
+        layer._fp8.move_to(layer.weight.device)
+    if not isinstance(layer, Fp8Layer):
+        set_class(layer, Fp8Layer.around(type(layer)))
+    if place.ancestors:
+        note_adapter(place.ancestors[-1], place.name.rpartition(".")[2], layer)
+    _take_over(place)
+
+
+def store_layer(place: Place, recipe: Recipe, codes: Codes | None = None) -> None:
+    if isinstance(place.layer, Fp8Layer):
+        _revert_layer(place.layer)
+    if codes or not isinstance(place.layer, StoredLayer):  # a shared layer has several places
+        store(place.layer, recipe, codes)
+    guards.guard(place)
+    _take_over(place)
+
+
+def _take_over(place: Place) -> None:
+    vars(place.layer).pop(LEFT_ALONE, None)
+    for ancestor in place.ancestors:
+        attributes = vars(ancestor)
+        for kind, switches in _FAST_PATHS.items():
+            for switch in switches if isinstance(ancestor, kind) else ():
+                if attributes.get(switch):
+                    attributes.setdefault(_SWITCHED_OFF, {})[switch] = attributes[switch]
+                    attributes[switch] = False
+
+
+def _warn_if_little(
+    model: nn.Module, reasons: dict[nn.Module, str], embeddings: set[int], *, filtered: bool
+) -> None:
+    heads = {id(layer.weight) for layer, reason in reasons.items() if reason == selection.HEAD}
+    converted = {id(one.weight) for one in model.modules() if isinstance(one, Converted)}
+    sizes = {
+        id(parameter): parameter.numel()
+        for parameter in model.parameters()
+        if not isinstance(parameter, nn.parameter.UninitializedParameter)
+        and parameter.dim() > 1
+        and id(parameter) not in heads | embeddings
+    }
+    share = sum(sizes.get(key, 0) for key in converted) / max(sum(sizes.values()), 1)
+    if converted and (filtered or share >= _LITTLE):
+        return
+    counts = collections.Counter(reasons.values())
+    why = "; ".join(f"{count} left alone: {reason}" for reason, count in counts.items())
+    what = f"only {share:.0%} of the model's weights" if converted else "nothing"
+    rest = why or "its other weights are in no nn.Linear or Conv1D"
+    warnings.warn(f"fp8ext.convert converted {what} ({rest}).", stacklevel=3)

@@ -1,0 +1,62 @@
+"""Stops the methods of PEFT and transformers that would silently take stored codes for values."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NoReturn
+
+from torch import nn
+
+from fp8ext._linear.weight_only import StoredLayer
+from fp8ext._model.selection import Place, has_dora
+from fp8ext._native import compat
+
+
+def _merge(*_: Any, **__: Any) -> NoReturn:
+    raise RuntimeError(
+        "an adapter cannot be merged into FP8 weights. Call fp8ext.revert(model), merge, and "
+        "convert again."
+    )
+
+
+def _save_pretrained(*_: Any, **__: Any) -> NoReturn:
+    raise RuntimeError(
+        "transformers would write these FP8 weights as plain bytes. Call "
+        "fp8ext.save_pretrained(model, folder), or fp8ext.revert(model) first."
+    )
+
+
+def _refuse_dora(adapter: nn.Module, _: object) -> None:
+    if has_dora(adapter) and isinstance(adapter.base_layer, StoredLayer):
+        raise RuntimeError(
+            "DoRA needs the weight's values, and this layer has only FP8 codes. Use plain LoRA, "
+            "or add the adapter before fp8ext.convert, which then leaves its layers alone."
+        )
+
+
+def _guard_adapter(parent: nn.Module, name: str, child: object) -> None:
+    if name == "base_layer" and isinstance(child, StoredLayer) and "merge" not in vars(parent):
+        vars(parent)["merge"] = _merge
+        parent.register_forward_pre_hook(_refuse_dora)
+
+
+@functools.cache
+def _watch_adapters() -> None:
+    compat.after_every_adoption(_guard_adapter)
+
+
+def guard(place: Place) -> None:
+    _watch_adapters()
+    if place.ancestors:
+        _guard_adapter(place.ancestors[-1], place.name.rpartition(".")[2], place.layer)
+    for ancestor in place.ancestors:
+        if hasattr(type(ancestor), "base_model_prefix"):  # and not PEFT's, which saves adapters
+            vars(ancestor)["save_pretrained"] = _save_pretrained
+
+
+def release(module: nn.Module) -> None:
+    for name, refusal in (("merge", _merge), ("save_pretrained", _save_pretrained)):
+        if vars(module).get(name) is refusal:
+            del vars(module)[name]
+    for key in [key for key, hook in module._forward_pre_hooks.items() if hook is _refuse_dora]:
+        del module._forward_pre_hooks[key]

@@ -1,0 +1,115 @@
+"""Which layers of a model can take FP8, and which had better not."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import nn
+
+from fp8ext._distributed.fsdp import is_sharded
+from fp8ext._linear.layer import Fp8Layer
+from fp8ext._linear.weight_only import StoredLayer
+from fp8ext._quant.casts import DTYPES
+
+HEAD = "output head"
+STORED = "its weight is stored as FP8"
+_HEAD_PARTS = {"lm_head", "classifier", "embed_out", "qa_outputs", "output_layer"}
+_HEAD_NAMES = {"head", "output", "score"}  # outside the numbered blocks
+_PEFT_WRAPPERS = {"base_layer", "original_module", "modules_to_save"}
+
+
+class Place(NamedTuple):
+    """Where a linear layer is in its model. A shared layer has several."""
+
+    name: str
+    layer: nn.Module
+    ancestors: tuple[nn.Module, ...]  # from the model down
+
+
+def _conv1d(layer: nn.Module) -> type[nn.Module] | None:
+    """transformers' Conv1D, if the layer is one: a linear layer with a transposed weight."""
+    for kind in type(layer).__mro__:
+        if kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers."):
+            return kind
+    return None
+
+
+def in_axis(layer: nn.Module) -> int:
+    return 1 if isinstance(layer, nn.Linear) else 0
+
+
+def places(module: nn.Module, name: str = "", above: tuple[nn.Module, ...] = ()) -> Iterator[Place]:
+    if isinstance(module, nn.Linear) or _conv1d(module):
+        yield Place(name, module, above)
+    for key, child in module._modules.items():
+        if child is not None and child is not module and all(child is not one for one in above):
+            yield from places(child, f"{name}.{key}" if name else key, (*above, module))
+
+
+def why_impossible(place: Place) -> str | None:
+    layer = place.layer
+    if isinstance(layer, StoredLayer):
+        return STORED
+    plain = Fp8Layer if isinstance(layer, Fp8Layer) else _conv1d(layer) or nn.Linear
+    if type(layer).forward is not plain.forward or "forward" in vars(layer):
+        return "its forward is overridden"
+    parent = place.ancestors[-1] if place.ancestors else None
+    if isinstance(parent, nn.MultiheadAttention) and parent.out_proj is layer:
+        return "nn.MultiheadAttention bypasses its forward"
+    if nn.utils.parametrize.is_parametrized(layer):
+        return "it is parametrized"
+    weight = layer.weight
+    if isinstance(weight, nn.parameter.UninitializedParameter):
+        return "it is lazy, and has not run yet"
+    if is_sharded(weight):
+        return "its weight is sharded already: convert before fully_shard"
+    if type(weight) is not nn.Parameter:
+        return f"its weight is a {type(weight).__name__}, not a plain Parameter"
+    return None if weight.dtype in DTYPES else f"its weight is {weight.dtype}"
+
+
+def why_unwise(place: Place) -> str | None:
+    """These layers are small, or lose too much accuracy in FP8."""
+    parts = place.name.split(".")
+    if any(part.lower().startswith("lora_") for part in parts):
+        return "LoRA adapter"
+    # The layer as its model knows it, without PEFT's wrappers.
+    depth = next((i for i, part in enumerate(parts) if part in _PEFT_WRAPPERS), len(parts))
+    parts, chain = parts[:depth], (*place.ancestors, place.layer)
+    if not place.ancestors or not parts:
+        return None
+    beside_experts = "experts" in chain[depth - 1]._modules and parts[-1].endswith("gate")
+    if beside_experts or any("router" in part.lower() for part in parts):
+        return "router"
+    named = parts[-1] in _HEAD_NAMES and not any(part.isdigit() for part in parts)
+    if named or _HEAD_PARTS.intersection(parts):
+        return HEAD
+    for ancestor in place.ancestors:
+        with contextlib.suppress(AttributeError, NotImplementedError):
+            head = ancestor.get_output_embeddings()  # type: ignore[operator]
+            if any(head is module for module in chain):
+                return HEAD
+    return None
+
+
+def has_dora(adapter: nn.Module) -> bool:
+    return bool(getattr(adapter, "lora_magnitude_vector", None))
+
+
+def is_kept_in_float32(place: Place) -> bool:
+    """transformers names such layers, as T5's wo, and their model reads their weight's type."""
+    names = (getattr(one, "_keep_in_fp32_modules", None) or () for one in place.ancestors)
+    return any(set(own) & {*place.name.split(".")} for own in names)
+
+
+def why_kept_wide(place: Place) -> str | None:
+    """Other code reads these weights, so they cannot be stored as codes."""
+    if is_kept_in_float32(place):
+        return "its model keeps it in high precision"
+    parts = place.name.removesuffix(".base_layer").split(".")
+    parent = place.ancestors[len(parts) - 1] if place.ancestors else None
+    if parts[-1] in ("dt_proj", "x_proj", "out_proj") and hasattr(parent, "dt_proj"):
+        return "Mamba reads its weight"
+    return "DoRA reads its weight" if place.ancestors and has_dora(place.ancestors[-1]) else None

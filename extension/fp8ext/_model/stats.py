@@ -1,0 +1,94 @@
+"""What FP8 is doing to each layer of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from fp8ext._linear.layer import Fp8Layer
+from fp8ext._linear.weight_only import StoredLayer
+from fp8ext._model import selection
+from fp8ext._model.conversion import LEFT_ALONE, checked_model
+
+
+@dataclass(frozen=True)
+class TensorStats:
+    """The shares are those of a sample of 4096 elements, or of all if there are fewer."""
+
+    amax: float
+    scale: float  # the smallest, where there are several
+    saturated: float  # beyond the format's largest value
+    flushed: float  # not zero, but cast to zero
+
+
+@dataclass(frozen=True)
+class LayerStats:
+    name: str
+    scaling: str
+    backend: str  # of the last forward pass
+    input: TensorStats | None  # of the last cast; None before the first
+    weight: TensorStats | None  # as it would be cast now; under FSDP2, of this rank's shard
+    gradient: TensorStats | None
+
+
+@dataclass(frozen=True, repr=False)
+class Stats:
+    """Prints as a table."""
+
+    layers: list[LayerStats]
+    left_alone: dict[str, str]  # why, for each name
+
+    def __repr__(self) -> str:
+        rows = [["layer", "scaling", "back end", "tensor", "amax", "scale", "saturated", "flushed"]]
+        for layer in self.layers:
+            start = [layer.name or "(model)", layer.scaling, layer.backend]
+            for role in ("input", "weight", "gradient"):
+                rows.append([*start, role, *_numbers(getattr(layer, role))])
+                start = [""] * len(start)
+        tables = [_table(rows, numbers=4) if self.layers else "No layer is converted."]
+        if self.left_alone:
+            reasons = [[name or "(model)", why] for name, why in self.left_alone.items()]
+            tables.append(_table([["left alone", "why"], *reasons]))
+        return "\n\n".join(tables)
+
+
+def stats(model: nn.Module) -> Stats:
+    """Casts each weight once, and waits for the device. It changes no state of the training."""
+    layers, left_alone, seen = [], {}, set()
+    for place in selection.places(checked_model(model)):
+        layer = place.layer
+        if layer in seen:
+            continue
+        seen.add(layer)
+        if isinstance(layer, StoredLayer):
+            layers.append(LayerStats(place.name, "weights", "stored as FP8", None, None, None))
+            continue
+        if not isinstance(layer, Fp8Layer):
+            left_alone[place.name] = vars(layer).get(LEFT_ALONE, "convert has not seen it")
+            continue
+        engine = layer._fp8
+        # Under FSDP1 the weight exists only during a pass.
+        weight = engine.shard.parameter._local_tensor if engine.shard else None
+        weight = weight if engine.is_borrowed else layer.weight
+        if weight is not None and weight.device.type != "meta":
+            engine.survey_weight(weight)
+        surveys = [TensorStats(*row) if row[1] else None for row in engine.surveys.tolist()]
+        backend = engine.backend or "not run"
+        layers.append(LayerStats(place.name, engine.recipe.scaling, backend, *surveys))
+    return Stats(layers, left_alone)
+
+
+def _numbers(one: TensorStats | None) -> list[str]:
+    if one is None:
+        return ["-"] * 4
+    return [f"{one.amax:.3g}", f"{one.scale:.3g}", f"{one.saturated:.2%}", f"{one.flushed:.2%}"]
+
+
+def _table(rows: Sequence[Sequence[str]], numbers: int = 0) -> str:
+    """The last `numbers` columns are aligned on the right."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    aligns = "<" * (len(widths) - numbers) + ">" * numbers
+    lines = ("  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, aligns, widths)) for row in rows)
+    return "\n".join(line.rstrip() for line in lines)

@@ -1,0 +1,1 @@
+"""Loading the binding, and what differs between PyTorch releases."""

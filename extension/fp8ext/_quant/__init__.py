@@ -1,0 +1,1 @@
+"""Formats, recipes, `QuantizedTensor` and `quantize`."""

@@ -1,0 +1,171 @@
+"""Casts to and from FP8."""
+
+from __future__ import annotations
+
+import numbers
+from typing import NamedTuple
+
+import torch
+
+from fp8ext._native.compat import bump_version, is_compiling
+from fp8ext._native.library import ops
+from fp8ext._quant.formats import format_number
+from fp8ext._quant.granularity import TENSOR, Block, Granularity, block_of, granularity_of
+from fp8ext._quant.tensor import QuantizedTensor
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_FLOAT32 = torch.finfo(torch.float32)
+
+
+class Method(NamedTuple):
+    """The arguments that the binding's casts take after `x`."""
+
+    format: str
+    block: Block
+    margin: int
+    power_of_two: bool
+    scale: torch.Tensor | None = None
+    delayed: bool = False
+    skip: torch.Tensor | None = None
+
+    def arguments(self) -> tuple[object, ...]:
+        return (
+            format_number(self.format),
+            self.block,
+            self.margin,
+            self.power_of_two,
+            self.scale,
+            self.delayed,
+            self.skip,
+        )
+
+
+def quantize(
+    x: torch.Tensor,
+    format: str = "e4m3",
+    *,
+    scale: float | torch.Tensor | None = None,
+    granularity: Granularity = "tensor",
+    power_of_two: bool = False,
+    margin: int = 0,
+    transpose: bool = False,
+    out: QuantizedTensor | None = None,
+    skip: torch.Tensor | None = None,
+) -> QuantizedTensor:
+    """Casts `x` to FP8: `code = round_to_nearest_even(clamp(float32(x) * scale))`.
+
+    Args:
+        x: float32, float16 or bfloat16, with any strides, on the CPU or a CUDA device.
+        format: "e4m3" or "e5m2".
+        scale: A positive float, or a float32 tensor beside `x` with a number for each scale. With
+            it, `x` is read once and the result's `amax` comes from that same pass. Without it,
+            `scale = fp8_max / max(amax, 2**-40) / 2**margin`.
+        granularity: What shares a scale: "tensor", "row", "column", or a block shape such as
+            (1, 128). Rows run along the last dimension.
+        power_of_two: Round the computed scale down to a power of two.
+        margin: Binades of headroom in the computed scale, from 0 to 23.
+        transpose: Write the transposed codes of a matrix in the same pass, for `transposed()`.
+        out: An earlier result to write over. Its cached transpose is updated in place too.
+        skip: With `out`, a float32 scalar beside `x`. While it is not zero, nothing is written.
+            The device reads it, so it can differ between the replays of a CUDA graph.
+    """
+    x = _checked(x)
+    block = block_of(granularity)
+    if not isinstance(margin, int):
+        raise TypeError(f"margin must be an integer, not {margin!r}")
+    if scale is not None and (margin or power_of_two):
+        raise ValueError("margin and power_of_two shape a computed scale: leave them or scale out")
+    given = None if scale is None else _scale_tensor(scale, x, block)
+    method = Method(format, block, margin, power_of_two, given, False, skip)
+    if out is not None:
+        _check_out(out, x, method)
+        return cast_into(out, x, method, transpose=transpose)
+    if skip is not None:
+        raise ValueError("skip needs out, which holds the result while the cast is skipped")
+    return cast(x, method, transpose=transpose)
+
+
+def cast(x: torch.Tensor, method: Method, *, transpose: bool = False) -> QuantizedTensor:
+    plain, codes_t, scale, scale_inv, largest = ops.quantize(x, *method.arguments(), transpose)
+    granularity = granularity_of(method.block)
+    result = QuantizedTensor(
+        plain, scale, scale_inv, method.format, amax=largest, granularity=granularity
+    )
+    if transpose:
+        result._cache_transpose(codes_t)
+    return result
+
+
+def cast_into(
+    out: QuantizedTensor, x: torch.Tensor, method: Method, *, transpose: bool = False
+) -> QuantizedTensor:
+    codes_t = out.transposed().codes if transpose else out._cached_transpose()
+    if out.amax is None:
+        out.amax = torch.zeros_like(out.scale)
+    tensors = [
+        out.codes,
+        out.codes.new_empty(0) if codes_t is None else codes_t,
+        out.scale,
+        out.scale_inv,
+        out.amax,
+    ]
+    ops.quantize_into(x, *method.arguments(), tensors)
+    if not is_compiling():
+        for tensor in tensors:
+            bump_version(tensor)
+    if codes_t is not None:
+        out._cache_transpose(codes_t)
+    return out
+
+
+def dequantize(q: QuantizedTensor, *, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """The same as `q.dequantize(dtype=dtype)`."""
+    if not isinstance(q, QuantizedTensor):
+        raise TypeError(f"expected a QuantizedTensor, not {type(q).__name__}")
+    return q.dequantize(dtype=dtype)
+
+
+def amax(x: torch.Tensor) -> torch.Tensor:
+    """The largest magnitude in `x` as a float32 scalar: NaN if `x` has one, 0 if it is empty."""
+    largest: torch.Tensor = ops.amax(_checked(x))
+    return largest
+
+
+def _checked(x: torch.Tensor) -> torch.Tensor:
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"expected a torch.Tensor, not {type(x).__name__}")
+    if x.dtype not in DTYPES:
+        raise TypeError(f"expected float32, float16 or bfloat16, not {x.dtype}. Use x.float().")
+    if x.layout != torch.strided or not (x.is_cuda or x.device.type == "cpu"):
+        raise ValueError(f"expected a dense CPU or CUDA tensor, not {x.layout} on {x.device}")
+    return x.detach() if x.requires_grad else x
+
+
+def _check_out(out: QuantizedTensor, x: torch.Tensor, method: Method) -> None:
+    if not isinstance(out, QuantizedTensor):
+        raise TypeError(f"out must be a QuantizedTensor, not {type(out).__name__}")
+    if (out.shape, out.format, out._block) != (x.shape, method.format, method.block):
+        raise ValueError(
+            f"out is {out}, but the result would be {method.format} of shape {tuple(x.shape)} with "
+            f"granularity {granularity_of(method.block)!r}"
+        )
+
+
+def _scale_tensor(scale: float | torch.Tensor, x: torch.Tensor, block: Block) -> torch.Tensor:
+    if isinstance(scale, torch.Tensor):
+        # Reading a scale on a GPU would wait for it. There a bad one shows as a NaN scale_inv.
+        if scale.device.type == "cpu" and not is_compiling() and scale.numel():
+            for extreme in (scale,) if scale.numel() == 1 else (scale.min(), scale.max()):
+                _check_scale(extreme.item())
+        return scale.detach()
+    if isinstance(scale, bool) or not isinstance(scale, numbers.Real):
+        raise TypeError(f"scale must be a float or a tensor, not {type(scale).__name__}")
+    if block != TENSOR:
+        raise ValueError("a float is one scale: give a tensor of scales, or granularity='tensor'")
+    _check_scale(float(scale))
+    return torch.full((), float(scale), dtype=torch.float32, device=x.device)
+
+
+def _check_scale(value: float) -> None:
+    if not _FLOAT32.tiny <= value <= _FLOAT32.max:
+        raise ValueError(f"scale must be positive and within float32's normal range, not {value}")

@@ -1,0 +1,112 @@
+"""FP8 codes with their scale."""
+
+from __future__ import annotations
+
+import torch
+
+from fp8ext._native.compat import is_compiling
+from fp8ext._native.library import ops
+from fp8ext._quant.formats import format_number, torch_dtype
+from fp8ext._quant.granularity import Granularity, block_of, granularity_of
+
+
+class QuantizedTensor:
+    """The result of `quantize`.
+
+    Attributes:
+        codes: The FP8 bytes as uint8, in the shape of the input.
+        scale: What the input was multiplied by: float32 on the same device, with one number for
+            the tensor or for each row, column or block.
+        scale_inv: `1 / scale`, or NaN if the cast had no usable scale.
+        format: "e4m3" or "e5m2".
+        amax: The largest magnitude under each scale, if it is known.
+        granularity: What shares a scale, as `quantize` takes it.
+    """
+
+    def __init__(
+        self,
+        codes: torch.Tensor,
+        scale: torch.Tensor,
+        scale_inv: torch.Tensor,
+        format: str,
+        *,
+        amax: torch.Tensor | None = None,
+        granularity: Granularity = "tensor",
+    ) -> None:
+        format_number(format)
+        self.codes = codes
+        self.scale = scale
+        self.scale_inv = scale_inv
+        self.format = format
+        self.amax = amax
+        self._block = block_of(granularity)
+        # The transposed codes, with the tensor and the version of it that they were made from.
+        self._transpose: tuple[torch.Tensor, torch.Tensor, tuple[int, int]] | None = None
+
+    @property
+    def granularity(self) -> Granularity:
+        return granularity_of(self._block)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    def dequantize(self, *, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """`float32(code) * scale_inv`, rounded once more if `dtype` is float16 or bfloat16."""
+        values: torch.Tensor = ops.dequantize(
+            self.codes, format_number(self.format), self._block, self.scale_inv, dtype
+        )
+        return values
+
+    def transposed(self) -> QuantizedTensor:
+        """The transposed matrix with contiguous codes.
+
+        The bytes are moved, never cast again, and are kept until either side's codes change.
+        """
+        codes_t = self._cached_transpose()
+        if codes_t is None:
+            codes_t = ops.transpose(self.codes)
+            self._cache_transpose(codes_t)
+        other = self._around(codes_t)
+        if self.codes.is_contiguous():
+            other._cache_transpose(self.codes)
+        return other
+
+    def as_float8(self) -> torch.Tensor:
+        """The codes viewed as torch's float8 dtype, without a copy. Needs PyTorch 2.1."""
+        return self.codes.view(torch_dtype(self.format))
+
+    def _around(self, codes_t: torch.Tensor) -> QuantizedTensor:
+        """The transposed matrix, given its codes. The scales are views of these."""
+        scale, scale_inv = self.scale.t(), self.scale_inv.t()
+        amax = None if self.amax is None else self.amax.t()
+        granularity = granularity_of((self._block[1], self._block[0]))
+        return QuantizedTensor(
+            codes_t, scale, scale_inv, self.format, amax=amax, granularity=granularity
+        )
+
+    def _cache_transpose(self, codes_t: torch.Tensor) -> None:
+        if is_compiling():
+            return  # a compiled graph does not count writes, so a cache could go stale
+        self._transpose = (codes_t, self.codes, _versions(self.codes, codes_t))
+
+    def _cached_transpose(self) -> torch.Tensor | None:
+        if is_compiling() or self._transpose is None:
+            return None
+        codes_t, codes, versions = self._transpose
+        return codes_t if codes is self.codes and versions == _versions(codes, codes_t) else None
+
+    def __repr__(self) -> str:
+        return (
+            f"QuantizedTensor({self.format}, shape={tuple(self.shape)}, "
+            f"granularity={self.granularity!r}, device={self.device})"
+        )
+
+
+def _versions(a: torch.Tensor, b: torch.Tensor) -> tuple[int, int]:
+    # Tensors made under torch.inference_mode() do not count their writes.
+    return (0 if a.is_inference() else a._version, 0 if b.is_inference() else b._version)

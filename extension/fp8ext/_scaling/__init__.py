@@ -1,0 +1,1 @@
+"""Amax histories, scales, cached weights, and the end of a step."""

@@ -1,0 +1,65 @@
+"""fp8_state: all that delayed scaling remembers of a layer, as one float32 tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from fp8ext._native.library import ops
+from fp8ext._quant.formats import format_number
+from fp8ext._quant.recipe import Recipe, Role
+
+FORMAT = 1
+# The columns of a role's row, as in fp8kernels.h. A scale of 0 means that there is none yet.
+VERSION, CURSOR, SCALE, PENDING, RING = range(5)
+
+
+def new_state(recipe: Recipe) -> torch.Tensor:
+    state = torch.zeros(len(Role), RING + recipe.history, dtype=torch.float32, device="cpu")
+    state[:, VERSION] = FORMAT
+    return state
+
+
+def advance(states: Sequence[torch.Tensor], recipes: Sequence[Recipe]) -> None:
+    """Ends the step for `states`, which are on one device, with one kernel."""
+    settings = [
+        number
+        for recipe in recipes
+        for number in (
+            format_number(recipe.format_of(Role.GRADIENT)),
+            recipe.margin,
+            int(recipe.power_of_two),
+        )
+    ]
+    ops.update_histories(list(states), settings)
+
+
+def restored(saved: object, recipe: Recipe) -> torch.Tensor:
+    """A state for `recipe` from one that was saved, perhaps with another history or margin."""
+    if not isinstance(saved, torch.Tensor):
+        raise ValueError(f"expected a tensor, not {type(saved).__name__}")
+    state = new_state(recipe)
+    if saved.device.type == "meta":
+        return state
+    saved = saved.detach().to("cpu", torch.float32)
+    version = saved.flatten()[0].item() if saved.numel() else FORMAT
+    if version != FORMAT:
+        raise ValueError(
+            f"it has format {version:g}, and this fp8ext reads {FORMAT}. Upgrade fp8ext."
+        )
+    if saved.dim() != 2 or saved.shape[0] != len(Role) or saved.shape[1] <= RING:
+        raise ValueError(f"its shape is {tuple(saved.shape)}, not (3, {RING} + history)")
+    saved = saved.index_fill(1, torch.tensor([SCALE], device="cpu"), 0)  # it is worked out again
+    if not bool((saved.isfinite() & (saved >= 0)).all()):
+        raise ValueError("it holds a negative number, an infinity or a NaN")
+    if saved.shape == state.shape:
+        state.copy_(saved)
+    else:
+        for row, old in zip(state, saved):
+            newest = old[RING:].roll(-int(old[CURSOR]))[-recipe.history :]
+            row[-len(newest) :] = newest
+    state[:, PENDING] = 0
+    advance([state], [recipe])  # with nothing pending, this only sets the scales
+    state[:, PENDING] = saved[:, PENDING]
+    return state
