@@ -1,7 +1,7 @@
 """What fast accumulation costs on the real activations of pretrained models.
 
 Each layer gets the input that it has in the unconverted model on Python's help texts. Its error is
-the norm of its difference from the exact product of the same FP8 operands, over that product's.
+the norm of its difference from the exact GEMM of the same FP8 operands, over that GEMM's.
 `make bench-accumulation` runs this on a simulated H100. It also runs on a real one.
 """
 
@@ -30,7 +30,7 @@ MODELS = [
 def errors(layer: Any, x: torch.Tensor) -> list[float]:
     """Without and with fast accumulation, and that of rounding the operands to FP8."""
     weight = layer.weight if isinstance(layer, nn.Linear) else layer.weight.t()
-    a, b = (fp8ext.quantize(one).dequantize().double() for one in (x, weight))
+    a, b = (fp8ext.quantize(operand).dequantize().double() for operand in (x, weight))
     exact, results = a @ b.t(), []
     for fast in (False, True):
         twin = copy.deepcopy(layer).cuda()
@@ -58,7 +58,7 @@ def report(name: str, length: int) -> None:
     for hook in hooks:
         hook.remove()
     columns = zip(*(errors(layer, x) for layer, x in inputs.items()))
-    cells = "".join(f"{statistics.median(one):10.3%} {max(one):7.3%}" for one in columns)
+    cells = "".join(f"{statistics.median(column):10.3%} {max(column):7.3%}" for column in columns)
     print(f"{name:36}{max(x.shape[1] for x in inputs.values()):6}{cells}", flush=True)
 
 

@@ -42,7 +42,7 @@ def main() -> None:
     with simulated_gpu.idle(), torch.autograd.set_multithreading_enabled(False):
         for work in sides.values():
             work()
-        times = [one.median * 1e3 for one in in_turns(list(sides.values()), CPU, 300)]
+        times = [timing.median * 1e3 for timing in in_turns(list(sides.values()), CPU, 300)]
         for (name, work), time in zip(sides.items(), times):
             with simulated_gpu.counting() as counts:
                 work()

@@ -50,16 +50,16 @@ def main() -> int:
 
     prompt = tokenizer(args.prompt, return_tensors="pt").to(args.device)
     options = {"min_new_tokens": args.tokens, "max_new_tokens": args.tokens, "do_sample": False}
-    works = [functools.partial(one.generate, **prompt, **options) for one in models.values()]
+    works = [functools.partial(model.generate, **prompt, **options) for model in models.values()]
     print(f"{hardware(args.device)}; {args.model}\n\n{tokenizer.decode(works[1]()[0])}\n")
     timings = in_turns(works, args.device, args.rounds, seconds_each=600)
     held_out = load_text(tokenizer, args.length)[1].to(args.device)
     found = [perplexity(model, held_out) for model in models.values()]
     print("| Weights | Tokens a second | MB | Perplexity |\n|---|--:|--:|--:|")
     for (name, model), timing, value in zip(models.items(), timings, found):
-        size = sum(one.numel() * one.element_size() for one in model.parameters()) / 1e6
+        size = sum(param.numel() * param.element_size() for param in model.parameters()) / 1e6
         print(f"| {name} | {args.tokens / timing.median * 1e3:.1f} | {size:.0f} | {value:.2f} |")
-    return int(not all(abs(one / found[0] - 1) <= 0.02 for one in found))
+    return int(not all(abs(value / found[0] - 1) <= 0.02 for value in found))
 
 
 if __name__ == "__main__":

@@ -38,16 +38,16 @@ def wrong_casts(device: str) -> list[str]:
             # Long enough for the vector loops, and also without NaN, which takes a way of its own.
             for cases in (KNOWN[:FINITE] * 1000, KNOWN * 1000):
                 x = torch.tensor([case[0] for case in cases]).to(dtype).to(device)
-                codes = fp8ext.quantize(x, format, scale=1.0).codes.cpu().tolist()
+                data = fp8ext.quantize(x, format, scale=1.0).codes.cpu().tolist()
                 wrong += [
                     f"{dtype} {case[0]} to {format} gave {code:#04x}, not {case[column]:#04x}"
-                    for case, code in zip(cases, codes)
+                    for case, code in zip(cases, data)
                     if code != case[column]
                 ]
     return list(dict.fromkeys(wrong))
 
 
-def known_product(device: str, dtype: torch.dtype) -> tuple[str, bool]:
+def known_gemm(device: str, dtype: torch.dtype) -> tuple[str, bool]:
     """The back end, and whether it gives a product in which nothing needs rounding."""
     layer = fp8ext.Linear(32, 16, bias=False, recipe=fp8ext.Recipe(power_of_two=True))
     x = (torch.arange(48 * 32) % 5 - 2).view(48, 32).float()
@@ -77,7 +77,7 @@ def main() -> int:
         CAST_PATHS[path] for path in CAST_PATHS if not why_unavailable(path)
     ):
         for dtype in (torch.float32, torch.bfloat16):
-            backend, right = known_product(device, dtype)
+            backend, right = known_gemm(device, dtype)
             print(f"{device:4} products of {dtype} through {backend}  {'ok' if right else 'WRONG'}")
             failed |= not right
     return int(failed)

@@ -47,26 +47,26 @@ def _is_fused(block: Block) -> bool:
     return can_fuse(q.device, q.dtype, q.shape[-1], v.shape[-1])
 
 
-def _in_parts(
+def _in_chunks(
     run: Callable[..., tuple[Tensor, ...]], block: Block, *rest: Tensor
 ) -> tuple[Tensor, ...]:
     """Calls `run` on parts of the block that are short enough along N, and joins the results."""
     if len(block.q) <= _MOST_FUSED:
         return run(block, *rest)
-    parts = zip(*(one.split(_MOST_FUSED) for one in (block.q, block.k, block.v, *rest)))
+    parts = zip(*(x.split(_MOST_FUSED) for x in (block.q, block.k, block.v, *rest)))
     results = [run(block._replace(q=q, k=k, v=v), *others) for q, k, v, *others in parts]
     return tuple(map(torch.cat, zip(*results)))
 
 
 def forward(block: Block) -> tuple[Tensor, ...]:
     """The output, and the float32 log-sum-exp of each query's scores."""
-    return _in_parts(_fused_forward, block) if _is_fused(block) else _tiled_forward(block)
+    return _in_chunks(_fused_forward, block) if _is_fused(block) else _tiled_forward(block)
 
 
 def backward(block: Block, grad: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
     """The block's part of the three gradients. `out` and `lse` are those over all the keys."""
     if _is_fused(block):
-        return _in_parts(_fused_backward, block, grad, out, lse)
+        return _in_chunks(_fused_backward, block, grad, out, lse)
     return _tiled_backward(block, grad, out, lse)
 
 
@@ -91,7 +91,7 @@ def _fused_backward(block: Block, grad: Tensor, out: Tensor, lse: Tensor) -> tup
             *given, 0.0, block.causal, scale=block.scale
         )
     if block.q.shape[1] > 1:
-        dk, dv = (one.sum(1, keepdim=True, dtype=torch.float32) for one in (dk, dv))
+        dk, dv = (x.sum(1, keepdim=True, dtype=torch.float32) for x in (dk, dv))
     return dq, dk, dv
 
 
@@ -100,13 +100,13 @@ def _tiles(block: Block) -> Iterator[tuple[slice, slice, slice, Tensor]]:
     count, shared, length, _ = block.q.shape
     kind, most_keys = block.q.device.type, block.k.shape[2]
     height = min(max(_TILE_ROWS[kind] // shared, 16), length)
-    depth = max(_TILE_SCORES[kind] // (shared * height * most_keys), 1)
+    heads_per_tile = max(_TILE_SCORES[kind] // (shared * height * most_keys), 1)
     if block.causal:
         future = block.q.new_ones((height, height), dtype=torch.bool).triu_(1)
-    for first in range(0, count, depth):
+    for first in range(0, count, heads_per_tile):
         for top in range(0, length, height):
             size = min(height, length - top)
-            heads, rows = slice(first, first + depth), slice(top, top + size)
+            heads, rows = slice(first, first + heads_per_tile), slice(top, top + size)
             keys = slice(0, top + size if block.causal else most_keys)
             q = (block.q[heads, :, rows] * block.scale).flatten(1, 2)
             scores = torch.bmm(q, block.k[heads, 0, keys].transpose(1, 2))
@@ -131,7 +131,7 @@ def _tiled_forward(block: Block) -> tuple[Tensor, Tensor]:
 def _tiled_backward(
     block: Block, grad: Tensor, out: Tensor, lse: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    dq, dk, dv = (one.new_zeros(one.shape) for one in block[:3])
+    dq, dk, dv = (x.new_zeros(x.shape) for x in block[:3])
     for heads, rows, keys, scores in _tiles(block):
         q, do, o, total = (x[heads, :, rows].flatten(1, 2) for x in (block.q, grad, out, lse))
         k, v = block.k[heads, 0, keys], block.v[heads, 0, keys]

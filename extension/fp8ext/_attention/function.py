@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8ext._attention.passes import Passes, agreed_amaxes
+from fp8ext._attention.passes import AttentionPasses, checked_global_amaxes
 from fp8ext._attention.ring import Ring, check_layout
 from fp8ext._distributed import collectives
-from fp8ext._distributed.collectives import Group
+from fp8ext._distributed.collectives import ProcessGroup
 from fp8ext._native import compat
 from fp8ext._quant.casts import DTYPES
 from fp8ext._quant.recipe import Recipe, Role, checked_recipe
@@ -26,7 +26,7 @@ def attention(
     *,
     causal: bool = False,
     recipe: Recipe | None = None,
-    group: Group = None,
+    group: ProcessGroup = None,
     layout: str = "contiguous",
     scale: float | None = None,
 ) -> Tensor:
@@ -51,31 +51,39 @@ def attention(
     if compat.is_compiling():
         out = _forward_op(q, k, v, *settings)[0]
     else:
-        out = _Attention.apply(q, k, v, Passes(*settings), None)
+        out = _Attention.apply(q, k, v, AttentionPasses(*settings), None)
     return out
 
 
 @compat.outside_compile
 def _across_ranks(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, recipe: Recipe | None, group: Group, *rest: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    recipe: Recipe | None,
+    group: ProcessGroup,
+    *rest: Any,
 ) -> Tensor:
     ring, layout = Ring.of(collectives.checked_group(group)), rest[0]
     try:
-        passes = Passes(*_settings(q, k, v, causal, recipe, *rest), ring, layout)
+        passes = AttentionPasses(*_settings(q, k, v, causal, recipe, *rest), ring, layout)
         if causal and layout == "balanced" and ring.size > 1 and q.shape[2] % 2:
             raise ValueError(f"a balanced slice has two equal halves, but this has {q.shape[2]}")
     except (TypeError, ValueError) as error:
         # The other ranks are waiting in the reduction, and must hear of it.
         device = q.device if isinstance(q, Tensor) else torch.device("cpu")
-        agreed_amaxes([f"bad arguments ({error})"], ring, torch.zeros(3, device="cpu"), device)
+        checked_global_amaxes(
+            [f"bad arguments ({error})"], ring, torch.zeros(3, device="cpu"), device
+        )
         raise
-    learn = torch.is_grad_enabled() and any(one.requires_grad for one in (q, k, v))
+    record_amax = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
     lines = [
-        *(f"{name} of shape {tuple(one.shape)}" for name, one in zip("qkv", (q, k, v))),
+        *(f"{name} of shape {tuple(x.shape)}" for name, x in zip("qkv", (q, k, v))),
         *(f"{name}={value!r}" for name, value in passes._asdict().items() if name != "ring"),
-        "a backward pass to come" if learn else "no need of gradients",
+        "a backward pass to come" if record_amax else "no need of gradients",
     ]
-    amaxes = agreed_amaxes(lines, ring, passes.amaxes(q, k, v), q.device)
+    amaxes = checked_global_amaxes(lines, ring, passes.amaxes(q, k, v), q.device)
     out: Tensor = _Attention.apply(q, k, v, passes, amaxes)
     return out
 
@@ -89,7 +97,7 @@ def _settings(
     layout: str,
     scale: float | None,
 ) -> tuple[bool, float, torch.dtype, str, int, bool]:
-    """The first fields of `Passes`."""
+    """The first fields of `AttentionPasses`."""
     _check_tensors(q, k, v)
     check_layout(layout)
     if not isinstance(causal, bool):
@@ -143,7 +151,7 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, passes: Passes, amaxes: Tensor | None
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, passes: AttentionPasses, amaxes: Tensor | None
     ) -> Tensor:
         saved = passes.forward(q, k, v, amaxes)
         ctx.save_for_backward(*saved)
@@ -158,28 +166,28 @@ class _Attention(torch.autograd.Function):
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> list[Tensor]:
-    return Passes(*settings).forward(q, k, v, None)
+    return AttentionPasses(*settings).forward(q, k, v, None)
 
 
 def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> list[Tensor]:
     return [
-        q.new_empty((*q.shape[:3], v.shape[3]), dtype=Passes(*settings).dtype),
+        q.new_empty((*q.shape[:3], v.shape[3]), dtype=AttentionPasses(*settings).dtype),
         q.new_empty(q.shape[:3], dtype=torch.float32),
         q.new_empty(3, dtype=torch.float32),
-        *(one.new_empty(one.shape, dtype=torch.uint8) for one in (q, k, v)),
+        *(x.new_empty(x.shape, dtype=torch.uint8) for x in (q, k, v)),
     ]
 
 
 def _backward(grad: Tensor, saved: Sequence[Tensor], *rest: Any) -> list[Tensor]:
-    return Passes(*rest[3:]).backward(grad, saved, rest[:3])
+    return AttentionPasses(*rest[3:]).backward(grad, saved, rest[:3])
 
 
 def _fake_backward(grad: Tensor, saved: Sequence[Tensor], *rest: Any) -> list[Tensor]:
-    return [one.new_empty(one.shape, dtype=dtype) for one, dtype in zip(saved[3:], rest)]
+    return [x.new_empty(x.shape, dtype=dtype) for x, dtype in zip(saved[3:], rest)]
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    ctx.rest = [*(one.dtype for one in inputs[:3]), *inputs[3:]]
+    ctx.rest = [*(x.dtype for x in inputs[:3]), *inputs[3:]]
     ctx.mark_non_differentiable(*output[1:])
     ctx.save_for_backward(*output)
 

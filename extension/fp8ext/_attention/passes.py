@@ -11,35 +11,39 @@ import torch
 from torch import Tensor
 
 from fp8ext._attention import flash
-from fp8ext._attention.ring import Ring, Work
+from fp8ext._attention.ring import Ring, Span
 from fp8ext._distributed import collectives
 from fp8ext._gemm import backends
 from fp8ext._native.library import ops
-from fp8ext._quant.casts import Method, amax, cast
 from fp8ext._quant.formats import format_number
 from fp8ext._quant.granularity import TENSOR
+from fp8ext._quant.quantized import CastConfig, amax, cast
 
 _OPERAND_FORMAT = "e4m3"
 _ALIGNMENT = 16  # of V's codes in the block that goes round
 
 
-def agreed_amaxes(lines: Sequence[str], ring: Ring, own: Tensor, device: torch.device) -> Tensor:
-    wire = collectives.wire_device(ring.group, device)
-    return collectives.agree("fp8ext.attention", lines, [ring.group], wire, own).to(device)
+def checked_global_amaxes(
+    lines: Sequence[str], ring: Ring, own: Tensor, device: torch.device
+) -> Tensor:
+    wire = collectives.comm_device(ring.group, device)
+    return collectives.check_same_on_all_ranks(
+        "fp8ext.attention", lines, [ring.group], wire, own
+    ).to(device)
 
 
 def _without_autocast(method: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
     """Both passes must compute the same scores, whichever of them runs under it."""
 
     @functools.wraps(method)
-    def plain(self: Passes, x: Tensor, *rest: Any) -> list[Tensor]:
+    def plain(self: AttentionPasses, x: Tensor, *rest: Any) -> list[Tensor]:
         with torch.autocast(x.device.type, enabled=False):
             return method(self, x, *rest)
 
     return plain
 
 
-class Passes(NamedTuple):
+class AttentionPasses(NamedTuple):
     causal: bool
     scale: float
     dtype: torch.dtype  # of the output
@@ -51,7 +55,7 @@ class Passes(NamedTuple):
 
     @staticmethod
     def amaxes(*tensors: Tensor) -> Tensor:
-        return torch.stack([amax(one) for one in tensors])
+        return torch.stack([amax(x) for x in tensors])
 
     @_without_autocast
     def forward(self, q: Tensor, k: Tensor, v: Tensor, amaxes: Tensor | None) -> list[Tensor]:
@@ -59,129 +63,134 @@ class Passes(NamedTuple):
 
         `amaxes` has those of the whole sequence, where the operands are slices of it.
         """
-        casts = [
-            self._cast(x, _OPERAND_FORMAT, None if amaxes is None else amaxes[number])
+        quantized = [
+            self._quantize(x, _OPERAND_FORMAT, None if amaxes is None else amaxes[number])
             for number, x in enumerate((q, k, v))
         ]
-        codes, scales_inv = [one[0] for one in casts], torch.stack([one[1] for one in casts])
+        data, scales_inv = (
+            [pair[0] for pair in quantized],
+            torch.stack([pair[1] for pair in quantized]),
+        )
         shape = (*q.shape[:3], v.shape[3])
         if not (q.numel() and k.numel()):
             nothing = q.new_zeros(shape[:3], dtype=torch.float32)
-            return [q.new_zeros(shape, dtype=self.dtype), nothing, scales_inv, *codes]
-        visits = self._visits(codes, scales_inv, _OPERAND_FORMAT)
+            return [q.new_zeros(shape, dtype=self.dtype), nothing, scales_inv, *data]
+        blocks = self._decoded_blocks(data, scales_inv, _OPERAND_FORMAT)
         out, lse = Tensor(), Tensor()
-        for step, (block, work) in enumerate(visits):
-            if block is None or work is None:
+        for step, (block, span) in enumerate(blocks):
+            if block is None or span is None:
                 continue
             part, part_lse = flash.forward(block)
             if step == 0:
                 out, lse = part if self.ring.size == 1 else part.float(), part_lse
                 continue
-            so_far = lse[:, :, work.queries]
+            so_far = lse[:, :, span.queries]
             lead = (part_lse - so_far)[..., None]  # each share for itself: 1 - share would cancel
-            out[:, :, work.queries].mul_((-lead).sigmoid()).addcmul_(part, lead.sigmoid())
+            out[:, :, span.queries].mul_((-lead).sigmoid()).addcmul_(part, lead.sigmoid())
             so_far.copy_(torch.logaddexp(so_far, part_lse))
-        out = _finished(out, shape, self.dtype, scales_inv)
-        return [out, lse.reshape(shape[:3]).contiguous(), scales_inv, *codes]
+        out = _as_result(out, shape, self.dtype, scales_inv)
+        return [out, lse.reshape(shape[:3]).contiguous(), scales_inv, *data]
 
     @_without_autocast
     def backward(
         self, grad: Tensor, saved: Sequence[Tensor], dtypes: Sequence[torch.dtype]
     ) -> list[Tensor]:
-        out, lse, scales_inv, *codes = saved
-        if not (codes[0].numel() and codes[1].numel()):
-            return [one.new_zeros(one.shape, dtype=dtype) for one, dtype in zip(codes, dtypes)]
-        largest = None
+        out, lse, scales_inv, *data = saved
+        if not (data[0].numel() and data[1].numel()):
+            return [x.new_zeros(x.shape, dtype=dtype) for x, dtype in zip(data, dtypes)]
+        global_amax = None
         if self.ring.size > 1:
-            largest = collectives.maximum(self.amaxes(grad), [self.ring.group])[0]
-        grad_codes, grad_scale_inv = self._cast(grad, self.gradient_format, largest)
+            global_amax = collectives.all_reduce_max(self.amaxes(grad), [self.ring.group])[0]
+        grad_data, grad_scale_inv = self._quantize(grad, self.gradient_format, global_amax)
 
         operand_format, gradient_format = self.formats_to_read()
-        inner, count = self._inner_dtype(codes), math.prod(codes[1].shape[:2])
-        grad = _decoded(grad_codes, gradient_format, grad_scale_inv, inner)
-        given = [_by_key_head(one, count) for one in (grad, out.to(inner), lse)]
-        visits = self._visits(codes, scales_inv, operand_format)
+        inner, count = self._inner_dtype(data), math.prod(data[1].shape[:2])
+        grad = _decoded(grad_data, gradient_format, grad_scale_inv, inner)
+        given = [_by_key_head(x, count) for x in (grad, out.to(inner), lse)]
+        blocks = self._decoded_blocks(data, scales_inv, operand_format)
         if self.ring.size == 1:
-            block = next(visits)[0]
+            block = next(blocks)[0]
             assert block is not None
             gradients: Sequence[Tensor] = flash.backward(block, *given)
         else:
-            gradients = self._round_the_ring(visits, given, codes)
+            gradients = self._ring_backward(blocks, given, data)
         scales_inv = torch.cat([scales_inv, grad_scale_inv[None]])
         return [
-            _finished(gradient, like.shape, dtype, scales_inv)
-            for gradient, like, dtype in zip(gradients, codes, dtypes)
+            _as_result(gradient, like.shape, dtype, scales_inv)
+            for gradient, like, dtype in zip(gradients, data, dtypes)
         ]
 
     def formats_to_read(self) -> tuple[str, str]:
         """In the backward pass: that of the saved Q, K and V, and that of the gradient."""
         return _OPERAND_FORMAT, self.gradient_format
 
-    def _round_the_ring(
+    def _ring_backward(
         self,
-        visits: Iterator[tuple[flash.Block | None, Work | None]],
+        blocks: Iterator[tuple[flash.Block | None, Span | None]],
         given: Sequence[Tensor],
-        codes: Sequence[Tensor],
+        data: Sequence[Tensor],
     ) -> list[Tensor]:
         """The sums for dK and dV follow their block in float32, and a last hop takes them home."""
         count = len(given[0])
-        dq = _by_key_head(torch.zeros_like(codes[0], dtype=torch.float32), count)
-        sizes = [one.numel() for one in codes[1:]]
-        shapes = [(count, 1, *one.shape[2:]) for one in codes[1:]]
+        dq = _by_key_head(torch.zeros_like(data[0], dtype=torch.float32), count)
+        sizes = [x.numel() for x in data[1:]]
+        shapes = [(count, 1, *x.shape[2:]) for x in data[1:]]
         arrival = None
-        for block, work in visits:
-            if block and work:
-                parts = flash.backward(block, *(one[:, :, work.queries] for one in given))
+        for block, span in blocks:
+            if block and span:
+                parts = flash.backward(block, *(x[:, :, span.queries] for x in given))
             sums = arrival() if arrival else dq.new_zeros(sum(sizes))
-            if block and work:
-                dq[:, :, work.queries] += parts[0]
+            if block and span:
+                dq[:, :, span.queries] += parts[0]
                 for flat, shape, part in zip(sums.split(sizes), shapes, parts[1:]):
-                    flat.view(shape)[:, :, work.keys] += part
-            arrival = self.ring.pass_on(sums, tag=1)
+                    flat.view(shape)[:, :, span.keys] += part
+            arrival = self.ring.send_recv(sums, tag=1)
         assert arrival is not None
         return [dq, *arrival().split(sizes)]
 
-    def _cast(self, x: Tensor, format: str, largest: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _quantize(
+        self, x: Tensor, format: str, global_amax: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """The codes and their inverse scale."""
-        method = Method(format, TENSOR, self.margin, self.power_of_two)
-        if largest is None:
+        method = CastConfig(format, TENSOR, self.margin, self.power_of_two)
+        if global_amax is None:
             whole = cast(x, method)
             return whole.codes, whole.scale_inv
-        scales = cast(largest, method)  # one number with the same amax gets the same scale
-        return cast(x, Method(format, TENSOR, 0, False, scales.scale)).codes, scales.scale_inv
+        scales = cast(global_amax, method)  # one number with the same amax gets the same scale
+        return cast(x, CastConfig(format, TENSOR, 0, False, scales.scale)).codes, scales.scale_inv
 
-    def _inner_dtype(self, codes: Sequence[Tensor]) -> torch.dtype:
-        device, dims = codes[0].device, (codes[0].shape[3], codes[2].shape[3])
+    def _inner_dtype(self, data: Sequence[Tensor]) -> torch.dtype:
+        device, dims = data[0].device, (data[0].shape[3], data[2].shape[3])
         narrow = self.dtype != torch.float32 and backends.allows_bfloat16(device)
         fused = narrow and flash.can_fuse(device, torch.bfloat16, *dims)
         return torch.bfloat16 if fused else torch.float32
 
-    def _visits(
-        self, codes: Sequence[Tensor], scales_inv: Tensor, format: str
-    ) -> Iterator[tuple[flash.Block | None, Work | None]]:
+    def _decoded_blocks(
+        self, data: Sequence[Tensor], scales_inv: Tensor, format: str
+    ) -> Iterator[tuple[flash.Block | None, Span | None]]:
         """For each rank's K and V as they come by: what there is to compute on them, decoded."""
-        inner, (q, k, v) = self._inner_dtype(codes), codes
+        inner, (q, k, v) = self._inner_dtype(data), data
         count, sent = math.prod(k.shape[:2]), k
         queries = _by_key_head(_decoded(q, format, scales_inv[0], inner), count)
         if self.ring.size > 1:
             sent = torch.cat([k.view(-1), k.new_zeros(-k.numel() % _ALIGNMENT), v.view(-1)])
-        visits = self.ring.visits(sent, q.shape[2], causal=self.causal, layout=self.layout)
-        for step, (flat, work) in enumerate(visits):
-            if work is None:
+        blocks = self.ring.rotate(sent, q.shape[2], causal=self.causal, layout=self.layout)
+        for step, (flat, span) in enumerate(blocks):
+            if span is None:
                 yield None, None
                 continue
             if step:
                 k, v = flat[: k.numel()].view(k.shape), flat[-v.numel() :].view(v.shape)
             keys, values = (
-                _by_key_head(_decoded(x[:, :, work.keys], format, scale_inv, inner), count)
+                _by_key_head(_decoded(x[:, :, span.keys], format, scale_inv, inner), count)
                 for x, scale_inv in zip((k, v), scales_inv[1:])
             )
-            block = queries[:, :, work.queries], keys, values
-            yield flash.Block(*block, work.causal, self.scale), work
+            block = queries[:, :, span.queries], keys, values
+            yield flash.Block(*block, span.causal, self.scale), span
 
 
-def _decoded(codes: Tensor, format: str, scale_inv: Tensor, dtype: torch.dtype) -> Tensor:
-    values: Tensor = ops.dequantize(codes, format_number(format), TENSOR, scale_inv, dtype)
+def _decoded(data: Tensor, format: str, scale_inv: Tensor, dtype: torch.dtype) -> Tensor:
+    values: Tensor = ops.dequantize(data, format_number(format), TENSOR, scale_inv, dtype)
     return values
 
 
@@ -190,7 +199,7 @@ def _by_key_head(x: Tensor, count: int) -> Tensor:
     return x.view(count, -1, *x.shape[2:])
 
 
-def _finished(x: Tensor, shape: Sequence[int], dtype: torch.dtype, scales_inv: Tensor) -> Tensor:
+def _as_result(x: Tensor, shape: Sequence[int], dtype: torch.dtype, scales_inv: Tensor) -> Tensor:
     """A tensor of its own, and NaN if an operand was not finite: torch's kernels may hide that."""
     out = x.new_empty(shape, dtype=dtype)
     one_or_nan = scales_inv.amax().mul_(0).add_(1)

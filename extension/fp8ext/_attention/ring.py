@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fp8ext._distributed import collectives
-from fp8ext._distributed.collectives import Group
+from fp8ext._distributed.collectives import ProcessGroup
 from fp8ext._native import compat
 
 LAYOUTS = ("contiguous", "balanced")
@@ -22,7 +22,9 @@ def check_layout(layout: str) -> None:
         raise ValueError(f"layout must be 'contiguous' or 'balanced', not {layout!r}")
 
 
-def sequence_slice(x: Tensor, group: Group, *, layout: str = "contiguous", dim: int = -2) -> Tensor:
+def sequence_slice(
+    x: Tensor, group: ProcessGroup, *, layout: str = "contiguous", dim: int = -2
+) -> Tensor:
     """This rank's part of a whole sequence, as `attention` expects it. Nothing is sent.
 
     Of n ranks, rank r gets piece r of n. Under "balanced" it gets pieces r and 2n - 1 - r of 2n,
@@ -45,7 +47,7 @@ def sequence_slice(x: Tensor, group: Group, *, layout: str = "contiguous", dim: 
     return torch.cat([first, x.narrow(dim, (pieces - 1 - ring.rank) * length, length)], dim)
 
 
-class Work(NamedTuple):
+class Span(NamedTuple):
     """Which of this rank's queries see which keys of a block."""
 
     queries: slice
@@ -54,21 +56,21 @@ class Work(NamedTuple):
 
 
 class Ring(NamedTuple):
-    group: Group
+    group: ProcessGroup
     rank: int
     size: int
 
     @staticmethod
-    def of(group: Group) -> Ring:
+    def of(group: ProcessGroup) -> Ring:
         if group is None:
             return Ring(None, 0, 1)
         return Ring(group, dist.get_rank(group), dist.get_world_size(group))
 
-    def pass_on(self, x: Tensor, tag: int) -> Callable[[], Tensor]:
+    def send_recv(self, x: Tensor, tag: int) -> Callable[[], Tensor]:
         """Starts sending `x` to the next rank. The result waits for that of the rank before."""
         if self.size == 1:
             return lambda: x
-        sent = x.to(collectives.wire_device(self.group, x.device))
+        sent = x.to(collectives.comm_device(self.group, x.device))
         received = torch.empty_like(sent)
         after, before = (
             compat.global_rank(self.group, (self.rank + step) % self.size) for step in (1, -1)
@@ -87,20 +89,20 @@ class Ring(NamedTuple):
 
         return wait
 
-    def visits(
+    def rotate(
         self, block: Tensor, length: int, *, causal: bool, layout: str
-    ) -> Iterator[tuple[Tensor, Work | None]]:
+    ) -> Iterator[tuple[Tensor, Span | None]]:
         """Each rank's `block` in turn, own first. The next one arrives while the caller works."""
         for step in range(self.size):
-            arrival = self.pass_on(block, tag=0) if step + 1 < self.size else None
-            yield block, self._work((self.rank - step) % self.size, length, causal, layout)
+            arrival = self.send_recv(block, tag=0) if step + 1 < self.size else None
+            yield block, self._span((self.rank - step) % self.size, length, causal, layout)
             if arrival:
                 block = arrival()
 
-    def _work(self, owner: int, length: int, causal: bool, layout: str) -> Work | None:
+    def _span(self, owner: int, length: int, causal: bool, layout: str) -> Span | None:
         if owner == self.rank or not causal:
-            return Work(_ALL, _ALL, causal)
+            return Span(_ALL, _ALL, causal)
         if layout == "contiguous":
-            return Work(_ALL, _ALL, False) if owner < self.rank else None
+            return Span(_ALL, _ALL, False) if owner < self.rank else None
         early, late = slice(0, length // 2), slice(length // 2, None)
-        return Work(_ALL, early, False) if owner < self.rank else Work(late, _ALL, False)
+        return Span(_ALL, early, False) if owner < self.rank else Span(late, _ALL, False)

@@ -12,10 +12,10 @@ import torch.distributed as dist
 
 from fp8ext._native import compat
 
-Group = Any  # a ProcessGroup, which a PyTorch without torch.distributed cannot name
+ProcessGroup = Any  # a ProcessGroup, which a PyTorch without torch.distributed cannot name
 
 
-def checked_group(group: object) -> Group:
+def checked_group(group: object) -> ProcessGroup:
     """Takes None, a process group, or a DeviceMesh of one dimension."""
     if group is None:
         return None
@@ -32,47 +32,47 @@ def checked_group(group: object) -> Group:
     return group
 
 
-def members(group: Group) -> list[int]:
+def global_ranks(group: ProcessGroup) -> list[int]:
     """Its global ranks, in its own order."""
     return [compat.global_rank(group, rank) for rank in range(dist.get_world_size(group))]
 
 
-def wire_device(group: Group, device: torch.device) -> torch.device:
+def comm_device(group: ProcessGroup, device: torch.device) -> torch.device:
     """Where data from `device` must be for `group` to send it."""
-    if compat.sends_from(group, device.type) and device.type != "meta":
+    if compat.supports_send_recv(group, device.type) and device.type != "meta":
         return device
-    if compat.sends_from(group, "cpu"):
+    if compat.supports_send_recv(group, "cpu"):
         return torch.device("cpu")
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def maximum(numbers: torch.Tensor, groups: Sequence[Group]) -> torch.Tensor:
+def all_reduce_max(numbers: torch.Tensor, groups: Sequence[ProcessGroup]) -> torch.Tensor:
     """The largest of each int32 or float32 over the ranks. It may write over `numbers`.
 
     Floats must not be negative. They are compared by their bits, so NaN is the largest.
     """
     bits = numbers.view(torch.int32)
     for group in groups:
-        bits = bits.to(wire_device(group, bits.device))
+        bits = bits.to(comm_device(group, bits.device))
         dist.all_reduce(bits, dist.ReduceOp.MAX, group)
     return bits.to(numbers.device).view(numbers.dtype)
 
 
-def maxima(
-    numbers: torch.Tensor, in_place: Sequence[torch.Tensor], groups: Sequence[Group]
+def all_reduce_max_each(
+    numbers: torch.Tensor, in_place: Sequence[torch.Tensor], groups: Sequence[ProcessGroup]
 ) -> Sequence[torch.Tensor]:
-    """The `maximum` of each of `numbers`. That of the other tensors goes in the same reduction."""
-    parts = [numbers, *(one.flatten().to(numbers.device) for one in in_place)]
-    found = maximum(torch.cat(parts), groups).split([len(part) for part in parts])
-    for one, new in zip(in_place, found[1:]):
-        one.copy_(new.view_as(one))
+    """Return the maximum of each of `numbers`. The same all-reduce updates `in_place`."""
+    parts = [numbers, *(tensor.flatten().to(numbers.device) for tensor in in_place)]
+    found = all_reduce_max(torch.cat(parts), groups).split([len(part) for part in parts])
+    for tensor, new in zip(in_place, found[1:]):
+        tensor.copy_(new.view_as(tensor))
     return torch.unbind(found[0])
 
 
-def agree(
+def check_same_on_all_ranks(
     what: str,
     lines: Sequence[str],
-    groups: Sequence[Group],
+    groups: Sequence[ProcessGroup],
     device: torch.device,
     amaxes: torch.Tensor | None = None,
 ) -> torch.Tensor:
@@ -88,7 +88,7 @@ def agree(
     if amaxes is None:
         amaxes = torch.empty(0, dtype=torch.float32, device="cpu")
     sent = torch.cat([stamp.to(device), amaxes.to(device).view(torch.int32)])
-    found = maximum(sent, groups)
+    found = all_reduce_max(sent, groups)
     *stamps, longest = found[: len(stamp)].tolist()
     if stamps != stamp[:-1].tolist():
         place = 0 if stamps[0] != -stamps[2] else 1
@@ -99,17 +99,21 @@ def agree(
 
 
 def _difference(
-    text: bytes, longest: int, sides: Sequence[bool], groups: Sequence[Group], device: torch.device
+    text: bytes,
+    longest: int,
+    sides: Sequence[bool],
+    groups: Sequence[ProcessGroup],
+    device: torch.device,
 ) -> str:
     """Shows two of the differing texts to all ranks. `sides` says which of them is this rank's."""
     size = dist.get_world_size()
     row = [size - dist.get_rank(), *text.ljust(longest, b"\0")]
     table = [row if is_mine else [0] * len(row) for is_mine in sides]
-    rows = maximum(torch.tensor(table, dtype=torch.int32, device=device), groups).tolist()
+    rows = all_reduce_max(torch.tensor(table, dtype=torch.int32, device=device), groups).tolist()
     (a, first), (b, second) = sorted(
         (size - row[0], bytes(row[1:]).rstrip(b"\0").decode(errors="replace").split("\n"))
         for row in rows
     )
     pairs = itertools.zip_longest(first, second, fillvalue="nothing more")
-    one, other = next((pair for pair in pairs if pair[0] != pair[1]), (first[0], second[0]))
-    return f"rank {a} has {one}, and rank {b} has {other}"
+    left, right = next((pair for pair in pairs if pair[0] != pair[1]), (first[0], second[0]))
+    return f"rank {a} has {left}, and rank {b} has {right}"

@@ -17,17 +17,17 @@ from torch import nn
 from torch.utils._pytree import tree_map
 
 from fp8ext._distributed import collectives
-from fp8ext._distributed.collectives import Group
+from fp8ext._distributed.collectives import ProcessGroup
 from fp8ext._native import compat
 from fp8ext._native.library import ops
-from fp8ext._quant.casts import Method, amax, cast
+from fp8ext._quant.casts import CastConfig, amax, cast
 from fp8ext._quant.formats import format_number
 from fp8ext._quant.granularity import TENSOR
 from fp8ext._quant.tensor import QuantizedTensor
 from fp8ext._scaling.weight_cache import version_of
 
 if TYPE_CHECKING:
-    from fp8ext._distributed.reduction import Team
+    from fp8ext._distributed.reduction import AmaxReductionGroup
     from fp8ext._linear.passes import Engine
 
 _aten = torch.ops.aten
@@ -50,7 +50,7 @@ class Shard:
         self.known_version: int | None = None  # that the history describes; None for the next
         self.scales: QuantizedTensor | None = None  # of the codes that were gathered last
         self.has_common_history = False
-        self._covered: dict[Sequence[Group], bool] = {self.groups: True}
+        self._covered: dict[Sequence[ProcessGroup], bool] = {self.groups: True}
         self.adopt(parameter)
         self.invalidate()
 
@@ -62,17 +62,17 @@ class Shard:
     def invalidate(self) -> None:
         self._amax: tuple[torch.Tensor, int] | None = None  # with the version that it is of
         self._scales: QuantizedTensor | None = None
-        self._codes: torch.Tensor | None = None
+        self._data: torch.Tensor | None = None
         self._is_used = False  # the amax, by a gather
 
-    def rides_with(self, groups: Sequence[Group]) -> bool:
+    def rides_with(self, groups: Sequence[ProcessGroup]) -> bool:
         """Whether the weight's amax can travel in a reduction over `groups`."""
         if groups not in self._covered:
             ranks = sorted(self.mesh.mesh.flatten().tolist())
-            self._covered[groups] = sorted(collectives.members(groups[0])) == ranks
+            self._covered[groups] = sorted(collectives.global_ranks(groups[0])) == ranks
         return self.all_gather and self._covered[groups]
 
-    def own_amax(self) -> torch.Tensor:
+    def local_amax(self) -> torch.Tensor:
         return amax(self.parameter._local_tensor)
 
     def set_amax(self, whole: torch.Tensor) -> None:
@@ -96,16 +96,16 @@ class Shard:
         if self._scales is None:
             # One number with the weight's amax gets the weight's scale, under any recipe.
             # Rounding keeps the order of numbers, so the amax may be rounded after the reduction.
-            method = engine.weight_method(stored=self.known_version == version)
+            method = engine.weight_config(stored=self.known_version == version)
             self._scales = cast(self._amax[0].to(local.device, local.dtype), method)
-        codes = self._codes
+        codes = self._data
         if codes is None:
-            codes = cast(local, Method("e4m3", TENSOR, 0, False, self._scales.scale)).codes
+            codes = cast(local, CastConfig("e4m3", TENSOR, 0, False, self._scales.scale)).codes
         if engine.recipe.cache_weights:
-            self._codes = codes
+            self._data = codes
         return codes, self._scales
 
-    def _share_amaxes(self, team: Team, mesh: Any, device: torch.device) -> None:
+    def _share_amaxes(self, team: AmaxReductionGroup, mesh: Any, device: torch.device) -> None:
         if self.scales is None and compat.reshards_to_fewer_ranks(
             team.model, lambda local: isinstance(local, ShardedWeight)
         ):
@@ -122,9 +122,9 @@ class Shard:
                 if engine.state is not None and not one.has_common_history:
                     states.append(engine.state)
                 one.has_common_history = True
-        own = torch.stack([shard.own_amax().to(device) for shard in shards])
+        own = torch.stack([shard.local_amax().to(device) for shard in shards])
         groups = self.groups if states else [mesh.get_group()]
-        for shard, whole in zip(shards, collectives.maxima(own, states, groups)):
+        for shard, whole in zip(shards, collectives.all_reduce_max_each(own, states, groups)):
             shard.set_amax(whole)
 
 
@@ -227,7 +227,7 @@ class GatheredWeight(torch.Tensor):
     ) -> Any:
         kwargs, first = kwargs or {}, args[0]
         if op.name() in ("fp8ext::linear", "fp8ext::linear_backward"):
-            return op(*map(codes_of, args), **kwargs)
+            return op(*map(fp8_data_of, args), **kwargs)
         if isinstance(first, cls):
             whole = op is _aten.as_strided.default and tuple(args[1]) == first.shape
             if whole or op in (_aten.detach.default, _aten.alias.default):
@@ -242,7 +242,7 @@ class GatheredWeight(torch.Tensor):
         return op(*tree_map(_values_of, args), **tree_map(_values_of, kwargs))
 
 
-def codes_of(weight: torch.Tensor) -> torch.Tensor:
+def fp8_data_of(weight: torch.Tensor) -> torch.Tensor:
     return weight.codes if type(weight) is GatheredWeight else weight
 
 

@@ -15,9 +15,15 @@ import torch
 from torch import nn
 
 from fp8ext._hf import safetensors
-from fp8ext._hf.safetensors import E4M3, Entry
+from fp8ext._hf.safetensors import E4M3, TensorInfo
 from fp8ext._linear.layer import STATE_KEY
-from fp8ext._linear.weight_only import OTHER_SCALE_KEY, SCALE_KEY, Codes, StoredLayer, block_for
+from fp8ext._linear.weight_only import (
+    OTHER_SCALE_KEY,
+    SCALE_KEY,
+    Fp8Weight,
+    WeightOnlyLayer,
+    block_for,
+)
 from fp8ext._model import conversion, selection
 from fp8ext._native import compat
 from fp8ext._quant.casts import DTYPES
@@ -44,8 +50,8 @@ class Slot(NamedTuple):
 
 class _Source(NamedTuple):
     slots: Sequence[Slot]
-    entry: Entry
-    scales: Entry | None = None
+    info: TensorInfo
+    scales: TensorInfo | None = None
     block: Block = (0, 0)
 
 
@@ -70,42 +76,44 @@ def load_pretrained(
     folder = Path(folder).expanduser()
     if dtype is not None and dtype not in DTYPES:
         raise TypeError(f"dtype must be float32, float16 or bfloat16, not {dtype}")
-    entries, known = _entries(folder), _block_of(folder)
+    infos, known = _tensor_infos(folder), _configured_block(folder)
     is_given = model is not None
-    model = _built(folder) if model is None else conversion.checked_model(model)
-    sources = _sources(folder, model, entries, known)
-    places = {place.layer: place for place in selection.places(model)}
-    for source in sorted(sources, key=lambda one: (one.entry.path, one.entry.start)):
-        slot, values = source.slots[0], source.entry.read()
+    model = _build_model(folder) if model is None else conversion.checked_model(model)
+    sources = _sources(folder, model, infos, known)
+    sites = {site.layer: site for site in selection.layer_sites(model)}
+    for source in sorted(sources, key=lambda source: (source.info.path, source.info.start)):
+        slot, values = source.slots[0], source.info.read()
         own = slot.tensor
         where = device or ("cpu" if own.is_meta else own.device)
         kind = own.dtype
         if isinstance(own, nn.Parameter) and own.is_floating_point():
             kind = dtype or (own.dtype if is_given or source.scales else values.dtype)
-        place = places.get(slot.module) if slot.key == "weight" else None
-        if place and kind == torch.float16 and selection.is_kept_in_float32(place):
+        site = sites.get(slot.module) if slot.key == "weight" else None
+        if site and kind == torch.float16 and selection.is_kept_in_float32(site):
             kind = torch.float32
         if source.scales:
-            codes = Codes(values.to(where), source.scales.read().float().to(where), source.block)
+            weight = Fp8Weight(
+                values.to(where), source.scales.read().float().to(where), source.block
+            )
             if (
-                place
-                and all(one.module is slot.module for one in source.slots)
-                and _can_store(place)
+                site
+                and all(other.module is slot.module for other in source.slots)
+                and _can_store(site)
             ):
-                conversion.store_layer(place, Recipe(), codes.coarsest())
+                conversion.convert_to_weight_only(site, Recipe(), weight.deduplicated())
                 continue
-            values = codes.values(torch.float32)
-        if place and isinstance(slot.module, StoredLayer):
-            slot.module._hold(slot.module._cast(values.to(where)))
+            values = weight.dequantize(torch.float32)
+        if site and isinstance(slot.module, WeightOnlyLayer):
+            slot.module._set_weight(slot.module._quantize(values.to(where)))
         else:
             _fill(source.slots, values.to(where, kind))
-    _settle(model, dtype, is_given=is_given)
+    _set_weight_dtypes(model, dtype, is_given=is_given)
     return model if device is None else model.to(device)
 
 
-def _can_store(place: selection.Place) -> bool:
-    return isinstance(place.layer, StoredLayer) or not (
-        selection.why_impossible(place) or selection.why_kept_wide(place)
+def _can_store(site: selection.LayerSite) -> bool:
+    return isinstance(site.layer, WeightOnlyLayer) or not (
+        selection.why_unconvertible(site) or selection.why_not_weight_only(site)
     )
 
 
@@ -121,16 +129,16 @@ def _fill(slots: Sequence[Slot], values: torch.Tensor) -> None:
         setattr(slot.module, slot.key, values)
 
 
-def _settle(model: nn.Module, dtype: torch.dtype | None, *, is_given: bool) -> None:
+def _set_weight_dtypes(model: nn.Module, dtype: torch.dtype | None, *, is_given: bool) -> None:
     """Tells the stored layers which type their weights stand for."""
-    kinds = (one.dtype for one in model.parameters() if one.dtype in DTYPES)
+    kinds = (param.dtype for param in model.parameters() if param.dtype in DTYPES)
     for module in model.modules() if dtype or not is_given else ():
-        if isinstance(module, StoredLayer):
+        if isinstance(module, WeightOnlyLayer):
             module._fp8_dtype = dtype = dtype or next(kinds, torch.float32)
     conversion.invalidate(model)
 
 
-def _json(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> dict[str, Any]:
     try:
         document = json.loads(path.read_text(encoding="utf-8-sig"))
     except ValueError as error:
@@ -140,9 +148,9 @@ def _json(path: Path) -> dict[str, Any]:
     return document
 
 
-def _entries(folder: Path) -> dict[str, Entry]:
+def _tensor_infos(folder: Path) -> dict[str, TensorInfo]:
     if (folder / INDEX).exists():
-        listed = _json(folder / INDEX).get("weight_map")
+        listed = _read_json(folder / INDEX).get("weight_map")
         if not isinstance(listed, dict):
             raise ValueError(f"{folder / INDEX} has no weight_map")
         names = sorted(set(map(str, listed.values())))
@@ -152,20 +160,20 @@ def _entries(folder: Path) -> dict[str, Entry]:
         raise FileNotFoundError(
             f"{folder} has neither {WEIGHTS} nor {INDEX}. Name the folder of a downloaded model."
         )
-    found: dict[str, Entry] = {}
+    found: dict[str, TensorInfo] = {}
     for name in names:
         if Path(name).name != name or not (folder / name).is_file():
             raise FileNotFoundError(f"{folder / INDEX} lists {name}, which is not in that folder")
-        found.update(safetensors.entries(folder / name))
+        found.update(safetensors.read_header(folder / name))
     return found
 
 
-def _block_of(folder: Path) -> Block | None:
+def _configured_block(folder: Path) -> Block | None:
     """As transformers' fp8 method or compressed-tensors states it."""
     path = folder / "config.json"
-    settings = (_json(path).get("quantization_config") if path.exists() else None) or {}
+    settings = (_read_json(path).get("quantization_config") if path.exists() else None) or {}
     groups = (settings.get("config_groups") or {}).values()
-    stated = [(one.get("weights") or {}).get("block_structure") for one in groups]
+    stated = [(group.get("weights") or {}).get("block_structure") for group in groups]
     for block in filter(None, [settings.get("weight_block_size"), *stated]):
         if not (
             isinstance(block, list) and [type(n) is int and n > 0 for n in block] == [True] * 2
@@ -175,12 +183,12 @@ def _block_of(folder: Path) -> Block | None:
     return None
 
 
-def slots_of(model: nn.Module) -> list[list[Slot]]:
+def tensor_slots(model: nn.Module) -> list[list[Slot]]:
     """All that a checkpoint has of the model, but for the scales of stored layers."""
     by_tensor: dict[int, list[Slot]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         for key, tensor in [*module._parameters.items(), *module._buffers.items()]:
-            is_scale = key == SCALE_KEY and isinstance(module, StoredLayer)
+            is_scale = key == SCALE_KEY and isinstance(module, WeightOnlyLayer)
             if (
                 tensor is not None
                 and not is_scale
@@ -192,68 +200,74 @@ def slots_of(model: nn.Module) -> list[list[Slot]]:
 
 
 def _sources(
-    folder: Path, model: nn.Module, entries: dict[str, Entry], known: Block | None
+    folder: Path, model: nn.Module, infos: dict[str, TensorInfo], known: Block | None
 ) -> list[_Source]:
-    prefix, left = f"{getattr(model, 'base_model_prefix', '')}.", dict(entries)
+    prefix, left = f"{getattr(model, 'base_model_prefix', '')}.", dict(infos)
     sources, missing = [], []
-    for slots in slots_of(model):
+    for slots in tensor_slots(model):
         names = [n for slot in slots for n in (slot.name, slot.name.removeprefix(prefix))]
         found = [left.pop(name) for name in names if name in left]
         if not found:
             missing.append(slots[0].name)
             continue
-        entry, shape = found[0], tuple(slots[0].tensor.shape)
-        entry.check()
+        info, shape = found[0], tuple(slots[0].tensor.shape)
+        info.check()
         for other in found[1:]:
-            if other.dtype != entry.dtype or not torch.equal(other.read(), entry.read()):
+            if other.dtype != info.dtype or not torch.equal(other.read(), info.read()):
                 raise ValueError(
-                    f"{folder} has different values for {entry.name} and {other.name}, which the "
+                    f"{folder} has different values for {info.name} and {other.name}, which the "
                     "model ties. Untie them, as with tie_word_embeddings in config.json."
                 )
-        if entry.shape != shape:
-            raise ValueError(
-                f"{entry.path}: {entry.name} is {entry.shape}, but the model has {shape}"
-            )
-        sources.append(_with_scales(_Source(slots, entry), left, known))
+        if info.shape != shape:
+            raise ValueError(f"{info.path}: {info.name} is {info.shape}, but the model has {shape}")
+        sources.append(_with_scales(_Source(slots, info), left, known))
     if missing:
-        raise ValueError(f"{folder} lacks what the model needs: {_some(missing)}")
+        raise ValueError(f"{folder} lacks what the model needs: {_abbreviated(missing)}")
     listed = {id(slot.tensor) for source in sources for slot in source.slots}
-    listed |= {id(one.weight_scale_inv) for one in model.modules() if isinstance(one, StoredLayer)}
-    if unset := [n for n, one in model.named_buffers() if one.is_meta and id(one) not in listed]:
+    listed |= {
+        id(module.weight_scale_inv)
+        for module in model.modules()
+        if isinstance(module, WeightOnlyLayer)
+    }
+    if unset := [
+        n for n, buffer in model.named_buffers() if buffer.is_meta and id(buffer) not in listed
+    ]:
         raise ValueError(
-            f"{_some(unset)} would stay on the meta device, since no checkpoint has them. "
+            f"{_abbreviated(unset)} would stay on the meta device, since no checkpoint has them. "
             "Leave the model out, or give it real buffers."
         )
     if unused := [name for name in left if name.rpartition(".")[2] not in _NOT_NEEDED]:
-        warnings.warn(f"the model has no place for {_some(unused)} of {folder}", stacklevel=3)
+        warnings.warn(
+            f"the model has no place for {_abbreviated(unused)} of {folder}", stacklevel=3
+        )
     return sources
 
 
-def _with_scales(source: _Source, left: dict[str, Entry], known: Block | None) -> _Source:
-    entry = source.entry
-    stem = entry.name.removesuffix("weight")
+def _with_scales(source: _Source, left: dict[str, TensorInfo], known: Block | None) -> _Source:
+    info = source.info
+    stem = info.name.removesuffix("weight")
     found = [left.pop(stem + key) for key in (SCALE_KEY, OTHER_SCALE_KEY) if stem + key in left]
     is_float = source.slots[0].tensor.is_floating_point()
-    is_float |= isinstance(source.slots[0].module, StoredLayer)
-    if not found and entry.kind != E4M3 and (entry.dtype.is_floating_point or not is_float):
+    is_float |= isinstance(source.slots[0].module, WeightOnlyLayer)
+    if not found and info.kind != E4M3 and (info.dtype.is_floating_point or not is_float):
         return source
-    where = f"{entry.path}: {entry.name}"
-    if entry.kind not in (E4M3, "U8") or len(entry.shape) != 2:
-        raise ValueError(f"{where} is {entry.kind} of shape {entry.shape}, and no E4M3 matrix")
+    where = f"{info.path}: {info.name}"
+    if info.kind not in (E4M3, "U8") or len(info.shape) != 2:
+        raise ValueError(f"{where} is {info.kind} of shape {info.shape}, and no E4M3 matrix")
     if not found or found[0].dtype not in DTYPES:
         raise ValueError(f"{where} has no {SCALE_KEY} or {OTHER_SCALE_KEY} in 16 or 32 bits")
     found[0].check()
     try:
-        return source._replace(scales=found[0], block=block_for(entry.shape, found[0].shape, known))
+        return source._replace(scales=found[0], block=block_for(info.shape, found[0].shape, known))
     except ValueError as error:
         raise ValueError(f"{where}: {error}") from None
 
 
-def _some(names: Sequence[str]) -> str:
+def _abbreviated(names: Sequence[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
-def _built(folder: Path) -> nn.Module:
+def _build_model(folder: Path) -> nn.Module:
     try:
         transformers: Any = importlib.import_module("transformers")
     except ImportError as error:
@@ -277,10 +291,10 @@ def _built(folder: Path) -> nn.Module:
 def _without_memory() -> Iterator[None]:
     """Parameters go to the meta device as they are made. Buffers must stay real."""
 
-    def moved(_module: nn.Module, _name: str, one: nn.Parameter | None) -> nn.Parameter | None:
-        if one is None or one.is_meta:
-            return one
-        return nn.Parameter(one.detach().to("meta"), one.requires_grad)
+    def moved(_module: nn.Module, _name: str, param: nn.Parameter | None) -> nn.Parameter | None:
+        if param is None or param.is_meta:
+            return param
+        return nn.Parameter(param.detach().to("meta"), param.requires_grad)
 
-    with compat.for_every_new_parameter(moved):
+    with compat.on_parameter_registration(moved):
         yield

@@ -31,7 +31,7 @@ _VERSION_KEY, _VERSION = "fp8ext_format", "1"
 _MOST_HEADER_BYTES = 100_000_000
 
 
-class Entry(NamedTuple):
+class TensorInfo(NamedTuple):
     path: Path
     name: str
     kind: str
@@ -66,7 +66,7 @@ def _memory_of(tensor: torch.Tensor) -> Any:
     )
 
 
-def entries(path: Path) -> dict[str, Entry]:
+def read_header(path: Path) -> dict[str, TensorInfo]:
     with path.open("rb") as file:
         length, size = int.from_bytes(file.read(8), "little"), path.stat().st_size
         try:
@@ -74,23 +74,25 @@ def entries(path: Path) -> dict[str, Entry]:
                 raise ValueError
             header = json.loads(file.read(length))
             version = (header.pop("__metadata__", None) or {}).get(_VERSION_KEY, _VERSION)
-            found = {name: _entry(path, name, one, 8 + length) for name, one in header.items()}
+            found = {
+                name: _parse_info(path, name, record, 8 + length) for name, record in header.items()
+            }
         except (ValueError, KeyError, TypeError, AttributeError):
             raise ValueError(
                 f"{path} is no safetensors file. If it came from git, run git lfs pull."
             ) from None
     if version != _VERSION:
         raise ValueError(f"{path} has format {version}, and this fp8ext reads {_VERSION}. Upgrade.")
-    if any(one.end > size for one in found.values()):
+    if any(info.end > size for info in found.values()):
         raise ValueError(f"{path} is cut short. Copy or download it again.")
     return found
 
 
-def _entry(path: Path, name: str, record: Mapping[str, Any], base: int) -> Entry:
+def _parse_info(path: Path, name: str, record: Mapping[str, Any], base: int) -> TensorInfo:
     shape, (start, end) = tuple(record["shape"]), record["data_offsets"]
     if not all(type(number) is int and number >= 0 for number in (*shape, start, end)):
         raise ValueError
-    return Entry(path, name, str(record["dtype"]), shape, base + start, base + end)
+    return TensorInfo(path, name, str(record["dtype"]), shape, base + start, base + end)
 
 
 def write(path: Path, tensors: Mapping[str, tuple[torch.Tensor, bool]]) -> None:
@@ -100,11 +102,11 @@ def write(path: Path, tensors: Mapping[str, tuple[torch.Tensor, bool]]) -> None:
     ordered = sorted(tensors.items(), key=lambda item: -item[1][0].element_size())
     header: dict[str, Any] = {"__metadata__": {"format": "pt", _VERSION_KEY: _VERSION}}
     end = 0
-    for name, (tensor, is_codes) in ordered:
+    for name, (tensor, is_fp8) in ordered:
         if tensor.dtype not in kinds:
             raise ValueError(f"{name} is {tensor.dtype}, which fp8ext cannot write")
         start, end = end, end + tensor.numel() * tensor.element_size()
-        kind = E4M3 if is_codes else kinds[tensor.dtype]
+        kind = E4M3 if is_fp8 else kinds[tensor.dtype]
         header[name] = {"dtype": kind, "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

@@ -16,8 +16,8 @@ import torch
 from torch import nn
 
 from fp8ext._hf import safetensors
-from fp8ext._hf.load import INDEX, WEIGHTS, slots_of
-from fp8ext._linear.weight_only import SCALE_KEY, Codes, StoredLayer, grid_of
+from fp8ext._hf.load import INDEX, WEIGHTS, tensor_slots
+from fp8ext._linear.weight_only import SCALE_KEY, Fp8Weight, WeightOnlyLayer, grid_of
 from fp8ext._model import conversion
 from fp8ext._quant.granularity import TENSOR, Block
 
@@ -33,11 +33,14 @@ def save_pretrained(
     The codes and scales are those that the model has after `convert(weights="fp8")`.
     """
     folder, model = Path(folder).expanduser(), _unwrapped(conversion.checked_model(model))
-    slots = [[one._replace(name=_plain(one.name)) for one in tied] for tied in slots_of(model)]
-    stored = [one for one in model.modules() if isinstance(one, StoredLayer)]
+    slots = [
+        [slot._replace(name=_uncompiled_name(slot.name)) for slot in tied]
+        for tied in tensor_slots(model)
+    ]
+    stored = [module for module in model.modules() if isinstance(module, WeightOnlyLayer)]
     if not stored:
         raise ValueError('the model has no FP8 weights. Call convert(model, weights="fp8") first.')
-    for name, tensor in ((one[0].name, one[0].tensor) for one in slots):
+    for name, tensor in ((tied[0].name, tied[0].tensor) for tied in slots):
         if ".base_layer." in f".{name}":
             raise ValueError(f"{name} is under an adapter. Revert, merge and convert again first.")
         if tensor.is_meta:
@@ -45,7 +48,7 @@ def save_pretrained(
     if taken := [*folder.glob("*.safetensors"), *folder.glob(INDEX), *folder.glob("config.json")]:
         raise FileExistsError(f"{taken[0]} is there already. Choose a folder without a model.")
 
-    block = _common_block([one._codes() for one in stored])
+    block = _common_block([layer._fp8_weight() for layer in stored])
     if block != TENSOR and math.prod(block) < _SMALL_BLOCK:
         warnings.warn(
             f"only blocks of {block[0]} x {block[1]} divide all the layers, so the scales make the "
@@ -53,10 +56,10 @@ def save_pretrained(
             stacklevel=2,
         )
     shards: list[_Tensors] = [{}]
-    for slot in (one[0] for one in slots):
+    for slot in (tied[0] for tied in slots):
         own: _Tensors = {slot.name: (slot.tensor, False)}
-        if slot.key == "weight" and isinstance(slot.module, StoredLayer):
-            scales = _regridded(slot.module._codes(), block)
+        if slot.key == "weight" and isinstance(slot.module, WeightOnlyLayer):
+            scales = _regridded(slot.module._fp8_weight(), block)
             own = {slot.name: (slot.tensor, True), slot.name[:-6] + SCALE_KEY: (scales, False)}
         if shards[-1] and _bytes(shards[-1]) + _bytes(own) > max_shard_bytes:
             shards.append({})
@@ -86,32 +89,32 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     return model if compiled is None else _unwrapped(compiled)
 
 
-def _plain(name: str) -> str:
+def _uncompiled_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
 def _bytes(tensors: _Tensors) -> int:
-    return sum(one.numel() * one.element_size() for one, _ in tensors.values())
+    return sum(tensor.numel() * tensor.element_size() for tensor, _ in tensors.values())
 
 
-def _common_block(weights: Sequence[Codes]) -> Block:
+def _common_block(weights: Sequence[Fp8Weight]) -> Block:
     """The format has one block for all layers, and transformers misreads a ragged one."""
-    if all(one.block == TENSOR for one in weights):
+    if all(weight.block == TENSOR for weight in weights):
         return TENSOR
     rows, cols = (
-        math.gcd(*(n for one in weights for n in (one.codes.shape[axis], one.block[axis])))
+        math.gcd(*(n for weight in weights for n in (weight.data.shape[axis], weight.block[axis])))
         for axis in (0, 1)
     )
     return rows, cols
 
 
-def _regridded(weight: Codes, block: Block) -> torch.Tensor:
+def _regridded(weight: Fp8Weight, block: Block) -> torch.Tensor:
     """Its scales, each repeated for the smaller blocks within its own."""
     scales = weight.scale_inv
     if block == TENSOR:
         return scales
-    scales = scales.reshape(grid_of(weight.codes.shape, weight.block) or (1, 1))
-    for axis, size in enumerate(weight.codes.shape):
+    scales = scales.reshape(grid_of(weight.data.shape, weight.block) or (1, 1))
+    for axis, size in enumerate(weight.data.shape):
         starts = torch.arange(0, size, block[axis], device=scales.device)
         owners = torch.div(starts, weight.block[axis] or size, rounding_mode="floor")
         scales = scales.index_select(axis, owners)
@@ -124,10 +127,10 @@ def _configuration(model: nn.Module, stored: Sequence[nn.Module], block: Block) 
         if hasattr(own := getattr(model, name, None), "to_json_string"):
             documents[f"{name}.json"] = json.loads(own.to_json_string())  # type: ignore[union-attr]
     wide = [  # besides linear layers, transformers converts fused experts
-        _plain(name)
-        for name, one in model.named_modules(remove_duplicate=False)
-        if not isinstance(one, (StoredLayer, nn.Embedding))
-        if any(own.dim() > 1 for own in one.parameters(recurse=False)) and name
+        _uncompiled_name(name)
+        for name, module in model.named_modules(remove_duplicate=False)
+        if not isinstance(module, (WeightOnlyLayer, nn.Embedding))
+        if any(own.dim() > 1 for own in module.parameters(recurse=False)) and name
     ]
     settings: dict[str, Any] = {
         "quant_method": "fp8",
@@ -135,10 +138,12 @@ def _configuration(model: nn.Module, stored: Sequence[nn.Module], block: Block) 
         "weight_block_size": None if block == TENSOR else list(block),
         "modules_to_not_convert": wide,
     }
-    if not all(isinstance(one, nn.Linear) for one in stored):
+    if not all(isinstance(layer, nn.Linear) for layer in stored):
         settings["dequantize"] = True  # transformers has no FP8 Conv1D
     config = documents["config.json"]
     config.update(architectures=[type(model).__name__], quantization_config=settings)
-    if kind := next((one.dtype for one in model.parameters() if one.is_floating_point()), None):
+    if kind := next(
+        (param.dtype for param in model.parameters() if param.is_floating_point()), None
+    ):
         config["torch_dtype" if "torch_dtype" in config else "dtype"] = str(kind).split(".")[1]
     return documents

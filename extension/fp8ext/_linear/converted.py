@@ -20,7 +20,7 @@ class Converted(nn.Module):
     _fp8_original: type[nn.Module]
 
     @classmethod
-    def around(cls, original: type[nn.Module]) -> type[Converted]:
+    def subclass_for(cls, original: type[nn.Module]) -> type[Converted]:
         if (cls, original) not in CLASSES:
             members = {"_fp8_original": original, "__module__": cls.__module__}
             CLASSES[cls, original] = type(original.__name__, (cls, original), members)
@@ -29,12 +29,12 @@ class Converted(nn.Module):
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle cannot name a class that was made at run time, so it gets the bases."""
         reduced = super().__reduce_ex__(protocol)
-        if not is_only_converted(self):
+        if not has_converted_class(self):
             return reduced
         return (_blank, type(self).__bases__, *reduced[2:])
 
 
-def is_only_converted(layer: nn.Module) -> bool:
+def has_converted_class(layer: nn.Module) -> bool:
     """And has not got yet another class since."""
     return type(layer) in CLASSES.values()
 
@@ -44,7 +44,7 @@ def set_class(layer: Any, kind: type) -> None:
 
 
 def _blank(mixin: type[Converted], original: type[nn.Module]) -> Converted:
-    return object.__new__(mixin.around(original))
+    return object.__new__(mixin.subclass_for(original))
 
 
 def check_input(x: torch.Tensor, weight: torch.Tensor, features: int) -> None:

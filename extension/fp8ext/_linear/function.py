@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8ext._distributed.fsdp import codes_of, is_sharded
+from fp8ext._distributed.fsdp import fp8_data_of, is_sharded
 from fp8ext._linear.passes import Engine, SavedInput
 from fp8ext._native import compat
 from fp8ext._quant.recipe import BLOCK
@@ -22,19 +22,21 @@ def linear(
     engine: Engine, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """`x` is tokens x features."""
-    learn = torch.is_grad_enabled()
-    keep_input = learn and weight.requires_grad
+    record_amax = torch.is_grad_enabled()
+    keep_input = record_amax and weight.requires_grad
     out: Tensor
     if compat.is_compiling():
         layout = (engine.in_axis, engine.recipe.scaling)
-        out = _forward_op(x, weight, bias, engine.handle, dtype, learn, keep_input, *layout)[0]
+        out = _forward_op(x, weight, bias, engine.handle, dtype, record_amax, keep_input, *layout)[
+            0
+        ]
     elif type(weight) is not torch.nn.Parameter and is_sharded(weight):
         raise RuntimeError(
             "the weight of this FP8 layer is a DTensor. Under FSDP2, call the module that "
             "fully_shard was given. Tensor parallelism is not supported."
         )
     else:
-        out = _apply(x, weight, bias, (engine, dtype, learn, keep_input))
+        out = _apply(x, weight, bias, (engine, dtype, record_amax, keep_input))
     return out
 
 
@@ -42,10 +44,10 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rest: Any) -> Tensor:
         engine: Engine = rest[0]
-        out, (codes, scale_inv, ctx.transposed) = engine.forward(
-            x, codes_of(weight), bias, *rest[1:]
+        out, (data, scale_inv, ctx.transposed) = engine.forward(
+            x, fp8_data_of(weight), bias, *rest[1:]
         )
-        ctx.save_for_backward(codes, scale_inv, weight)
+        ctx.save_for_backward(data, scale_inv, weight)
         ctx.engine, ctx.x_dtype = engine, x.dtype
         return out
 
@@ -56,11 +58,11 @@ class _Linear(torch.autograd.Function):
                 "an FP8 layer has no second derivative, so create_graph=True cannot pass through "
                 "it. Leave the layer out with convert's filter."
             )
-        codes, scale_inv, weight = ctx.saved_tensors
+        data, scale_inv, weight = ctx.saved_tensors
         of_x, of_weight, of_bias = ctx.engine.backward(
             grad,
-            SavedInput(codes, scale_inv, ctx.transposed),
-            codes_of(weight),
+            SavedInput(data, scale_inv, ctx.transposed),
+            fp8_data_of(weight),
             ctx.x_dtype,
             weight.dtype,
             ctx.needs_input_grad,
@@ -103,7 +105,7 @@ def _backward(
     x_dtype, weight_dtype, wanted, _ = options
     kept = SavedInput(saved[0], saved[1], bool(saved[2]))
     gradients = Engine.of(handle).backward(grad, kept, weight, x_dtype, weight_dtype, wanted)
-    return [grad.new_empty(0) if one is None else one for one in gradients]
+    return [grad.new_empty(0) if gradient is None else gradient for gradient in gradients]
 
 
 def _fake_backward(
@@ -115,7 +117,10 @@ def _fake_backward(
         grad.new_empty(weight.shape, dtype=weight_dtype),
         grad.new_empty(grad.shape[1], dtype=weight_dtype),
     ]
-    return [one if is_wanted else grad.new_empty(0) for one, is_wanted in zip(gradients, wanted)]
+    return [
+        gradient if is_wanted else grad.new_empty(0)
+        for gradient, is_wanted in zip(gradients, wanted)
+    ]
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -129,7 +134,10 @@ def _differentiate(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, .
     wanted = list(ctx.needs_input_grad[:3])
     *saved, weight, handle = ctx.saved_tensors
     gradients = _backward_op(grad, saved, weight, handle, *ctx.dtypes, wanted, ctx.in_axis)
-    return (*(one if is_wanted else None for one, is_wanted in zip(gradients, wanted)), *[None] * 6)
+    return (
+        *(gradient if is_wanted else None for gradient, is_wanted in zip(gradients, wanted)),
+        *[None] * 6,
+    )
 
 
 if compat.CAN_COMPILE:

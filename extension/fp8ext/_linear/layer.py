@@ -94,7 +94,7 @@ class Fp8Layer(Converted):
     def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
         """torch.distributed.checkpoint renames and broadcasts only what it finds here."""
         own = super().named_buffers(*args, **kwargs)
-        if self._fp8.state is None or not compat.is_asked_by_checkpointing():
+        if self._fp8.state is None or not compat.is_called_by_dcp():
             return own
         device = getattr(self, "weight", self._fp8.state).device
         return itertools.chain(own, [(STATE_KEY, self._fp8.state.to(device))])
@@ -161,4 +161,4 @@ CLASSES[Fp8Layer, nn.Linear] = Linear
 
 def _blank(original: type[nn.Module]) -> Converted:
     """The pickles of earlier releases call this."""
-    return object.__new__(Fp8Layer.around(original))
+    return object.__new__(Fp8Layer.subclass_for(original))

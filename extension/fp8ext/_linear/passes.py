@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp8ext._distributed.collectives import Group
+from fp8ext._distributed.collectives import ProcessGroup
 from fp8ext._distributed.fsdp import Shard
-from fp8ext._distributed.reduction import Team
+from fp8ext._distributed.reduction import AmaxReductionGroup
 from fp8ext._gemm import backends
 from fp8ext._linear import steps
 from fp8ext._native import compat
 from fp8ext._native.library import ops
-from fp8ext._quant.casts import Method, cast
+from fp8ext._quant.casts import CastConfig, cast
 from fp8ext._quant.formats import format_number
 from fp8ext._quant.recipe import Recipe, Role
 from fp8ext._quant.tensor import QuantizedTensor
@@ -56,10 +56,10 @@ class Engine:
         self._merged: tuple[str, ...] = ()
         # The version of the weight that the history describes; None for whichever comes next.
         self.known_version: int | None = None
-        self.has_learnt = False  # since it was made or copied
+        self.has_recorded = False  # since it was made or copied
         self.state: torch.Tensor | None = None
         self.cache: WeightCache | None = None
-        self.team: Team | None = None
+        self.team: AmaxReductionGroup | None = None
         self.place = 0  # in the team
         self.all_gather = False  # in FP8, once FSDP2 shards the weight
         self.shard: Shard | None = None
@@ -103,14 +103,14 @@ class Engine:
         if team is not None:
             self.join(team, place, all_gather=all_gather)
 
-    def join(self, team: Team, place: int, *, all_gather: bool) -> None:
+    def join(self, team: AmaxReductionGroup, place: int, *, all_gather: bool) -> None:
         team.add(self, place)
         self.all_gather, self.is_shared = all_gather, False
         if self.groups:
             steps.note_team(team)
 
     @property
-    def groups(self) -> tuple[Group, ...]:
+    def groups(self) -> tuple[ProcessGroup, ...]:
         """Those with which the layer ends its steps: mostly one, and none if it does so alone."""
         if self.team is None or not (self.state is not None or (self.shard and self.all_gather)):
             return ()
@@ -144,7 +144,7 @@ class Engine:
         if self.shard:
             self.shard.known_version = self.known_version
 
-    def weight_method(self, *, stored: bool) -> Method:
+    def weight_config(self, *, stored: bool) -> CastConfig:
         return (self._methods if stored else self._current)[Role.WEIGHT][self.in_axis]
 
     def move_to(self, device: torch.device) -> None:
@@ -171,7 +171,9 @@ class Engine:
                 [_method(self.recipe, role, axis, None) for axis in (0, 1)] for role in Role
             ]
             if self.recipe.cache_weights and not self.is_borrowed:
-                self.cache = WeightCache({one.block for one in self._methods[Role.WEIGHT]}, device)
+                self.cache = WeightCache(
+                    {config.block for config in self._methods[Role.WEIGHT]}, device
+                )
 
     def load(self, saved: object | None) -> None:
         """Takes a saved state, or with None starts anew. A CUDA graph keeps its addresses."""
@@ -196,12 +198,12 @@ class Engine:
     def end_step(self) -> None:
         """All but the history, which advances together with those of other layers."""
         self.invalidate()
-        if self.has_learnt:
+        if self.has_recorded:
             self.known_version = None  # a step may move the weight
         if self.shard:
             self.shard.known_version = None
         if self.team:
-            self.team.has_learnt, self.team.has_stepped = False, True
+            self.team.has_recorded, self.team.has_stepped = False, True
 
     def forward(
         self,
@@ -209,31 +211,31 @@ class Engine:
         weight: torch.Tensor,
         bias: torch.Tensor | None,
         dtype: torch.dtype,
-        learn: bool,
+        record_amax: bool,
         keep_input: bool,
     ) -> tuple[torch.Tensor, SavedInput]:
         """The output, and what `backward` needs of the input.
 
-        With `learn`, the amaxes count for delayed scaling.
+        With `record_amax`, the amaxes count for delayed scaling.
         """
         self._begin(weight)
         version = self.version_of(weight)
-        if learn or self.known_version is None:
+        if record_amax or self.known_version is None:
             self.known_version = version
-        self.has_learnt |= learn
+        self.has_recorded |= record_amax
         # A weight that moves without ever learning, as in an averaged copy, outgrows its history.
         stored = self.known_version == version
         settings, cublaslt = self._settings_for(dtype)
         methods = self._methods if stored else self._current
         out, codes, scale_inv, backend = _FORWARD_PASS(
             x,
-            *self._weight(weight, self.in_axis, learn, methods[Role.WEIGHT], cublaslt),
+            *self._weight(weight, self.in_axis, record_amax, methods[Role.WEIGHT], cublaslt),
             bias,
             self.state if stored else None,
             self.surveys,
             settings,
             dtype,
-            learn,
+            record_amax,
             keep_input,
         )
         self.backend = _checked_backend(backend, cublaslt) or self.backend
@@ -251,7 +253,7 @@ class Engine:
         """The gradients of input, weight and bias, as far as they are `wanted`."""
         self._begin(weight)
         if self.team:
-            self.team.has_learnt = True
+            self.team.has_recorded = True
         settings, cublaslt = self._settings_for(grad.dtype)
         axis, methods = 1 - self.in_axis, self._methods[Role.WEIGHT]
         of_x, of_weight, of_bias, backend = _BACKWARD_PASS(
@@ -319,12 +321,12 @@ class Engine:
         self,
         weight: torch.Tensor,
         axis: int,
-        learn: bool,
-        methods: Sequence[Method],
+        record_amax: bool,
+        methods: Sequence[CastConfig],
         cublaslt: bool,
     ) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
         """The weight for the binding to cast, or its FP8 data, their transpose and scales."""
-        method, codes_t = methods[axis], None
+        method, data_t = methods[axis], None
         if weight.dtype == torch.uint8:
             scales = self.shard.scales if self.shard else None
             assert scales is not None
@@ -336,15 +338,15 @@ class Engine:
             # Tensor cores read the transpose in the GEMM that contracts the rows.
             transposed = cublaslt and method.block == methods[0].block
             q = self.cache.get(weight, method, transposed=transposed)
-            codes_t = q.transposed().codes if transposed and axis == 0 else None
-        if learn and self.pending:
+            data_t = q.transposed().codes if transposed and axis == 0 else None
+        if record_amax and self.pending:
             self._observe(weight, method, q, self.pending[Role.WEIGHT], None)
-        return q.codes, codes_t, q.scale_inv
+        return q.codes, data_t, q.scale_inv
 
     @staticmethod
     def _observe(
         x: torch.Tensor,
-        method: Method,
+        method: CastConfig,
         q: QuantizedTensor,
         pending: torch.Tensor | None,
         survey: torch.Tensor | None,
@@ -360,9 +362,9 @@ def _checked_backend(number: int, chose_cublaslt: bool) -> str | None:
     return name
 
 
-def _method(recipe: Recipe, role: Role, axis: int, scale: torch.Tensor | None) -> Method:
+def _method(recipe: Recipe, role: Role, axis: int, scale: torch.Tensor | None) -> CastConfig:
     block, format = recipe.block_of(role, axis), recipe.format_of(role)
-    return Method(format, block, recipe.margin, recipe.power_of_two, scale, scale is not None)
+    return CastConfig(format, block, recipe.margin, recipe.power_of_two, scale, scale is not None)
 
 
 def note_adapter(parent: torch.nn.Module, name: str, child: object) -> None:
@@ -373,4 +375,4 @@ def note_adapter(parent: torch.nn.Module, name: str, child: object) -> None:
 
 @functools.cache
 def _watch_adapters() -> None:
-    compat.after_every_adoption(note_adapter)
+    compat.on_module_registration(note_adapter)

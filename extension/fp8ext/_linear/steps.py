@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from fp8ext._distributed.reduction import Team, share_amaxes
+from fp8ext._distributed.reduction import AmaxReductionGroup, share_amaxes
 from fp8ext._native import compat
 from fp8ext._native.library import is_capturing
 from fp8ext._scaling import amax_history
@@ -25,7 +25,7 @@ _captured: weakref.WeakSet[Engine] = weakref.WeakSet()
 # A graph that ends steps writes to these on every replay, even after their model is gone.
 _in_graphs: dict[int, torch.Tensor] = {}
 # Those that communicate, in the order in which they came to, which is the same on all ranks.
-_teams: weakref.WeakValueDictionary[int, Team] = weakref.WeakValueDictionary()
+_teams: weakref.WeakValueDictionary[int, AmaxReductionGroup] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
@@ -35,7 +35,7 @@ def note_run(engine: Engine) -> None:
         _captured.add(engine)
 
 
-def note_team(team: Team) -> None:
+def note_team(team: AmaxReductionGroup) -> None:
     if team not in _teams.values():
         _teams[next(_numbers)] = team
         watch_optimizers()
@@ -63,17 +63,17 @@ def _after_optimizer_step(optimizer: torch.optim.Optimizer) -> None:
         elif engine.cache:
             engine.cache.invalidate()
     if (teams := list(_teams.values())) and not compat.is_within_another_step():
-        parameters = {id(one) for group in optimizer.param_groups for one in group["params"]}
+        parameters = {id(param) for group in optimizer.param_groups for param in group["params"]}
         for team in teams:
             if team.is_stepped_by(parameters):
                 engines += [engine for engine in team.engines if engine.groups]
     for engine in {*engines, *_captured}:
         if is_capturing(engine.device):
             written = [engine.state, *(engine.cache.flags if engine.cache else ())]
-            _in_graphs.update((id(one), one) for one in written if one is not None)
+            _in_graphs.update((id(tensor), tensor) for tensor in written if tensor is not None)
     end_step(engines)
 
 
 @functools.cache
 def watch_optimizers() -> None:
-    compat.after_every_optimizer_step(_after_optimizer_step)
+    compat.on_optimizer_step(_after_optimizer_step)

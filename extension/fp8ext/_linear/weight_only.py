@@ -12,7 +12,7 @@ from fp8ext._linear import weight_only_gemm
 from fp8ext._linear.converted import Converted, check_input, set_class
 from fp8ext._native import compat
 from fp8ext._native.library import ops
-from fp8ext._quant.casts import DTYPES, Method, cast
+from fp8ext._quant.casts import DTYPES, CastConfig, cast
 from fp8ext._quant.formats import format_number
 from fp8ext._quant.granularity import TENSOR, Block
 from fp8ext._quant.recipe import BLOCK, Recipe, Role
@@ -21,21 +21,21 @@ SCALE_KEY = "weight_scale_inv"
 OTHER_SCALE_KEY = "weight_scale"  # the same numbers, in checkpoints with tensor or row scales
 
 
-class Codes(NamedTuple):
+class Fp8Weight(NamedTuple):
     """An E4M3 weight, laid out as its layer has it."""
 
-    codes: Tensor
+    data: Tensor
     scale_inv: Tensor
     block: Block
 
-    def t(self) -> Codes:
-        return Codes(self.codes.t(), self.scale_inv.t(), (self.block[1], self.block[0]))
+    def t(self) -> Fp8Weight:
+        return Fp8Weight(self.data.t(), self.scale_inv.t(), (self.block[1], self.block[0]))
 
-    def coarsest(self) -> Codes:
+    def deduplicated(self) -> Fp8Weight:
         """Without the repeats among its scales that an export's one block size has needed."""
         if self.block == TENSOR:
             return self
-        scales, sides = self.scale_inv.reshape(grid_of(self.codes.shape, self.block)), [*self.block]
+        scales, sides = self.scale_inv.reshape(grid_of(self.data.shape, self.block)), [*self.block]
         for axis, side in enumerate(self.block):
             count = scales.shape[axis]
             for wider in (0, BLOCK) if side and BLOCK % side == 0 else (0,):
@@ -44,13 +44,13 @@ class Codes(NamedTuple):
                 if torch.equal(scales, scales.index_select(axis, places - places % step)):
                     scales, sides[axis] = scales.index_select(axis, places[::step]), wider
                     break
-        return Codes(self.codes, scales, (sides[0], sides[1]))
+        return Fp8Weight(self.data, scales, (sides[0], sides[1]))
 
-    def values(self, dtype: torch.dtype) -> Tensor:
-        if self.codes.is_meta:
-            return torch.empty_like(self.codes, dtype=dtype)
+    def dequantize(self, dtype: torch.dtype) -> Tensor:
+        if self.data.is_meta:
+            return torch.empty_like(self.data, dtype=dtype)
         out: Tensor = ops.dequantize(
-            self.codes, format_number("e4m3"), self.block, self.scale_inv, dtype
+            self.data, format_number("e4m3"), self.block, self.scale_inv, dtype
         )
         return out
 
@@ -78,7 +78,7 @@ def block_for(shape: Sequence[int], grid: Sequence[int], known: Block | None = N
     )
 
 
-class StoredLayer(Converted):
+class WeightOnlyLayer(Converted):
     """`weight` holds the codes as uint8, in the shape that it had, and a buffer has their scales.
 
     In memory, each output's codes lie together, so those of a Conv1D are a transposed view.
@@ -90,46 +90,46 @@ class StoredLayer(Converted):
     _fp8_dtype: torch.dtype  # that `revert` gives
 
     def forward(self, input: Tensor) -> Tensor:
-        codes, scale_inv = self.weight, self.weight_scale_inv
+        data, scale_inv = self.weight, self.weight_scale_inv
         if not isinstance(self, nn.Linear):
-            codes, scale_inv = codes.t(), scale_inv.t()
-        check_input(input, codes, codes.shape[1])
+            data, scale_inv = data.t(), scale_inv.t()
+        check_input(input, data, data.shape[1])
         if input.is_meta:
-            return input.new_empty((*input.shape[:-1], len(codes)))
+            return input.new_empty((*input.shape[:-1], len(data)))
         if dtype := compat.autocast_dtype(input):
             input = input.to(dtype)
-        return weight_only_gemm.linear(input, codes, self._fp8_block, scale_inv, self.bias)
+        return weight_only_gemm.linear(input, data, self._fp8_block, scale_inv, self.bias)
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, [super().extra_repr(), "weights=fp8"]))
 
-    def _oriented(self, codes: Codes) -> Codes:
+    def _oriented(self, weight: Fp8Weight) -> Fp8Weight:
         """From outputs x inputs to the layer's own shape, and back."""
-        return codes if isinstance(self, nn.Linear) else codes.t()
+        return weight if isinstance(self, nn.Linear) else weight.t()
 
-    def _codes(self) -> Codes:
+    def _fp8_weight(self) -> Fp8Weight:
         block = self._fp8_block if isinstance(self, nn.Linear) else self._fp8_block[::-1]
-        return Codes(self.weight.detach(), self.weight_scale_inv, block)
+        return Fp8Weight(self.weight.detach(), self.weight_scale_inv, block)
 
-    def _cast(self, weight: Tensor) -> Codes:
+    def _quantize(self, weight: Tensor) -> Fp8Weight:
         recipe, weight = self._fp8_recipe, weight.detach()
         weight = weight if isinstance(self, nn.Linear) else weight.t()
         block = recipe.block_of(Role.WEIGHT, 1)
         if weight.is_meta:
             scale_inv = weight.new_empty(grid_of(weight.shape, block), dtype=torch.float32)
-            return self._oriented(Codes(weight.to(torch.uint8), scale_inv, block))
-        q = cast(weight, Method("e4m3", block, recipe.margin, recipe.power_of_two))
-        return self._oriented(Codes(q.codes, q.scale_inv, block))
+            return self._oriented(Fp8Weight(weight.to(torch.uint8), scale_inv, block))
+        q = cast(weight, CastConfig("e4m3", block, recipe.margin, recipe.power_of_two))
+        return self._oriented(Fp8Weight(q.codes, q.scale_inv, block))
 
-    def _laid_out(self, given: Codes) -> tuple[nn.Parameter, Tensor, Block]:
-        grid = grid_of(given.codes.shape, given.block)
-        codes, scale_inv, block = self._oriented(
+    def _laid_out(self, given: Fp8Weight) -> tuple[nn.Parameter, Tensor, Block]:
+        grid = grid_of(given.data.shape, given.block)
+        data, scale_inv, block = self._oriented(
             given._replace(scale_inv=given.scale_inv.float().reshape(grid))
         )
-        own = self._oriented(Codes(codes.contiguous(), scale_inv.contiguous(), block))
-        return nn.Parameter(own.codes, requires_grad=False), own.scale_inv, block
+        own = self._oriented(Fp8Weight(data.contiguous(), scale_inv.contiguous(), block))
+        return nn.Parameter(own.data, requires_grad=False), own.scale_inv, block
 
-    def _hold(self, given: Codes) -> None:
+    def _set_weight(self, given: Fp8Weight) -> None:
         self.weight, scale_inv, self._fp8_block = self._laid_out(given)
         self.register_buffer(SCALE_KEY, scale_inv)
 
@@ -157,7 +157,7 @@ class StoredLayer(Converted):
         if isinstance(weight, Tensor) and weight.shape == self.weight.shape:
             other = state_dict.pop(prefix + OTHER_SCALE_KEY, None)
             try:
-                given = self._given(weight, state_dict.get(prefix + SCALE_KEY, other))
+                given = self._from_state_dict(weight, state_dict.get(prefix + SCALE_KEY, other))
             except ValueError as error:
                 errors.append(f"{key}: {error}")
                 return
@@ -167,32 +167,32 @@ class StoredLayer(Converted):
                 self.weight_scale_inv = torch.empty_like(scale_inv, device=self.weight.device)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
-    def _given(self, weight: Tensor, scale_inv: Tensor | None) -> Codes:
+    def _from_state_dict(self, weight: Tensor, scale_inv: Tensor | None) -> Fp8Weight:
         if weight.dtype in DTYPES and scale_inv is None:
-            return self._cast(weight)
+            return self._quantize(weight)
         if weight.dtype not in (torch.uint8, getattr(torch, "float8_e4m3fn", None)):
             raise ValueError(
                 f"expected E4M3 codes with scales, or plain values, not {weight.dtype}"
             )
         if scale_inv is None:
             raise ValueError(f"its codes have no {SCALE_KEY}")
-        own = self._codes()
+        own = self._fp8_weight()
         is_own = scale_inv.shape == own.scale_inv.shape
         block = own.block if is_own else block_for(weight.shape, scale_inv.shape)
-        return Codes(weight.detach().view(torch.uint8), scale_inv.detach(), block)
+        return Fp8Weight(weight.detach().view(torch.uint8), scale_inv.detach(), block)
 
 
-def store(layer: Any, recipe: Recipe, given: Codes | None = None) -> None:
+def to_weight_only(layer: Any, recipe: Recipe, given: Fp8Weight | None = None) -> None:
     """Gives a plain or stored layer these codes, or else those of its own weight."""
-    if not isinstance(layer, StoredLayer):
+    if not isinstance(layer, WeightOnlyLayer):
         layer._fp8_dtype = layer.weight.dtype
-        set_class(layer, StoredLayer.around(type(layer)))
+        set_class(layer, WeightOnlyLayer.subclass_for(type(layer)))
     layer._fp8_recipe = recipe
-    layer._hold(given or layer._cast(layer.weight))
+    layer._set_weight(given or layer._quantize(layer.weight))
 
 
-def unstore(layer: StoredLayer) -> None:
-    values = layer._codes().values(layer._fp8_dtype).contiguous()
+def from_weight_only(layer: WeightOnlyLayer) -> None:
+    values = layer._fp8_weight().dequantize(layer._fp8_dtype).contiguous()
     layer.weight = nn.Parameter(values, requires_grad=False)
     for name in (SCALE_KEY, "_fp8_block", "_fp8_recipe", "_fp8_dtype"):
         delattr(layer, name)

@@ -1,6 +1,6 @@
 """Products with a weight that is stored as FP8. The other operand keeps its precision.
 
-`codes` is outputs x inputs here, and `block` and `scale_inv` are laid out in the same way.
+`data` is outputs x inputs here, and `block` and `scale_inv` are laid out in the same way.
 """
 
 from __future__ import annotations
@@ -24,15 +24,15 @@ _MULTIPLY = compat.direct(ops.multiply)
 
 
 def linear(
-    x: Tensor, codes: Tensor, block: Sequence[int], scale_inv: Tensor, bias: Tensor | None
+    x: Tensor, data: Tensor, block: Sequence[int], scale_inv: Tensor, bias: Tensor | None
 ) -> Tensor:
     out: Tensor
     if compat.is_compiling():
-        out = _forward_op(x, codes, block, scale_inv, bias)
+        out = _forward_op(x, data, block, scale_inv, bias)
     elif torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-        out = _Linear.apply(x, codes, block, scale_inv, bias)
+        out = _Linear.apply(x, data, block, scale_inv, bias)
     else:
-        out = _forward(x, codes, block, scale_inv, bias)
+        out = _forward(x, data, block, scale_inv, bias)
     return out
 
 
@@ -44,33 +44,33 @@ def inner_dtype(x: Tensor) -> torch.dtype:
 
 
 def _forward(
-    x: Tensor, codes: Tensor, block: Sequence[int], scale_inv: Tensor, bias: Tensor | None
+    x: Tensor, data: Tensor, block: Sequence[int], scale_inv: Tensor, bias: Tensor | None
 ) -> Tensor:
-    depth = codes.shape[1]
-    aligned = block[1] % 32 == 0 and (depth % 16 == 0 or not x.is_cuda)
-    if 0 < x.numel() <= FEW_TOKENS * depth and aligned:
-        out: Tensor = _MULTIPLY(x, codes, block, scale_inv, bias)
+    k = data.shape[1]
+    aligned = block[1] % 32 == 0 and (k % 16 == 0 or not x.is_cuda)
+    if 0 < x.numel() <= FEW_TOKENS * k and aligned:
+        out: Tensor = _MULTIPLY(x, data, block, scale_inv, bias)
         return out
-    return _decoding(x, codes, block, scale_inv, bias, axis=0)
+    return _decoded_gemm(x, data, block, scale_inv, bias, axis=0)
 
 
-def _backward(grad: Tensor, codes: Tensor, block: Sequence[int], scale_inv: Tensor) -> Tensor:
-    return _decoding(grad, codes, block, scale_inv, None, axis=1)
+def _backward(grad: Tensor, data: Tensor, block: Sequence[int], scale_inv: Tensor) -> Tensor:
+    return _decoded_gemm(grad, data, block, scale_inv, None, axis=1)
 
 
-def _decoding(
+def _decoded_gemm(
     x: Tensor,
-    codes: Tensor,
+    data: Tensor,
     block: Sequence[int],
     scale_inv: Tensor,
     bias: Tensor | None,
     axis: int,
 ) -> Tensor:
     """`axis` is the one of the weight that the result keeps."""
-    tokens, kept = math.prod(x.shape[:-1]), codes.shape[axis]
+    tokens, kept = math.prod(x.shape[:-1]), data.shape[axis]
     matrix = x.reshape(tokens, x.shape[-1]).to(inner_dtype(x))
     out = x.new_empty((*x.shape[:-1], kept))
-    for start, panel, scales in _panels(codes, block, scale_inv, axis):
+    for start, panel, scales in _panels(data, block, scale_inv, axis):
         left = matrix if x.is_cuda or tokens * panel.numel() > _SMALL else matrix.float()
         inner = left.dtype
         values = ops.dequantize(panel, format_number("e4m3"), block, scales, inner)
@@ -89,34 +89,34 @@ def _decoding(
 
 
 def _panels(
-    codes: Tensor, block: Sequence[int], scale_inv: Tensor, axis: int
+    data: Tensor, block: Sequence[int], scale_inv: Tensor, axis: int
 ) -> Iterator[tuple[int, Tensor, Tensor]]:
-    if codes.is_cuda or codes.numel() <= _PANEL:
-        yield 0, codes, scale_inv
+    if data.is_cuda or data.numel() <= _PANEL:
+        yield 0, data, scale_inv
         return
-    length, side = codes.shape[axis], block[axis]
+    length, side = data.shape[axis], block[axis]
     unit = math.lcm(side or 1, 16)
-    step = max(_PANEL // codes.shape[1 - axis] // unit, 1) * unit
+    step = max(_PANEL // data.shape[1 - axis] // unit, 1) * unit
     for start in range(0, length, step):
         size = min(step, length - start)
         scales = scale_inv.narrow(axis, start // side, -(-size // side)) if side else scale_inv
-        yield start, codes.narrow(axis, start, size), scales
+        yield start, data.narrow(axis, start, size), scales
 
 
 def _gradients(ctx: Any, grad: Tensor, backward: Any) -> tuple[Tensor | None, ...]:
-    codes, scale_inv = ctx.saved_tensors
-    of_x = backward(grad, codes, ctx.block, scale_inv) if ctx.needs_input_grad[0] else None
+    data, scale_inv = ctx.saved_tensors
+    of_x = backward(grad, data, ctx.block, scale_inv) if ctx.needs_input_grad[0] else None
     of_bias = None
     if ctx.bias_dtype is not None and ctx.needs_input_grad[4]:
-        of_bias = grad.reshape(math.prod(grad.shape[:-1]), len(codes)).sum(0, dtype=ctx.bias_dtype)
+        of_bias = grad.reshape(math.prod(grad.shape[:-1]), len(data)).sum(0, dtype=ctx.bias_dtype)
     return of_x, None, None, None, of_bias
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: object = None) -> None:
     """Nothing of the input: the weight gets no gradient."""
-    _, codes, ctx.block, scale_inv, bias = inputs
+    _, data, ctx.block, scale_inv, bias = inputs
     ctx.bias_dtype = None if bias is None else bias.dtype
-    ctx.save_for_backward(codes, scale_inv)
+    ctx.save_for_backward(data, scale_inv)
 
 
 class _Linear(torch.autograd.Function):
@@ -146,8 +146,8 @@ if compat.CAN_COMPILE:
         mutates_args=(),
         schema=f"({_OPERANDS}) -> Tensor",
     )
-    _forward_op.register_fake(lambda x, codes, *_: x.new_empty((*x.shape[:-1], codes.shape[0])))
-    _backward_op.register_fake(lambda x, codes, *_: x.new_empty((*x.shape[:-1], codes.shape[1])))
+    _forward_op.register_fake(lambda x, data, *_: x.new_empty((*x.shape[:-1], data.shape[0])))
+    _backward_op.register_fake(lambda x, data, *_: x.new_empty((*x.shape[:-1], data.shape[1])))
     _forward_op.register_autograd(
         lambda ctx, grad: _gradients(ctx, grad, _backward_op), setup_context=_save
     )

@@ -12,15 +12,15 @@ import torch
 from torch import nn
 
 from fp8ext._distributed import collectives
-from fp8ext._distributed.collectives import Group
-from fp8ext._distributed.reduction import Team
+from fp8ext._distributed.collectives import ProcessGroup
+from fp8ext._distributed.reduction import AmaxReductionGroup
 from fp8ext._linear import steps
-from fp8ext._linear.converted import Converted, is_only_converted, set_class
+from fp8ext._linear.converted import Converted, has_converted_class, set_class
 from fp8ext._linear.layer import Fp8Layer
 from fp8ext._linear.passes import Engine, note_adapter
-from fp8ext._linear.weight_only import Codes, StoredLayer, store, unstore
+from fp8ext._linear.weight_only import Fp8Weight, WeightOnlyLayer, from_weight_only, to_weight_only
 from fp8ext._model import guards, selection
-from fp8ext._model.selection import Place
+from fp8ext._model.selection import LayerSite
 from fp8ext._native import compat
 from fp8ext._quant.recipe import Recipe, checked_recipe
 
@@ -42,7 +42,7 @@ def convert(
     recipe: Recipe | None = None,
     *,
     filter: Callable[[str, nn.Module], bool] | None = None,
-    group: Group = None,
+    group: ProcessGroup = None,
     all_gather: bool = False,
     weights: str | None = None,
 ) -> Model:
@@ -75,41 +75,43 @@ def convert(
         raise RuntimeError(f"{too_old}. Leave all_gather out: DDP and FSDP1 work without it.")
     if filter is not None and not callable(filter):
         raise TypeError(f"filter must be a function of a name and a module, not {filter!r}")
-    places = list(selection.places(checked_model(model)))
-    embeddings = {id(one.weight) for one in model.modules() if isinstance(one, nn.Embedding)}
+    sites = list(selection.layer_sites(checked_model(model)))
+    embeddings = {
+        id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)
+    }
 
     uses = collections.Counter(
-        id(one) for module in model.modules() for one in module.parameters(recurse=False)
+        id(param) for module in model.modules() for param in module.parameters(recurse=False)
     )
 
-    def why_not(place: Place) -> str | None:
-        if reason := selection.why_impossible(place) or (
-            weights and selection.why_kept_wide(place)
+    def why_not(site: LayerSite) -> str | None:
+        if reason := selection.why_unconvertible(site) or (
+            weights and selection.why_not_weight_only(site)
         ):
             return reason
         if filter is not None:
-            reason = None if filter(place.name, place.layer) else "the filter declined it"
-        elif id(place.layer.weight) in embeddings:
+            reason = None if filter(site.name, site.layer) else "the filter declined it"
+        elif id(site.layer.weight) in embeddings:
             reason = selection.HEAD
         else:
-            reason = selection.why_unwise(place)
-        if weights and not reason and uses[id(place.layer.weight)] > 1:
+            reason = selection.why_skipped_by_default(site)
+        if weights and not reason and uses[id(site.layer.weight)] > 1:
             return "its weight is tied to another module's"
         return reason
 
     # All is decided first, so that a filter that raises leaves the model as it was.
-    reasons = {place.layer: reason for place in places if (reason := why_not(place))}
-    chosen = {place.layer: recipe for place in places if place.layer not in reasons and not weights}
+    reasons = {site.layer: reason for site in sites if (reason := why_not(site))}
+    chosen = {site.layer: recipe for site in sites if site.layer not in reasons and not weights}
     # A weight that is tied to another module's is gathered in high precision, for that one's sake.
     gathered = {layer for layer in chosen if all_gather and uses[id(layer.weight)] == 1}
     team, members = _form_team(model, chosen, group, gathered)
-    for place in places:
-        if place.layer in chosen:
-            _convert_layer(place, recipe)
-        elif place.layer not in reasons:
-            store_layer(place, recipe)
-        elif not isinstance(place.layer, Converted):
-            vars(place.layer)[LEFT_ALONE] = reasons[place.layer]
+    for site in sites:
+        if site.layer in chosen:
+            _convert_layer(site, recipe)
+        elif site.layer not in reasons:
+            convert_to_weight_only(site, recipe)
+        elif not isinstance(site.layer, Converted):
+            vars(site.layer)[LEFT_ALONE] = reasons[site.layer]
     for number, (layer, gathers) in enumerate(() if weights else members.items()):
         layer._fp8.join(team, number, all_gather=gathers)
     _warn_if_little(model, reasons, embeddings, filtered=filter is not None)
@@ -125,7 +127,7 @@ def convert(
 def revert(model: Model) -> Model:
     """Undoes `convert`, in place. A weight that was stored as FP8 is dequantized, and frozen."""
     for name, module in checked_model(model).named_modules():
-        if isinstance(module, Converted) and not is_only_converted(module):
+        if isinstance(module, Converted) and not has_converted_class(module):
             raise ValueError(
                 f"{name or 'the model'} is a {type(module).__name__}, which is built on an FP8 "
                 "layer and so cannot be reverted. If it is parametrized, remove that first."
@@ -142,8 +144,8 @@ def revert(model: Model) -> Model:
 
 def _revert_layer(layer: Converted) -> None:
     converted, attributes = type(layer).forward, vars(layer)
-    if isinstance(layer, StoredLayer):
-        unstore(layer)
+    if isinstance(layer, WeightOnlyLayer):
+        from_weight_only(layer)
     set_class(layer, layer._fp8_original)
     attributes.pop("_fp8", None)
     for key, value in attributes.items():  # accelerate's hooks keep the bound method
@@ -172,12 +174,14 @@ def checked_model(model: Model) -> Model:
 
 
 def _engines(model: nn.Module) -> list[Engine]:
-    return [one._fp8 for one in checked_model(model).modules() if isinstance(one, Fp8Layer)]
+    return [
+        module._fp8 for module in checked_model(model).modules() if isinstance(module, Fp8Layer)
+    ]
 
 
 def _form_team(
-    model: nn.Module, chosen: dict[nn.Module, Recipe], group: Group, gathered: set[nn.Module]
-) -> tuple[Team, dict[Any, bool]]:
+    model: nn.Module, chosen: dict[nn.Module, Recipe], group: ProcessGroup, gathered: set[nn.Module]
+) -> tuple[AmaxReductionGroup, dict[Any, bool]]:
     """The team, once all ranks agree on it, and its layers with whether each is gathered in FP8.
 
     Layers that an earlier call converted for the same group join it, so that one reduction serves.
@@ -194,36 +198,36 @@ def _form_team(
             continue
         shape = tuple(getattr(getattr(layer, "weight", None), "shape", ()))
         lines.append(f"layer {len(lines)} as {shape} with {recipe}, all_gather={members[layer]}")
-    team = Team(model, group, lines)
+    team = AmaxReductionGroup(model, group, lines)
     if group is not None:
         team.agree((group,), next(model.parameters(), torch.empty(0)).device)
     return team, members
 
 
-def _convert_layer(place: Place, recipe: Recipe) -> None:
-    layer: Any = place.layer
+def _convert_layer(site: LayerSite, recipe: Recipe) -> None:
+    layer: Any = site.layer
     if not isinstance(layer, Fp8Layer) or layer.recipe != recipe:
         layer._fp8 = Engine(recipe, selection.in_axis(layer))
         layer._fp8.move_to(layer.weight.device)
     if not isinstance(layer, Fp8Layer):
-        set_class(layer, Fp8Layer.around(type(layer)))
-    if place.ancestors:
-        note_adapter(place.ancestors[-1], place.name.rpartition(".")[2], layer)
-    _take_over(place)
+        set_class(layer, Fp8Layer.subclass_for(type(layer)))
+    if site.ancestors:
+        note_adapter(site.ancestors[-1], site.name.rpartition(".")[2], layer)
+    _disable_fast_paths(site)
 
 
-def store_layer(place: Place, recipe: Recipe, codes: Codes | None = None) -> None:
-    if isinstance(place.layer, Fp8Layer):
-        _revert_layer(place.layer)
-    if codes or not isinstance(place.layer, StoredLayer):  # a shared layer has several places
-        store(place.layer, recipe, codes)
-    guards.guard(place)
-    _take_over(place)
+def convert_to_weight_only(site: LayerSite, recipe: Recipe, codes: Fp8Weight | None = None) -> None:
+    if isinstance(site.layer, Fp8Layer):
+        _revert_layer(site.layer)
+    if codes or not isinstance(site.layer, WeightOnlyLayer):  # a shared layer has several places
+        to_weight_only(site.layer, recipe, codes)
+    guards.guard(site)
+    _disable_fast_paths(site)
 
 
-def _take_over(place: Place) -> None:
-    vars(place.layer).pop(LEFT_ALONE, None)
-    for ancestor in place.ancestors:
+def _disable_fast_paths(site: LayerSite) -> None:
+    vars(site.layer).pop(LEFT_ALONE, None)
+    for ancestor in site.ancestors:
         attributes = vars(ancestor)
         for kind, switches in _FAST_PATHS.items():
             for switch in switches if isinstance(ancestor, kind) else ():
@@ -236,7 +240,7 @@ def _warn_if_little(
     model: nn.Module, reasons: dict[nn.Module, str], embeddings: set[int], *, filtered: bool
 ) -> None:
     heads = {id(layer.weight) for layer, reason in reasons.items() if reason == selection.HEAD}
-    converted = {id(one.weight) for one in model.modules() if isinstance(one, Converted)}
+    converted = {id(module.weight) for module in model.modules() if isinstance(module, Converted)}
     sizes = {
         id(parameter): parameter.numel()
         for parameter in model.parameters()

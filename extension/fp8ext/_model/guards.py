@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from fp8ext._linear.weight_only import StoredLayer
-from fp8ext._model.selection import Place, has_dora
+from fp8ext._linear.weight_only import WeightOnlyLayer
+from fp8ext._model.selection import LayerSite, has_dora
 from fp8ext._native import compat
 
 
@@ -27,7 +27,7 @@ def _save_pretrained(*_: Any, **__: Any) -> NoReturn:
 
 
 def _refuse_dora(adapter: nn.Module, _: object) -> None:
-    if has_dora(adapter) and isinstance(adapter.base_layer, StoredLayer):
+    if has_dora(adapter) and isinstance(adapter.base_layer, WeightOnlyLayer):
         raise RuntimeError(
             "DoRA needs the weight's values, and this layer has only FP8 codes. Use plain LoRA, "
             "or add the adapter before fp8ext.convert, which then leaves its layers alone."
@@ -35,21 +35,21 @@ def _refuse_dora(adapter: nn.Module, _: object) -> None:
 
 
 def _guard_adapter(parent: nn.Module, name: str, child: object) -> None:
-    if name == "base_layer" and isinstance(child, StoredLayer) and "merge" not in vars(parent):
+    if name == "base_layer" and isinstance(child, WeightOnlyLayer) and "merge" not in vars(parent):
         vars(parent)["merge"] = _merge
         parent.register_forward_pre_hook(_refuse_dora)
 
 
 @functools.cache
 def _watch_adapters() -> None:
-    compat.after_every_adoption(_guard_adapter)
+    compat.on_module_registration(_guard_adapter)
 
 
-def guard(place: Place) -> None:
+def guard(site: LayerSite) -> None:
     _watch_adapters()
-    if place.ancestors:
-        _guard_adapter(place.ancestors[-1], place.name.rpartition(".")[2], place.layer)
-    for ancestor in place.ancestors:
+    if site.ancestors:
+        _guard_adapter(site.ancestors[-1], site.name.rpartition(".")[2], site.layer)
+    for ancestor in site.ancestors:
         if hasattr(type(ancestor), "base_model_prefix"):  # and not PEFT's, which saves adapters
             vars(ancestor)["save_pretrained"] = _save_pretrained
 

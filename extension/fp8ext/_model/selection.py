@@ -10,7 +10,7 @@ from torch import nn
 
 from fp8ext._distributed.fsdp import is_sharded
 from fp8ext._linear.layer import Fp8Layer
-from fp8ext._linear.weight_only import StoredLayer
+from fp8ext._linear.weight_only import WeightOnlyLayer
 from fp8ext._quant.casts import DTYPES
 
 HEAD = "output head"
@@ -20,7 +20,7 @@ _HEAD_NAMES = {"head", "output", "score"}  # outside the numbered blocks
 _PEFT_WRAPPERS = {"base_layer", "original_module", "modules_to_save"}
 
 
-class Place(NamedTuple):
+class LayerSite(NamedTuple):
     """Where a linear layer is in its model. A shared layer has several."""
 
     name: str
@@ -40,22 +40,28 @@ def in_axis(layer: nn.Module) -> int:
     return 1 if isinstance(layer, nn.Linear) else 0
 
 
-def places(module: nn.Module, name: str = "", above: tuple[nn.Module, ...] = ()) -> Iterator[Place]:
+def layer_sites(
+    module: nn.Module, name: str = "", above: tuple[nn.Module, ...] = ()
+) -> Iterator[LayerSite]:
     if isinstance(module, nn.Linear) or _conv1d(module):
-        yield Place(name, module, above)
+        yield LayerSite(name, module, above)
     for key, child in module._modules.items():
-        if child is not None and child is not module and all(child is not one for one in above):
-            yield from places(child, f"{name}.{key}" if name else key, (*above, module))
+        if (
+            child is not None
+            and child is not module
+            and all(child is not ancestor for ancestor in above)
+        ):
+            yield from layer_sites(child, f"{name}.{key}" if name else key, (*above, module))
 
 
-def why_impossible(place: Place) -> str | None:
-    layer = place.layer
-    if isinstance(layer, StoredLayer):
+def why_unconvertible(site: LayerSite) -> str | None:
+    layer = site.layer
+    if isinstance(layer, WeightOnlyLayer):
         return STORED
     plain = Fp8Layer if isinstance(layer, Fp8Layer) else _conv1d(layer) or nn.Linear
     if type(layer).forward is not plain.forward or "forward" in vars(layer):
         return "its forward is overridden"
-    parent = place.ancestors[-1] if place.ancestors else None
+    parent = site.ancestors[-1] if site.ancestors else None
     if isinstance(parent, nn.MultiheadAttention) and parent.out_proj is layer:
         return "nn.MultiheadAttention bypasses its forward"
     if nn.utils.parametrize.is_parametrized(layer):
@@ -70,15 +76,15 @@ def why_impossible(place: Place) -> str | None:
     return None if weight.dtype in DTYPES else f"its weight is {weight.dtype}"
 
 
-def why_unwise(place: Place) -> str | None:
+def why_skipped_by_default(site: LayerSite) -> str | None:
     """These layers are small, or lose too much accuracy in FP8."""
-    parts = place.name.split(".")
+    parts = site.name.split(".")
     if any(part.lower().startswith("lora_") for part in parts):
         return "LoRA adapter"
     # The layer as its model knows it, without PEFT's wrappers.
     depth = next((i for i, part in enumerate(parts) if part in _PEFT_WRAPPERS), len(parts))
-    parts, chain = parts[:depth], (*place.ancestors, place.layer)
-    if not place.ancestors or not parts:
+    parts, chain = parts[:depth], (*site.ancestors, site.layer)
+    if not site.ancestors or not parts:
         return None
     beside_experts = "experts" in chain[depth - 1]._modules and parts[-1].endswith("gate")
     if beside_experts or any("router" in part.lower() for part in parts):
@@ -86,7 +92,7 @@ def why_unwise(place: Place) -> str | None:
     named = parts[-1] in _HEAD_NAMES and not any(part.isdigit() for part in parts)
     if named or _HEAD_PARTS.intersection(parts):
         return HEAD
-    for ancestor in place.ancestors:
+    for ancestor in site.ancestors:
         with contextlib.suppress(AttributeError, NotImplementedError):
             head = ancestor.get_output_embeddings()  # type: ignore[operator]
             if any(head is module for module in chain):
@@ -98,18 +104,18 @@ def has_dora(adapter: nn.Module) -> bool:
     return bool(getattr(adapter, "lora_magnitude_vector", None))
 
 
-def is_kept_in_float32(place: Place) -> bool:
+def is_kept_in_float32(site: LayerSite) -> bool:
     """transformers names such layers, as T5's wo, and their model reads their weight's type."""
-    names = (getattr(one, "_keep_in_fp32_modules", None) or () for one in place.ancestors)
-    return any(set(own) & {*place.name.split(".")} for own in names)
+    names = (getattr(ancestor, "_keep_in_fp32_modules", None) or () for ancestor in site.ancestors)
+    return any(set(own) & {*site.name.split(".")} for own in names)
 
 
-def why_kept_wide(place: Place) -> str | None:
+def why_not_weight_only(site: LayerSite) -> str | None:
     """Other code reads these weights, so they cannot be stored as codes."""
-    if is_kept_in_float32(place):
+    if is_kept_in_float32(site):
         return "its model keeps it in high precision"
-    parts = place.name.removesuffix(".base_layer").split(".")
-    parent = place.ancestors[len(parts) - 1] if place.ancestors else None
+    parts = site.name.removesuffix(".base_layer").split(".")
+    parent = site.ancestors[len(parts) - 1] if site.ancestors else None
     if parts[-1] in ("dt_proj", "x_proj", "out_proj") and hasattr(parent, "dt_proj"):
         return "Mamba reads its weight"
-    return "DoRA reads its weight" if place.ancestors and has_dora(place.ancestors[-1]) else None
+    return "DoRA reads its weight" if site.ancestors and has_dora(site.ancestors[-1]) else None

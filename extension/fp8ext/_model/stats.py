@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from fp8ext._linear.layer import Fp8Layer
-from fp8ext._linear.weight_only import StoredLayer
+from fp8ext._linear.weight_only import WeightOnlyLayer
 from fp8ext._model import selection
 from fp8ext._model.conversion import LEFT_ALONE, checked_model
 
@@ -57,16 +57,16 @@ class Stats:
 def stats(model: nn.Module) -> Stats:
     """Casts each weight once, and waits for the device. It changes no state of the training."""
     layers, left_alone, seen = [], {}, set()
-    for place in selection.places(checked_model(model)):
-        layer = place.layer
+    for site in selection.layer_sites(checked_model(model)):
+        layer = site.layer
         if layer in seen:
             continue
         seen.add(layer)
-        if isinstance(layer, StoredLayer):
-            layers.append(LayerStats(place.name, "weights", "stored as FP8", None, None, None))
+        if isinstance(layer, WeightOnlyLayer):
+            layers.append(LayerStats(site.name, "weights", "stored as FP8", None, None, None))
             continue
         if not isinstance(layer, Fp8Layer):
-            left_alone[place.name] = vars(layer).get(LEFT_ALONE, "convert has not seen it")
+            left_alone[site.name] = vars(layer).get(LEFT_ALONE, "convert has not seen it")
             continue
         engine = layer._fp8
         # Under FSDP1 the weight exists only during a pass.
@@ -76,14 +76,19 @@ def stats(model: nn.Module) -> Stats:
             engine.survey_weight(weight)
         surveys = [TensorStats(*row) if row[1] else None for row in engine.surveys.tolist()]
         backend = engine.backend or "not run"
-        layers.append(LayerStats(place.name, engine.recipe.scaling, backend, *surveys))
+        layers.append(LayerStats(site.name, engine.recipe.scaling, backend, *surveys))
     return Stats(layers, left_alone)
 
 
-def _numbers(one: TensorStats | None) -> list[str]:
-    if one is None:
+def _numbers(tensor: TensorStats | None) -> list[str]:
+    if tensor is None:
         return ["-"] * 4
-    return [f"{one.amax:.3g}", f"{one.scale:.3g}", f"{one.saturated:.2%}", f"{one.flushed:.2%}"]
+    return [
+        f"{tensor.amax:.3g}",
+        f"{tensor.scale:.3g}",
+        f"{tensor.saturated:.2%}",
+        f"{tensor.flushed:.2%}",
+    ]
 
 
 def _table(rows: Sequence[Sequence[str]], numbers: int = 0) -> str:

@@ -87,10 +87,12 @@ def outside_compile(function: Callable[..., Any]) -> Callable[..., Any]:
     return disable(function) if disable else function
 
 
-def after_every_optimizer_step(callback: Callable[[Any], None]) -> None:
+def on_optimizer_step(callback: Callable[[Any], None]) -> None:
     module = importlib.import_module("torch.optim.optimizer")
     if hasattr(module, "register_optimizer_step_post_hook"):  # from 2.0
-        module.register_optimizer_step_post_hook(outside_compile(lambda one, *_: callback(one)))
+        module.register_optimizer_step_post_hook(
+            outside_compile(lambda optimizer, *_: callback(optimizer))
+        )
         return
     # Older releases have no hook, but run every step() inside a profiler range. Wrapping step()
     # itself would miss each optimizer whose scheduler has already taken hold of it.
@@ -106,7 +108,7 @@ def after_every_optimizer_step(callback: Callable[[Any], None]) -> None:
     scope.__exit__ = leave_and_call
 
 
-def after_every_adoption(callback: Callable[[torch.nn.Module, str, Any], None]) -> None:
+def on_module_registration(callback: Callable[[torch.nn.Module, str, Any], None]) -> None:
     """Calls back with parent, name and child when a module gets a child. Not before 2.0."""
     register = getattr(torch.nn.modules.module, "register_module_module_registration_hook", None)
     if register:
@@ -120,7 +122,7 @@ def is_within_another_step() -> bool:
     return places.count(("torch.optim.optimizer", "wrapper")) > 1
 
 
-def is_asked_by_checkpointing() -> bool:
+def is_called_by_dcp() -> bool:
     """Whether the caller's caller is the code that gets and sets distributed state dicts."""
     return sys._getframe(2).f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict"
 
@@ -130,7 +132,7 @@ def is_in_backward() -> bool:
 
 
 @contextlib.contextmanager
-def for_every_new_parameter(replace: Callable[..., Any]) -> Iterator[None]:
+def on_parameter_registration(replace: Callable[..., Any]) -> Iterator[None]:
     """Not before 2.0."""
     register = getattr(torch.nn.modules.module, "register_module_parameter_registration_hook", None)
     with register(replace) if register else contextlib.nullcontext():
@@ -152,7 +154,7 @@ def global_rank(group: Any, rank: int) -> int:
     return int((find or dist.distributed_c10d._get_global_rank)(group, rank))
 
 
-def sends_from(group: Any, device_type: str) -> bool:
+def supports_send_recv(group: Any, device_type: str) -> bool:
     """Whether `group` can send tensors on such a device to one other rank. gloo cannot on a GPU."""
     backends = str(getattr(dist, "get_backend_config", dist.get_backend)(group))
     if ":" not in backends:  # before 2.0 a group has one
@@ -176,7 +178,7 @@ def reshards_to_fewer_ranks(
         groups = getattr(state, "_fsdp_param_groups", None)
         for group in groups or [getattr(state, "_fsdp_param_group", None)]:
             if getattr(group, "_use_post_forward_mesh", False) and any(
-                chosen(one._sharded_local_tensor) for one in getattr(group, "fsdp_params", ())
+                chosen(param._sharded_local_tensor) for param in getattr(group, "fsdp_params", ())
             ):
                 return True
     return False

@@ -33,8 +33,8 @@ def register() -> None:
         "amax": lambda x: x.new_empty((), dtype=torch.float32),
         "quantize": _quantize,
         "quantize_into": lambda *_: None,
-        "dequantize": lambda codes, *rest: codes.new_empty(codes.shape, dtype=rest[-1]),
-        "transpose": lambda codes: codes.new_empty(codes.shape[::-1]),
+        "dequantize": lambda data, *rest: data.new_empty(data.shape, dtype=rest[-1]),
+        "transpose": lambda data: data.new_empty(data.shape[::-1]),
     }
     for name, fake in fakes.items():
         torch.library.register_fake(f"fp8ext::{name}", fake)

@@ -17,7 +17,7 @@ DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _FLOAT32 = torch.finfo(torch.float32)
 
 
-class Method(NamedTuple):
+class CastConfig(NamedTuple):
     """The arguments that the binding's casts take after `x`."""
 
     format: str
@@ -76,45 +76,45 @@ def quantize(
     if scale is not None and (margin or power_of_two):
         raise ValueError("margin and power_of_two shape a computed scale: leave them or scale out")
     given = None if scale is None else _scale_tensor(scale, x, block)
-    method = Method(format, block, margin, power_of_two, given, False, skip)
+    config = CastConfig(format, block, margin, power_of_two, given, False, skip)
     if out is not None:
-        _check_out(out, x, method)
-        return cast_into(out, x, method, transpose=transpose)
+        _check_out(out, x, config)
+        return cast_into(out, x, config, transpose=transpose)
     if skip is not None:
         raise ValueError("skip needs out, which holds the result while the cast is skipped")
-    return cast(x, method, transpose=transpose)
+    return cast(x, config, transpose=transpose)
 
 
-def cast(x: torch.Tensor, method: Method, *, transpose: bool = False) -> QuantizedTensor:
-    plain, codes_t, scale, scale_inv, largest = ops.quantize(x, *method.arguments(), transpose)
-    granularity = granularity_of(method.block)
+def cast(x: torch.Tensor, config: CastConfig, *, transpose: bool = False) -> QuantizedTensor:
+    plain, data_t, scale, scale_inv, largest = ops.quantize(x, *config.arguments(), transpose)
+    granularity = granularity_of(config.block)
     result = QuantizedTensor(
-        plain, scale, scale_inv, method.format, amax=largest, granularity=granularity
+        plain, scale, scale_inv, config.format, amax=largest, granularity=granularity
     )
     if transpose:
-        result._cache_transpose(codes_t)
+        result._cache_transpose(data_t)
     return result
 
 
 def cast_into(
-    out: QuantizedTensor, x: torch.Tensor, method: Method, *, transpose: bool = False
+    out: QuantizedTensor, x: torch.Tensor, config: CastConfig, *, transpose: bool = False
 ) -> QuantizedTensor:
-    codes_t = out.transposed().codes if transpose else out._cached_transpose()
+    data_t = out.transposed().codes if transpose else out._cached_transpose()
     if out.amax is None:
         out.amax = torch.zeros_like(out.scale)
     tensors = [
         out.codes,
-        out.codes.new_empty(0) if codes_t is None else codes_t,
+        out.codes.new_empty(0) if data_t is None else data_t,
         out.scale,
         out.scale_inv,
         out.amax,
     ]
-    ops.quantize_into(x, *method.arguments(), tensors)
+    ops.quantize_into(x, *config.arguments(), tensors)
     if not is_compiling():
         for tensor in tensors:
             bump_version(tensor)
-    if codes_t is not None:
-        out._cache_transpose(codes_t)
+    if data_t is not None:
+        out._cache_transpose(data_t)
     return out
 
 
@@ -141,13 +141,13 @@ def _checked(x: torch.Tensor) -> torch.Tensor:
     return x.detach() if x.requires_grad else x
 
 
-def _check_out(out: QuantizedTensor, x: torch.Tensor, method: Method) -> None:
+def _check_out(out: QuantizedTensor, x: torch.Tensor, config: CastConfig) -> None:
     if not isinstance(out, QuantizedTensor):
         raise TypeError(f"out must be a QuantizedTensor, not {type(out).__name__}")
-    if (out.shape, out.format, out._block) != (x.shape, method.format, method.block):
+    if (out.shape, out.format, out._block) != (x.shape, config.format, config.block):
         raise ValueError(
-            f"out is {out}, but the result would be {method.format} of shape {tuple(x.shape)} with "
-            f"granularity {granularity_of(method.block)!r}"
+            f"out is {out}, but the result would be {config.format} of shape {tuple(x.shape)} with "
+            f"granularity {granularity_of(config.block)!r}"
         )
 
 

@@ -64,12 +64,14 @@ class Recipe:
             raise ValueError(f"format must be 'hybrid' or 'e4m3', not {format!r}")
         values = {
             "scaling": scaling,
-            "margin": _whole("margin", margin, 0, _MAX_MARGIN),
-            "history": _whole("history", history, 1, _MAX_HISTORY),
-            "cache_weights": _switch("cache_weights", cache_weights),
+            "margin": _checked_int("margin", margin, 0, _MAX_MARGIN),
+            "history": _checked_int("history", history, 1, _MAX_HISTORY),
+            "cache_weights": _checked_bool("cache_weights", cache_weights),
             "format": format,
-            "power_of_two": fine if power_of_two is None else _switch("power_of_two", power_of_two),
-            "fast_accumulation": _switch("fast_accumulation", fast_accumulation),
+            "power_of_two": fine
+            if power_of_two is None
+            else _checked_bool("power_of_two", power_of_two),
+            "fast_accumulation": _checked_bool("fast_accumulation", fast_accumulation),
         }
         self.__dict__.update(values)
 
@@ -92,7 +94,7 @@ def checked_recipe(recipe: Recipe | None) -> Recipe:
     return recipe or Recipe()
 
 
-def _whole(name: str, value: int, least: int, most: int) -> int:
+def _checked_int(name: str, value: int, least: int, most: int) -> int:
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if not least <= value <= most:
@@ -100,7 +102,7 @@ def _whole(name: str, value: int, least: int, most: int) -> int:
     return value
 
 
-def _switch(name: str, value: bool) -> bool:
+def _checked_bool(name: str, value: bool) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return value

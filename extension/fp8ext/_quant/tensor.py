@@ -67,11 +67,11 @@ class QuantizedTensor:
 
         The bytes are moved, never cast again, and are kept until either side's codes change.
         """
-        codes_t = self._cached_transpose()
-        if codes_t is None:
-            codes_t = ops.transpose(self.codes)
-            self._cache_transpose(codes_t)
-        other = self._around(codes_t)
+        data_t = self._cached_transpose()
+        if data_t is None:
+            data_t = ops.transpose(self.codes)
+            self._cache_transpose(data_t)
+        other = self._transposed_with(data_t)
         if self.codes.is_contiguous():
             other._cache_transpose(self.codes)
         return other
@@ -80,25 +80,25 @@ class QuantizedTensor:
         """The codes viewed as torch's float8 dtype, without a copy. Needs PyTorch 2.1."""
         return self.codes.view(torch_dtype(self.format))
 
-    def _around(self, codes_t: torch.Tensor) -> QuantizedTensor:
+    def _transposed_with(self, data_t: torch.Tensor) -> QuantizedTensor:
         """The transposed matrix, given its codes. The scales are views of these."""
         scale, scale_inv = self.scale.t(), self.scale_inv.t()
         amax = None if self.amax is None else self.amax.t()
         granularity = granularity_of((self._block[1], self._block[0]))
         return QuantizedTensor(
-            codes_t, scale, scale_inv, self.format, amax=amax, granularity=granularity
+            data_t, scale, scale_inv, self.format, amax=amax, granularity=granularity
         )
 
-    def _cache_transpose(self, codes_t: torch.Tensor) -> None:
+    def _cache_transpose(self, data_t: torch.Tensor) -> None:
         if is_compiling():
             return  # a compiled graph does not count writes, so a cache could go stale
-        self._transpose = (codes_t, self.codes, _versions(self.codes, codes_t))
+        self._transpose = (data_t, self.codes, _versions(self.codes, data_t))
 
     def _cached_transpose(self) -> torch.Tensor | None:
         if is_compiling() or self._transpose is None:
             return None
-        codes_t, codes, versions = self._transpose
-        return codes_t if codes is self.codes and versions == _versions(codes, codes_t) else None
+        data_t, codes, versions = self._transpose
+        return data_t if codes is self.codes and versions == _versions(codes, data_t) else None
 
     def __repr__(self) -> str:
         return (

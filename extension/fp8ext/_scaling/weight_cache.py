@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from fp8ext._native.library import is_capturing
-from fp8ext._quant.casts import Method, cast, cast_into
+from fp8ext._quant.casts import CastConfig, cast, cast_into
 from fp8ext._quant.granularity import Block
 from fp8ext._quant.tensor import QuantizedTensor
 
@@ -35,24 +35,24 @@ class WeightCache:
     def flags(self) -> list[torch.Tensor]:
         return [entry.flag for entry in self._entries.values()]
 
-    def get(self, weight: torch.Tensor, method: Method, *, transposed: bool) -> QuantizedTensor:
+    def get(self, weight: torch.Tensor, config: CastConfig, *, transposed: bool) -> QuantizedTensor:
         """With `transposed`, a product may ask for the transpose."""
         source = (weight.data_ptr(), version_of(weight), weight.dtype, weight.stride())
         if source != self._source:
             self.invalidate()
             self._source, self._held = source, weight.detach()
         self.captured |= is_capturing(weight.device)
-        entry = self._entries[method.block]
+        entry = self._entries[config.block]
         if entry.q is not None and entry.valid and not self.captured:
             return entry.q
-        method = method._replace(skip=entry.flag if self.captured else None)
+        config = config._replace(skip=entry.flag if self.captured else None)
         # A graph must write the transpose from the start, as another graph may come to read it.
         transposed &= self.captured
         with torch.inference_mode(False), torch.no_grad():
             if entry.q is None or entry.q.shape != weight.shape:
-                entry.q = cast(weight, method, transpose=transposed)
+                entry.q = cast(weight, config, transpose=transposed)
             else:
-                cast_into(entry.q, weight, method, transpose=transposed)
+                cast_into(entry.q, weight, config, transpose=transposed)
             if self.captured:
                 entry.flag.fill_(1)
         entry.valid = True

@@ -27,7 +27,7 @@ GROUPS = {
 }
 PEERS = (
     *(case.EAGER, case.FLOAT32, case.BFLOAT16, case.COMPILED, case.COPY),
-    *(case.TORCHAO, case.TORCHAO_COMPILED, case.ENGINE),
+    *(case.TORCHAO, case.TORCHAO_COMPILED, case.TRANSFORMER_ENGINE),
 )
 LEGEND = (
     "Times are medians in ms, ± half the distance between the quartiles. In brackets: how many\n"
@@ -114,9 +114,7 @@ def _run(args: argparse.Namespace) -> None:
                 large = group(settings._replace(times=10))
                 growths += measure.growth(group(settings), large, device, args.rounds)
             else:
-                new = [
-                    measure.measure(it, device, args.rounds, args.peers) for it in group(settings)
-                ]
+                new = [measure.measure(c, device, args.rounds, args.peers) for c in group(settings)]
                 show(report.times(new))
                 results += new
         show(report.growths(growths) if args.growth else report.targets(results))

@@ -11,7 +11,7 @@ import torch
 from fp8ext._native import compat
 
 EAGER, COMPILED, COPY = "eager", "torch.compile", "copy"
-TORCHAO, TORCHAO_COMPILED, ENGINE = "torchao", "torchao compiled", "TransformerEngine"
+TORCHAO, TORCHAO_COMPILED, TRANSFORMER_ENGINE = "torchao", "torchao compiled", "TransformerEngine"
 FLOAT32, BFLOAT16 = "float32", "bfloat16"
 
 
@@ -81,12 +81,12 @@ def name_of(dtype: torch.dtype) -> str:
 
 
 def bytes_of(*tensors: torch.Tensor) -> int:
-    return sum(one.numel() * one.element_size() for one in tensors)
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
 
 
 def copy_of(*tensors: torch.Tensor) -> Side:
-    pairs = [(torch.zeros_like(one), one) for one in tensors]
-    return Side(lambda: [to.copy_(one) for to, one in pairs], 2 * bytes_of(*tensors))
+    pairs = [(torch.zeros_like(tensor), tensor) for tensor in tensors]
+    return Side(lambda: [to.copy_(tensor) for to, tensor in pairs], 2 * bytes_of(*tensors))
 
 
 def float8() -> torch.dtype:

@@ -11,12 +11,22 @@ from torch import Tensor
 
 import fp8ext
 from fp8ext.bench import case
-from fp8ext.bench.case import COMPILED, COPY, EAGER, ENGINE, TORCHAO, Case, Settings, Side, Target
+from fp8ext.bench.case import (
+    COMPILED,
+    COPY,
+    EAGER,
+    TORCHAO,
+    TRANSFORMER_ENGINE,
+    Case,
+    Settings,
+    Side,
+    Target,
+)
 
 _BLOCK = 128
 
 
-def _codes(x: Tensor, scale: Tensor) -> Tensor:
+def _to_fp8(x: Tensor, scale: Tensor) -> Tensor:
     return (x.float() * scale).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
 
 
@@ -27,21 +37,21 @@ def _scale(amax: Tensor) -> Tensor:
 
 def _current(x: Tensor, _: Tensor) -> Sequence[Tensor]:
     scale = _scale(x.abs().max())
-    return _codes(x, scale), scale
+    return _to_fp8(x, scale), scale
 
 
 def _given(x: Tensor, scale: Tensor) -> Sequence[Tensor]:
-    return _codes(x, scale), x.abs().max().float()
+    return _to_fp8(x, scale), x.abs().max().float()
 
 
 def _with_transpose(x: Tensor, scale: Tensor) -> Sequence[Tensor]:
-    codes = _codes(x, scale)
-    return codes, codes.t().contiguous(), x.abs().max().float()
+    data = _to_fp8(x, scale)
+    return data, data.t().contiguous(), x.abs().max().float()
 
 
 def _rows(x: Tensor, _: Tensor) -> Sequence[Tensor]:
     scale = _scale(x.abs().amax(1, keepdim=True))
-    return _codes(x, scale), scale
+    return _to_fp8(x, scale), scale
 
 
 def _tiles(x: Tensor, _: Tensor) -> Sequence[Tensor]:
@@ -51,7 +61,7 @@ def _tiles(x: Tensor, _: Tensor) -> Sequence[Tensor]:
 def _blocks(x: Tensor, _: Tensor) -> Sequence[Tensor]:
     blocks = x.view(len(x) // _BLOCK, _BLOCK, -1, _BLOCK)
     scale = _scale(blocks.abs().amax((1, 3), keepdim=True))
-    return _codes(blocks, scale), scale
+    return _to_fp8(blocks, scale), scale
 
 
 def _torchao(x: Tensor, axis: int | None) -> Side:
@@ -65,7 +75,9 @@ def _torchao(x: Tensor, axis: int | None) -> Side:
     )
 
 
-def _engine(settings: Settings, x: Tensor, scale: Tensor | None, *, transpose: bool) -> Side:
+def _transformer_engine(
+    settings: Settings, x: Tensor, scale: Tensor | None, *, transpose: bool
+) -> Side:
     engine = case.transformer_engine(settings)
     kind = case.peer_module("transformer_engine_torch").DType.kFloat8E4M3
     if scale is None:
@@ -101,7 +113,7 @@ def cases(settings: Settings) -> Iterator[Case]:
 
         return Side(work, count * (passes * width + 1 + ("t" in fields)))
 
-    def one(name: str, side: Side, peers: Any, against: str, bound: float | None) -> Case:
+    def case_of(name: str, side: Side, peers: Any, against: str, bound: float | None) -> Case:
         if settings.on_gpu:
             against, bound = COPY, 0.9
         targets = [Target(name, "speed", [against], bound)] if bound else []
@@ -109,28 +121,30 @@ def cases(settings: Settings) -> Iterator[Case]:
 
     peers = _in_torch(_current, x, q.scale)
     peers[TORCHAO] = lambda: _torchao(x, None)
-    peers[ENGINE] = lambda: _engine(settings, x, None, transpose=False)
-    yield one("cast, current scaling", ours("codes", "scale", passes=2), peers, COMPILED, lead)
+    peers[TRANSFORMER_ENGINE] = lambda: _transformer_engine(settings, x, None, transpose=False)
+    yield case_of("cast, current scaling", ours("codes", "scale", passes=2), peers, COMPILED, lead)
 
     peers = _in_torch(_given, x, q.scale)
-    peers[ENGINE] = lambda: _engine(settings, x, q.scale, transpose=False)
+    peers[TRANSFORMER_ENGINE] = lambda: _transformer_engine(settings, x, q.scale, transpose=False)
     side = ours("codes", "amax", scale=q.scale, out=fp8ext.quantize(x))
-    yield one("cast, given scale and out", side, peers, COPY, 0.8)
+    yield case_of("cast, given scale and out", side, peers, COPY, 0.8)
 
     peers = _in_torch(_with_transpose, x, q.scale)
-    peers[ENGINE] = lambda: _engine(settings, x, q.scale, transpose=True)
+    peers[TRANSFORMER_ENGINE] = lambda: _transformer_engine(settings, x, q.scale, transpose=True)
     side = ours("codes", "t", "amax", scale=q.scale, transpose=True)
-    yield one("cast with transpose", side, peers, COMPILED, 2)
+    yield case_of("cast with transpose", side, peers, COMPILED, 2)
 
     peers = {**_in_torch(_rows, x, q.scale), TORCHAO: lambda: _torchao(x, -1)}
-    yield one("cast by row", ours("codes", "scale", granularity="row"), peers, COMPILED, 2)
+    yield case_of("cast by row", ours("codes", "scale", granularity="row"), peers, COMPILED, 2)
 
     for rows, function in ((1, _tiles), (_BLOCK, _blocks)) if size % _BLOCK == 0 else ():
         side = ours("codes", "scale", granularity=(rows, _BLOCK))
-        yield one(f"cast by {rows} x {_BLOCK}", side, _in_torch(function, x, q.scale), COMPILED, 2)
+        yield case_of(
+            f"cast by {rows} x {_BLOCK}", side, _in_torch(function, x, q.scale), COMPILED, 2
+        )
 
-    def dequantize(codes: Tensor, scale_inv: Tensor) -> Sequence[Tensor]:
-        return [(codes.view(torch.float8_e4m3fn).float() * scale_inv).to(x.dtype)]
+    def dequantize(data: Tensor, scale_inv: Tensor) -> Sequence[Tensor]:
+        return [(data.view(torch.float8_e4m3fn).float() * scale_inv).to(x.dtype)]
 
     side = Side(lambda: [q.dequantize(dtype=x.dtype)], count * (1 + width))
-    yield one("dequantize", side, _in_torch(dequantize, q.codes, q.scale_inv), COMPILED, 2)
+    yield case_of("dequantize", side, _in_torch(dequantize, q.codes, q.scale_inv), COMPILED, 2)

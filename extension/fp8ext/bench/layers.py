@@ -31,7 +31,7 @@ def _saved_bytes(forward: Callable[[], object], layer: nn.Module) -> int:
         forward()
     own = {parameter.data_ptr() for parameter in layer.parameters()}
     plain = [getattr(tensor, "_data", tensor) for tensor in saved]  # torchao wraps its tensors
-    return case.bytes_of(*(one for one in plain if one.data_ptr() not in own))
+    return case.bytes_of(*(tensor for tensor in plain if tensor.data_ptr() not in own))
 
 
 def _passes(
@@ -98,14 +98,16 @@ def training(settings: Settings) -> Iterator[Case]:
 
         return _passes(layer, values, forward, sized=False)
 
-    sides: dict[str, Any] = {f"linear, {one}": functools.partial(ours, one) for one in _RECIPES}
+    sides: dict[str, Any] = {
+        f"linear, {scaling}": functools.partial(ours, scaling) for scaling in _RECIPES
+    }
     peers = {
         FLOAT32: lambda: _passes(plain(torch.float32), values),
         BFLOAT16: lambda: _passes(plain(torch.bfloat16), values),
         case.COMPILED: lambda: compiled(plain(settings.dtype)),
         case.TORCHAO: lambda: _passes(_torchao(settings, size), values),
         case.TORCHAO_COMPILED: lambda: compiled(_torchao(settings, size)),
-        case.ENGINE: engine,
+        case.TRANSFORMER_ENGINE: engine,
     }
     targets = [Target(name, "time", [FLOAT32, BFLOAT16], 1.15) for name in sides]
     if settings.has_fp8_cores:
@@ -130,7 +132,9 @@ def host(settings: Settings) -> Iterator[Case]:
         return _passes(layer, values, sized=False)
 
     if settings.times == 1:
-        sides = {f"tiny linear, {one}": functools.partial(tiny, one) for one in _RECIPES}
+        sides = {
+            f"tiny linear, {scaling}": functools.partial(tiny, scaling) for scaling in _RECIPES
+        }
         shape = f"{_TINY} x {_TINY} {case.name_of(settings.dtype)} on {_TINY} tokens"
         targets = [Target(name, "time", [EAGER], 2) for name in sides]
         yield Case(shape, sides, {EAGER: lambda: tiny(None)}, targets)
@@ -144,7 +148,7 @@ def host(settings: Settings) -> Iterator[Case]:
         profiler: Any = torch.autograd.profiler
         with profiler.profile() as profile:
             fp8ext.step(model)
-        calls = sum(one.cpu_parent is None for one in profile.function_events)
+        calls = sum(event.cpu_parent is None for event in profile.function_events)
         return Side(lambda: fp8ext.step(model), kernel_calls=calls)
 
     def eager() -> Side:

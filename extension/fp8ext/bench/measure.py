@@ -60,7 +60,7 @@ class Measured(NamedTuple):
         if not set(target.peers) <= set(self.peers):
             return None
         if target.measure == "memory":
-            return (ours.memory or 0) / min(self.peers[one].memory or 0 for one in target.peers)
+            return (ours.memory or 0) / min(self.peers[peer].memory or 0 for peer in target.peers)
         speed = min(self.speed(target.side, peer) for peer in target.peers)
         return speed if target.measure == "speed" else 1 / speed
 
@@ -112,14 +112,16 @@ def growth(
     for case in large:
         for name, make in case.ours.items():
             sides = [makers[name](), make()]
-            before, after = (one.memory or peak_bytes(one.work, device.type) for one in sides)
+            before, after = (side.memory or peak_bytes(side.work, device.type) for side in sides)
             short, long = in_turns([side.work for side in sides], device, rounds)
             yield Growth(name, long.median / short.median, after / before if before else None)
 
 
 def _figures(sides: Sequence[Side], device: torch.device, rounds: int) -> list[Figure]:
     timings = in_turns([side.work for side in sides], device, rounds)
-    return [Figure(t, one.moved, one.memory, one.kernel_calls) for t, one in zip(timings, sides)]
+    return [
+        Figure(t, side.moved, side.memory, side.kernel_calls) for t, side in zip(timings, sides)
+    ]
 
 
 def _equal(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:

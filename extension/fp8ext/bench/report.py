@@ -34,20 +34,20 @@ def _names(groups: Iterable[Iterable[str]]) -> list[str]:
 
 def times(results: Sequence[Measured]) -> str:
     """A group's tables, and the peers that it had to leave out."""
-    peers = _names(one.peers for one in results)
-    rows = [["; ".join(_names([one.shape] for one in results)), "fp8ext", *peers]]
-    for one in results:
-        for side, figure in one.ours.items():
+    peers = _names(result.peers for result in results)
+    rows = [["; ".join(_names([result.shape] for result in results)), "fp8ext", *peers]]
+    for result in results:
+        for side, figure in result.ours.items():
             beside = [
-                f"{_time(one.peers[peer])} ({one.speed(side, peer):.2f})"
-                if peer in one.peers
+                f"{_time(result.peers[peer])} ({result.speed(side, peer):.2f})"
+                if peer in result.peers
                 else ""
                 for peer in peers
             ]
             rows.append([side, _time(figure), *beside])
-    parts = [_table(rows), _memory([one for one in results if one.memory])]
+    parts = [_table(rows), _memory([result for result in results if result.memory])]
     reasons = _names(
-        [f"Left out {p}: {why}." for p, why in one.left_out.items()] for one in results
+        [f"Left out {p}: {why}." for p, why in result.left_out.items()] for result in results
     )
     return "\n\n".join(filter(None, [*parts, "\n".join(reasons)]))
 
@@ -58,11 +58,13 @@ def _memory(results: Sequence[Measured]) -> str:
 
     if not results:
         return ""
-    peers = _names((name for name, one in it.peers.items() if megabytes(one)) for it in results)
+    peers = _names(
+        (name for name, figure in result.peers.items() if megabytes(figure)) for result in results
+    )
     rows = [
-        [side, megabytes(figure), *(megabytes(one.peers.get(peer)) for peer in peers)]
-        for one in results
-        for side, figure in one.ours.items()
+        [side, megabytes(figure), *(megabytes(result.peers.get(peer)) for peer in peers)]
+        for result in results
+        for side, figure in result.ours.items()
     ]
     return _table([[f"MB, {results[0].memory}", "fp8ext", *peers], *rows])
 
@@ -77,26 +79,32 @@ def wording(verdict: Verdict) -> str:
 
 def targets(results: Sequence[Measured]) -> str:
     rows = [
-        [it.target.side, wording(it), it.outcome, "" if it.value is None else f"{it.value:.2f}"]
-        for one in results
-        for it in one.verdicts
+        [
+            verdict.target.side,
+            wording(verdict),
+            verdict.outcome,
+            "" if verdict.value is None else f"{verdict.value:.2f}",
+        ]
+        for result in results
+        for verdict in result.verdicts
     ]
     return _table([["Operation", "Target", "Outcome", "Measured"], *rows], words=3)
 
 
 def growths(found: Sequence[Growth]) -> str:
     rows = [
-        [one.side, f"{one.time:.1f}", f"{one.memory:.1f}" if one.memory else ""] for one in found
+        [growth.side, f"{growth.time:.1f}", f"{growth.memory:.1f}" if growth.memory else ""]
+        for growth in found
     ]
     return _table([["Ten times the work", "Time", "Memory"], *rows])
 
 
 def ratios(results: Sequence[Measured]) -> dict[str, float]:
     return {
-        f"{side} / {peer}" + ", bytes a second" * (peer == COPY): round(one.speed(side, peer), 3)
-        for one in results
-        for side in one.ours
-        for peer in one.peers
+        f"{side} / {peer}" + ", bytes a second" * (peer == COPY): round(result.speed(side, peer), 3)
+        for result in results
+        for side in result.ours
+        for peer in result.peers
     }
 
 
@@ -105,7 +113,8 @@ def document(
 ) -> dict[str, Any]:
     def plain(figures: Mapping[str, Figure]) -> dict[str, Any]:
         return {
-            name: {**one._asdict(), "timing": one.timing._asdict()} for name, one in figures.items()
+            name: {**figure._asdict(), "timing": figure.timing._asdict()}
+            for name, figure in figures.items()
         }
 
     return {
@@ -114,17 +123,17 @@ def document(
         "ratios": ratios(results),
         "cases": [
             {
-                "shape": one.shape,
-                "fp8ext": plain(one.ours),
-                "peers": plain(one.peers),
-                "left_out": one.left_out,
+                "shape": result.shape,
+                "fp8ext": plain(result.ours),
+                "peers": plain(result.peers),
+                "left_out": result.left_out,
             }
-            for one in results
+            for result in results
         ],
         "targets": [
-            {**it.target._asdict(), "value": it.value, "outcome": it.outcome}
-            for one in results
-            for it in one.verdicts
+            {**verdict.target._asdict(), "value": verdict.value, "outcome": verdict.outcome}
+            for result in results
+            for verdict in result.verdicts
         ],
-        "growth": [one._asdict() for one in found],
+        "growth": [growth._asdict() for growth in found],
     }

@@ -17,7 +17,7 @@ from fp8ext.bench.case import BFLOAT16, Case, Settings, Side, Target
 _LAYERS = 16
 
 
-def _decoded_product(x: Tensor, codes: Tensor, scale_inv: Tensor) -> Tensor:
+def _decoded_gemm(x: Tensor, codes: Tensor, scale_inv: Tensor) -> Tensor:
     return nn.functional.linear(x, codes.view(torch.float8_e4m3fn).to(x.dtype)) * scale_inv.t()
 
 
@@ -46,15 +46,17 @@ def cases(settings: Settings) -> Iterator[Case]:
     plain = functools.cache(lambda: copies(new(torch.bfloat16)))
 
     def whole(layers: Callable[[], list[Any]], x: Tensor) -> Side:
-        held = case.bytes_of(*(one for layer in layers() for one in layer.state_dict().values()))
+        held = case.bytes_of(
+            *(tensor for layer in layers() for tensor in layer.state_dict().values())
+        )
         return _through(layers(), x, held)
 
     def compiled(x: Tensor) -> Side:
         case.float8()
-        product = case.compiled(_decoded_product, x.device)
+        product = case.compiled(_decoded_gemm, x.device)
         layers = [
-            functools.partial(product, codes=one.weight, scale_inv=one.weight_scale_inv)
-            for one in stored("rowwise")
+            functools.partial(product, codes=layer.weight, scale_inv=layer.weight_scale_inv)
+            for layer in stored("rowwise")
         ]
         return _through(layers, x, None)
 
@@ -66,16 +68,16 @@ def cases(settings: Settings) -> Iterator[Case]:
     for tokens in [settings.tokens] if settings.tokens else [1, 2, 4]:
         x, how_many = settings.random(tokens, size), f"{tokens} token" + "s" * (tokens > 1)
         ours = {
-            f"{one} weights, {how_many}": functools.partial(
-                whole, functools.partial(stored, one), x
+            f"{scaling} weights, {how_many}": functools.partial(
+                whole, functools.partial(stored, scaling), x
             )
-            for one in ("rowwise", "blockwise")
+            for scaling in ("rowwise", "blockwise")
         }
         peers: dict[str, Callable[[], Side]] = {
             BFLOAT16: functools.partial(whole, plain, x.bfloat16()),
             case.COMPILED: functools.partial(compiled, x),
             case.TORCHAO: functools.partial(torchao, x),
-            case.COPY: lambda: case.copy_of(*(one.weight for one in stored("rowwise"))),
+            case.COPY: lambda: case.copy_of(*(layer.weight for layer in stored("rowwise"))),
         }
         targets = [Target(name, "speed", [BFLOAT16], 1.5) for name in ours if tokens <= 4]
         targets += [Target(name, "memory", [BFLOAT16], 0.52) for name in ours]

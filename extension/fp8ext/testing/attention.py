@@ -11,7 +11,7 @@ from torch import Tensor
 import fp8ext
 from fp8ext._attention import flash
 from fp8ext._distributed import collectives
-from fp8ext._distributed.collectives import Group
+from fp8ext._distributed.collectives import ProcessGroup
 from fp8ext._gemm import backends
 from fp8ext._quant.recipe import Recipe, checked_recipe
 from fp8ext.testing.sharding import raise_on_all
@@ -27,7 +27,7 @@ def assert_attention_matches(
     *,
     causal: bool = False,
     recipe: Recipe | None = None,
-    group: Group = None,
+    group: ProcessGroup = None,
     layout: str = "contiguous",
     scale: float | None = None,
 ) -> list[Tensor]:
@@ -48,7 +48,7 @@ def assert_attention_matches(
         return results
 
     def own(*tensors: Tensor) -> list[Tensor]:
-        return [fp8ext.sequence_slice(one, group, layout=layout) for one in tensors]
+        return [fp8ext.sequence_slice(x, group, layout=layout) for x in tensors]
 
     alone, results = own(*results), _run(*own(q, k, v, grad), group=group, layout=layout, **options)
     faults += _faults(results, own(*wanted), own(*allowed), "its slice of the float64 reference")
@@ -58,7 +58,7 @@ def assert_attention_matches(
 
 
 def _run(*tensors: Tensor, **options: Any) -> list[Tensor]:
-    leaves = [one.detach().requires_grad_() for one in tensors[:3]]
+    leaves = [x.detach().requires_grad_() for x in tensors[:3]]
     out = fp8ext.attention(*leaves, **options)
     return [out.detach(), *torch.autograd.grad(out, leaves, tensors[3])]
 
@@ -89,7 +89,7 @@ def _reference(
         .double()
         for x, format in zip((q, k, v, grad), formats)
     )
-    leaves, shared = [one.requires_grad_() for one in (q, k, v)], q.shape[1] // k.shape[1]
+    leaves, shared = [x.requires_grad_() for x in (q, k, v)], q.shape[1] // k.shape[1]
     keys, values = k.repeat_interleave(shared, 1), v.repeat_interleave(shared, 1)
     scores = q @ keys.transpose(2, 3) * scale
     if causal:
@@ -99,12 +99,12 @@ def _reference(
     wanted = [out.detach(), *torch.autograd.grad(out, leaves, grad)]
 
     # The same sums over magnitudes, since a rounding error is relative to a term, not to a sum.
-    q, keys, values, grad, p = (one.detach().abs() for one in (q, keys, values, grad, p))
+    q, keys, values, grad, p = (x.detach().abs() for x in (q, keys, values, grad, p))
     out = p @ values
     ds = p * (grad @ values.transpose(2, 3) + (grad * out).sum(3, keepdim=True)) * scale
     by_head = (len(k), k.shape[1], shared, k.shape[2])
     dk, dv = ((a.transpose(2, 3) @ b) for a, b in ((ds, q), (p, grad)))
-    sizes = [out, ds @ keys, *(one.view(*by_head, one.shape[3]).sum(2) for one in (dk, dv))]
+    sizes = [out, ds @ keys, *(x.view(*by_head, x.shape[3]).sum(2) for x in (dk, dv))]
 
     products = q @ keys.transpose(2, 3) * scale
     largest = products.max().item() if products.numel() else 0.0

@@ -43,7 +43,7 @@ def gpu(request, record_property):
 
 
 @pytest.fixture(params=["cpu", "cuda"])
-def place(request):
+def device_type(request):
     """Each kind of device, on the paths that it takes by itself."""
     reason = request.param == "cuda" and why_unavailable("integer")
     if reason:
@@ -79,9 +79,9 @@ def tensor_cores(record_property):
 
 
 @pytest.fixture
-def triton(place):
+def triton(device_type):
     """For a test that compiles with Inductor."""
-    if place == "cuda" and not importlib.util.find_spec("triton"):
+    if device_type == "cuda" and not importlib.util.find_spec("triton"):
         pytest.skip("cuda: Inductor needs Triton")
 
 

@@ -51,7 +51,7 @@ def _operand(
     return Operand(unscaled, scales, format) if axis else Operand(unscaled.t(), scales.t(), format)
 
 
-def _assert_product(
+def _assert_gemm(
     name: str,
     found: torch.Tensor,
     a: Operand,
@@ -63,20 +63,20 @@ def _assert_product(
 ) -> None:
     """Checks that `found` is `a @ b.T + bias`."""
     x, y = a.values, b.values.t()
-    product, magnitude, additions = x @ y, x.abs() @ y.abs(), float(len(y))
-    addend = product.new_zeros(()) if bias is None else bias.detach().cpu().double()
-    wanted, kind = product + addend, torch.finfo(found.dtype)
+    exact, magnitude, additions = x @ y, x.abs() @ y.abs(), float(len(y))
+    addend = exact.new_zeros(()) if bias is None else bias.detach().cpu().double()
+    wanted, kind = exact + addend, torch.finfo(found.dtype)
     if found.shape != wanted.shape:
         raise AssertionError(f"{name} has the shape {found.shape}, not {wanted.shape}")
     error = found.detach().cpu().double() - wanted
     allowed = torch.zeros_like(wanted)
     if backend == "bfloat16":
-        allowed = 2**-8 * (product.abs() + magnitude * found.is_cuda)
+        allowed = 2**-8 * (exact.abs() + magnitude * found.is_cuda)
     if backend == "cublaslt":
         group = tensor_cores.group_size(found.device)
         below, above = tensor_cores.error_bounds(a, b, group, fast=fast)
         allowed, additions = torch.where(error < 0, below, above), additions / group
-        allowed += kind.eps / 2 * (product.abs() + allowed)
+        allowed += kind.eps / 2 * (exact.abs() + allowed)
         allowed += (addend.to(found.dtype).double() - addend).abs()
     allowed += (additions + 6) * 2**-24 * (magnitude + addend.abs())
     allowed += kind.eps / 2 * (wanted.abs() + allowed + kind.tiny)
@@ -94,7 +94,7 @@ def assert_layer_matches(
     """
     x = x.detach().requires_grad_()
     out: torch.Tensor = layer(x)
-    parameters = [one for one in (layer.weight, layer.bias) if one is not None]
+    parameters = [param for param in (layer.weight, layer.bias) if param is not None]
     x_grad, weight_grad, *bias_grad = torch.autograd.grad(out, [x, *parameters], grad)
     backend = fp8ext.stats(layer).layers[0].backend
 
@@ -114,14 +114,14 @@ def assert_layer_matches(
     flat_out, flat_grad = out.reshape(-1, outputs), x_grad.reshape(-1, inputs)
     fast = layer.recipe.fast_accumulation and layer.recipe.scaling != "blockwise"
     operands = seen("input", 1), seen("weight", 1)
-    _assert_product("the output", flat_out, *operands, backend, bias=layer.bias, fast=fast)
+    _assert_gemm("the output", flat_out, *operands, backend, bias=layer.bias, fast=fast)
     operands = seen("gradient", 1), seen("weight", 0)
-    _assert_product("the input's gradient", flat_grad, *operands, backend)
+    _assert_gemm("the input's gradient", flat_grad, *operands, backend)
     operands = seen("gradient", 0), seen("input", 0)
-    _assert_product("the weight's gradient", weight_grad, *operands, backend)
+    _assert_gemm("the weight's gradient", weight_grad, *operands, backend)
     for found in bias_grad:  # which is not quantized
         plain = tensors["gradient"].cpu().double().t()
         ones = torch.ones_like(plain)
         operands = Operand(ones[:1], ones[:1], ""), Operand(plain, ones, "")
-        _assert_product("the bias's gradient", found[None], *operands, "float32")
+        _assert_gemm("the bias's gradient", found[None], *operands, "float32")
     return out

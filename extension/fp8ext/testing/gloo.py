@@ -26,7 +26,7 @@ def keep_versions() -> None:
     split: Any = torch.split_with_sizes_copy
 
     def unseen(*args: Any, out: Any = None, **kwargs: Any) -> Any:
-        return split(*args, **kwargs, **({"out": [one.data for one in out]} if out else {}))
+        return split(*args, **kwargs, **({"out": [tensor.data for tensor in out]} if out else {}))
 
     if compat.RELEASE == (2, 6):
         torch.split_with_sizes_copy = unseen

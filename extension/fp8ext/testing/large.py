@@ -15,9 +15,9 @@ def assert_marker_survives(zeros: torch.Tensor) -> None:
     zeros[-1, -1], zeros[-1, 0] = -7.0, 3.5
     assert fp8ext.amax(zeros).item() == 7.0
 
-    def check(codes: torch.Tensor, first: tuple[int, int]) -> None:
-        assert (codes[-1, -1].item(), codes[first].item()) == (0xFE, 0x76)
-        assert torch.stack([part.count_nonzero() for part in codes.split(4096)]).sum() == 2
+    def check(data: torch.Tensor, first: tuple[int, int]) -> None:
+        assert (data[-1, -1].item(), data[first].item()) == (0xFE, 0x76)
+        assert torch.stack([part.count_nonzero() for part in data.split(4096)]).sum() == 2
 
     q = fp8ext.quantize(zeros, "e4m3", transpose=True)
     check(q.codes, (-1, 0))

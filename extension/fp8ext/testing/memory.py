@@ -16,12 +16,14 @@ def peak_bytes(work: Callable[[], object], device: str = "cpu") -> int:
         # The allocator hands out larger blocks than it is asked for, which old releases count.
         kinds = [f"{kind}_bytes.all" for kind in ("requested", "allocated")]
         before = torch.cuda.memory_stats()
-        kind = next(one for one in kinds if f"{one}.peak" in before)
+        kind = next(name for name in kinds if f"{name}.peak" in before)
         work()
         return int(torch.cuda.memory_stats()[f"{kind}.peak"] - before[f"{kind}.current"])
     profiler: Any = torch.autograd.profiler
     with profiler.profile(profile_memory=True, use_kineto=profiler.kineto_available()) as profile:
         work()
-    events = [one for one in profile.kineto_results.events() if one.name() == "[memory]"]
-    events.sort(key=lambda one: one.start_ns() if hasattr(one, "start_ns") else one.start_us())
-    return int(max(itertools.accumulate(one.nbytes() for one in events), default=0))
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(
+        key=lambda event: event.start_ns() if hasattr(event, "start_ns") else event.start_us()
+    )
+    return int(max(itertools.accumulate(event.nbytes() for event in events), default=0))

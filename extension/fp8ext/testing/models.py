@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 import fp8ext
-from fp8ext._attention.passes import Passes
+from fp8ext._attention.passes import AttentionPasses
 from fp8ext.testing.inputs import mixed_values
 
 
@@ -94,7 +94,7 @@ def assert_same_state(a: nn.Module, b: nn.Module) -> None:
         raise AssertionError(f"{differing} differ")
 
 
-def own_loss(model: nn.Module, step: int) -> torch.Tensor:
+def rank_loss(model: nn.Module, step: int) -> torch.Tensor:
     """On a batch of this rank's own, whose size changes from step to step."""
     rank, device = dist.get_rank(), "cuda" if dist.get_backend() == "nccl" else "cpu"
     x = batch([24, 32], device, 10 * step + rank) * (1 + (step * 7 + rank) % 5)
@@ -115,9 +115,9 @@ def attention_inputs(
 @contextlib.contextmanager
 def swapped_formats(which: str, *, only_in_a_ring: bool = False) -> Iterator[None]:
     """Plants a fault: attention's backward pass reads "operands", "gradient" or "both" amiss."""
-    real = Passes.formats_to_read
+    real = AttentionPasses.formats_to_read
 
-    def swapped(passes: Passes) -> tuple[str, str]:
+    def swapped(passes: AttentionPasses) -> tuple[str, str]:
         operands, gradient = real(passes)
         if only_in_a_ring and passes.ring.size == 1:
             return operands, gradient
@@ -126,5 +126,5 @@ def swapped_formats(which: str, *, only_in_a_ring: bool = False) -> Iterator[Non
             gradient if which == "operands" else operands,
         )
 
-    with mock.patch.object(Passes, "formats_to_read", swapped):
+    with mock.patch.object(AttentionPasses, "formats_to_read", swapped):
         yield

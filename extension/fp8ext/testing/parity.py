@@ -67,7 +67,7 @@ def assert_quantize_matches(x: torch.Tensor, format: str, **options: Any) -> fp8
             raise AssertionError(f"{name} is {found[:20]}, not {expected[:20]}")
 
     scales = array("d", [wanted[block][1] for block in blocks]).tobytes()
-    codes = _reference_codes(array("d", values).tobytes(), scales, format)[where].reshape(x.shape)
+    codes = _reference_data(array("d", values).tobytes(), scales, format)[where].reshape(x.shape)
     _assert_kind("codes", q.codes, torch.uint8, x.shape, x.device)
     _assert_equal(f"{format} codes", q.codes.cpu(), codes, x)
     if options.get("transpose"):
@@ -107,7 +107,7 @@ def digest(*results: fp8ext.QuantizedTensor | torch.Tensor) -> str:
 
 
 @functools.lru_cache(maxsize=128)
-def _reference_codes(values: bytes, scales: bytes, format: str) -> torch.Tensor:
+def _reference_data(values: bytes, scales: bytes, format: str) -> torch.Tensor:
     pairs = zip(array("d", values), array("d", scales))
     return torch.tensor([reference.quantize(*pair, format) for pair in pairs], dtype=torch.uint8)
 

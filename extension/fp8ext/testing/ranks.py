@@ -94,11 +94,13 @@ class Ranks:
     def _start(self) -> None:
         if self._workers:
             return
-        store = os.path.join(self._cleanup.enter_context(tempfile.TemporaryDirectory()), "store")
+        to_weight_only = os.path.join(
+            self._cleanup.enter_context(tempfile.TemporaryDirectory()), "store"
+        )
         context = multiprocessing.get_context("spawn")
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            settings = theirs, store, rank, self.size, self.backend, self.timeout
+            settings = theirs, to_weight_only, rank, self.size, self.backend, self.timeout
             process = context.Process(target=_serve, args=settings, daemon=True)
             process.start()
             theirs.close()
@@ -120,13 +122,15 @@ class Ranks:
                     deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
 
 
-def _serve(pipe: Connection, store: str, rank: int, size: int, backend: str, limit: float) -> None:
+def _serve(
+    pipe: Connection, to_weight_only: str, rank: int, size: int, backend: str, limit: float
+) -> None:
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     if backend == "nccl":
         torch.cuda.set_device(rank)
     timeout = datetime.timedelta(seconds=limit)
-    dist.init_process_group(backend, f"file://{store}", timeout, size, rank)
+    dist.init_process_group(backend, f"file://{to_weight_only}", timeout, size, rank)
     if backend == "gloo" and not compat.why_no_fp8_gather():
         keep_versions()
         supply_events()
@@ -168,9 +172,9 @@ def transfers() -> Iterator[list[Transfer]]:
         note("all_gather", input_tensor, group)
 
     def batch(operations: list[Any]) -> None:
-        for one in operations:
-            if one.op is dist.isend:
-                note("send", one.tensor, one.group)
+        for operation in operations:
+            if operation.op is dist.isend:
+                note("send", operation.tensor, operation.group)
 
     def watched(real: Callable[..., Any], watch: Callable[..., None]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:

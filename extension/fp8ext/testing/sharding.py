@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_map
 
 import fp8ext
 from fp8ext._distributed import collectives
-from fp8ext._distributed.collectives import Group
-from fp8ext._distributed.reduction import Team
+from fp8ext._distributed.collectives import ProcessGroup
+from fp8ext._distributed.reduction import AmaxReductionGroup
 from fp8ext._linear.layer import STATE_KEY, Fp8Layer
 
 
@@ -26,7 +26,7 @@ def assert_sharded_matches(
     *,
     steps: int = 3,
     param_dtype: torch.dtype | None = None,
-    group: Group = None,
+    group: ProcessGroup = None,
     learning_rate: float = 0.01,
 ) -> list[float]:
     """Trains two copies of `model` by plain SGD, one sharded, and returns this rank's losses.
@@ -45,12 +45,12 @@ def assert_sharded_matches(
     group = collectives.checked_group(dist.group.WORLD if group is None else group)
     if group is None:
         raise RuntimeError("assert_sharded_matches needs torch.distributed.init_process_group()")
-    if steps < 1 or not any(isinstance(one, Fp8Layer) for one in model.modules()):
+    if steps < 1 or not any(isinstance(module, Fp8Layer) for module in model.modules()):
         raise ValueError("nothing would be checked: give a converted model, and at least one step")
     plain, inner = _Unsharded(model, param_dtype, group), copy.deepcopy(model)
     wrapper = shard(inner)
     sharded = inner if wrapper is None else wrapper
-    trained = [one for one in sharded.parameters() if one.requires_grad]
+    trained = [param for param in sharded.parameters() if param.requires_grad]
     optimizer, losses = torch.optim.SGD(trained, learning_rate), []
     for step in range(steps):
         with torch.random.fork_rng([plain.device] if plain.device.type == "cuda" else []):
@@ -75,15 +75,15 @@ def assert_sharded_matches(
 def full_state(model: nn.Module) -> dict[str, Tensor]:
     """A copy of the state dict, with whole tensors in place of FSDP2's shards."""
     state = model.state_dict().items()
-    return {_plain(name): _whole(one) for name, one in state if isinstance(one, Tensor)}
+    return {_plain(name): _whole(tensor) for name, tensor in state if isinstance(tensor, Tensor)}
 
 
 def _full_gradients(model: nn.Module) -> dict[str, Tensor]:
     """None of those that FSDP1 has flattened."""
     return {
-        _plain(name): _whole(one.grad)
-        for name, one in model.named_parameters()
-        if one.grad is not None and not getattr(one, "_fsdp_flattened", False)
+        _plain(name): _whole(param.grad)
+        for name, param in model.named_parameters()
+        if param.grad is not None and not getattr(param, "_fsdp_flattened", False)
     }
 
 
@@ -99,9 +99,9 @@ def _plain(name: str) -> str:
     return re.sub(r"\b(_orig_mod|_checkpoint_wrapped_module)\.", "", name)
 
 
-def raise_on_all(faults: Sequence[str], group: Group, device: torch.device) -> None:
+def raise_on_all(faults: Sequence[str], group: ProcessGroup, device: torch.device) -> None:
     worst = torch.tensor([dist.get_rank() if faults else -1], dtype=torch.int32, device=device)
-    rank = int(collectives.maximum(worst, [group]))
+    rank = int(collectives.all_reduce_max(worst, [group]))
     if rank >= 0:
         raise AssertionError("; ".join(faults[:5]) or f"rank {rank} found a difference")
 
@@ -109,11 +109,11 @@ def raise_on_all(faults: Sequence[str], group: Group, device: torch.device) -> N
 class _Unsharded:
     """Does by hand what the wrappers do: mixed precision, and the mean of the gradients."""
 
-    def __init__(self, model: nn.Module, dtype: torch.dtype | None, group: Group) -> None:
+    def __init__(self, model: nn.Module, dtype: torch.dtype | None, group: ProcessGroup) -> None:
         self.model, self.group = copy.deepcopy(model), group
         self.device = next(model.parameters()).device
-        self.masters = {name: one.detach().clone() for name, one in model.named_parameters()}
-        team = Team(self.model, group, [])
+        self.masters = {name: param.detach().clone() for name, param in model.named_parameters()}
+        team = AmaxReductionGroup(self.model, group, [])
         for place, layer in enumerate(self.model.modules()):
             if isinstance(layer, Fp8Layer):
                 layer._fp8.join(team, place, all_gather=False)

@@ -9,7 +9,7 @@ from fp8ext.testing import assert_layer_matches
 from fp8ext.testing.models import batch
 
 SIGNS = pytest.mark.parametrize("signs", ["mixed", "positive"])
-DEPTHS = pytest.mark.parametrize("depth", [4096, 16384])
+LONG_K = pytest.mark.parametrize("k", [4096, 16384])
 FAST = pytest.mark.parametrize("fast", [False, True], ids=["promoted", "fast"])
 
 
@@ -26,28 +26,28 @@ def problem(device, recipe, signs, tokens=16, inputs=16, outputs=16):
 
 
 @SIGNS
-@DEPTHS
+@LONG_K
 @FAST
-def test_the_bound_holds_for_each_of_the_three_gemms(tensor_cores, scaling, signs, depth, fast):
+def test_the_bound_holds_for_each_of_the_three_gemms(tensor_cores, scaling, signs, k, fast):
     recipe = fp8ext.Recipe(scaling, fast_accumulation=fast)
     for contracted in ("inputs", "outputs", "tokens"):
-        assert_layer_matches(*problem(tensor_cores, recipe, signs, **{contracted: depth}))
+        assert_layer_matches(*problem(tensor_cores, recipe, signs, **{contracted: k}))
 
 
 @SIGNS
-@DEPTHS
+@LONG_K
 @pytest.mark.parametrize("factor", [0.99, 1.01])
-def test_the_bound_notices_one_percent(tensor_cores, signs, depth, factor):
-    layer, x, grad = problem(tensor_cores, fp8ext.Recipe(), signs, inputs=depth)
+def test_the_bound_notices_one_percent(tensor_cores, signs, k, factor):
+    layer, x, grad = problem(tensor_cores, fp8ext.Recipe(), signs, inputs=k)
     layer.register_forward_hook(lambda _, __, out: out * factor)
     with pytest.raises(AssertionError, match="the output is off"):
         assert_layer_matches(layer, x, grad)
 
 
-@DEPTHS
-def test_sums_of_one_sign_are_within_a_thousandth_by_default(tensor_cores, depth):
-    layer, x, _ = problem(tensor_cores, fp8ext.Recipe(), "positive", inputs=depth)
-    a, b = (fp8ext.quantize(one).dequantize().double() for one in (x, layer.weight))
+@LONG_K
+def test_sums_of_one_sign_are_within_a_thousandth_by_default(tensor_cores, k):
+    layer, x, _ = problem(tensor_cores, fp8ext.Recipe(), "positive", inputs=k)
+    a, b = (fp8ext.quantize(operand).dequantize().double() for operand in (x, layer.weight))
     assert (layer(x) / (a @ b.t()) - 1).abs().max() < 1e-3
 
 
@@ -73,8 +73,8 @@ def test_scaled_mm_is_within_the_same_bound(tensor_cores, scaling):
         "blockwise": [(1, 128), (128, 128)],
     }
     a, b = (
-        fp8ext.quantize(one, granularity=block, power_of_two=True)
-        for one, block in zip((x, layer.weight), blocks[scaling])
+        fp8ext.quantize(operand, granularity=block, power_of_two=True)
+        for operand, block in zip((x, layer.weight), blocks[scaling])
     )
     try:
         theirs = torch._scaled_mm(

@@ -8,7 +8,7 @@ import torch
 
 import fp8ext
 from fp8ext._attention import flash
-from fp8ext._attention.passes import Passes
+from fp8ext._attention.passes import AttentionPasses
 from fp8ext._gemm import backends
 from fp8ext._native import compat
 from fp8ext.testing import assert_attention_matches, digest
@@ -28,16 +28,16 @@ def _without_tf32():
 
 
 @pytest.fixture(params=["fused", "tiled"])
-def kernel(request, place, monkeypatch, record_property):
+def kernel(request, device_type, monkeypatch, record_property):
     """torch's flash attention where this release has it, and the tiles that stand in for it."""
     if request.param == "tiled":
         monkeypatch.setattr(flash, "can_fuse", lambda *_: False)
-        monkeypatch.setitem(flash._TILE_ROWS, place, 32)
-        monkeypatch.setitem(flash._TILE_SCORES, place, 3 * 32 * 70)
-    elif not compat.has_fused_attention(torch.empty(0, device=place).device):
+        monkeypatch.setitem(flash._TILE_ROWS, device_type, 32)
+        monkeypatch.setitem(flash._TILE_SCORES, device_type, 3 * 32 * 70)
+    elif not compat.has_fused_attention(torch.empty(0, device=device_type).device):
         pytest.skip(f"PyTorch {torch.__version__} has no flash attention here")
-    record_property("backend", f"{place}-attention-{request.param}")
-    return place
+    record_property("backend", f"{device_type}-attention-{request.param}")
+    return device_type
 
 
 @FORMATS
@@ -46,7 +46,7 @@ def kernel(request, place, monkeypatch, record_property):
 def test_it_matches_float64(kernel, dtype, format, causal, key_heads):
     tensors = attention_inputs(kernel, dtype, key_heads=key_heads, length=70)
     results = assert_attention_matches(*tensors, causal=causal, recipe=fp8ext.Recipe(format=format))
-    assert all(one.dtype == dtype and one.is_contiguous() for one in results)
+    assert all(x.dtype == dtype and x.is_contiguous() for x in results)
 
 
 @CAUSAL
@@ -69,8 +69,8 @@ def test_any_shape(kernel, queries, keys, dim, value_dim):
     assert_attention_matches(*tensors, scale=0.7)
 
 
-def test_more_key_heads_than_a_side_of_a_grid_holds(place):
-    tensors = [batch((8193, 8, 2, 8), place, seed, torch.bfloat16) for seed in range(4)]
+def test_more_key_heads_than_a_side_of_a_grid_holds(device_type):
+    tensors = [batch((8193, 8, 2, 8), device_type, seed, torch.bfloat16) for seed in range(4)]
     assert_attention_matches(*tensors, causal=True)
 
 
@@ -80,29 +80,29 @@ def test_heads_that_are_views_and_the_gradient_of_a_sum(kernel):
     assert_attention_matches(q, k, v, packed.new_ones(()).expand(q.shape), causal=True)
 
 
-def test_every_recipe_casts_with_current_scaling(place, scaling):
+def test_every_recipe_casts_with_current_scaling(device_type, scaling):
     recipe = fp8ext.Recipe(scaling, margin=2)
-    assert_attention_matches(*attention_inputs(place), recipe=recipe)
+    assert_attention_matches(*attention_inputs(device_type), recipe=recipe)
 
 
 @pytest.mark.parametrize("swap", ["both", "operands", "gradient"])
-def test_the_check_fails_if_the_backward_pass_mixes_the_formats_up(place, swap):
+def test_the_check_fails_if_the_backward_pass_mixes_the_formats_up(device_type, swap):
     with swapped_formats(swap), pytest.raises(AssertionError, match="values of dQ differ"):
-        assert_attention_matches(*attention_inputs(place), causal=True)
+        assert_attention_matches(*attention_inputs(device_type), causal=True)
 
 
-def test_it_saves_fp8(place, record_property):
-    q, k, v, _ = (one.requires_grad_() for one in attention_inputs(place, key_heads=2))
+def test_it_saves_fp8(device_type, record_property):
+    q, k, v, _ = (x.requires_grad_() for x in attention_inputs(device_type, key_heads=2))
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         out = fp8ext.attention(q, k, v)
-    kept, lse, scales_inv, *codes = saved
+    kept, lse, scales_inv, *data = saved
     assert (kept.data_ptr(), lse.shape) == (out.data_ptr(), q.shape[:3])
-    for one, scale_inv, x in zip(codes, scales_inv, (q, k, v)):
+    for tensor, scale_inv, x in zip(data, scales_inv, (q, k, v)):
         wanted = fp8ext.quantize(x, "e4m3")
-        assert torch.equal(one, wanted.codes)
+        assert torch.equal(tensor, wanted.codes)
         assert scale_inv == wanted.scale_inv
-    record_property("digest:attention", digest(scales_inv, *codes))
+    record_property("digest:attention", digest(scales_inv, *data))
 
 
 @CAUSAL
@@ -114,8 +114,8 @@ def test_memory_is_linear_in_the_length(kernel, causal):
     def peak(length):
         dtype = torch.bfloat16 if kernel == "cuda" else torch.float32
         tensors = attention_inputs(kernel, dtype, length=length)
-        *leaves, grad = (one[:1, :1].repeat(1, heads, 1, 1) for one in tensors)
-        leaves = [one.requires_grad_() for one in leaves]
+        *leaves, grad = (x[:1, :1].repeat(1, heads, 1, 1) for x in tensors)
+        leaves = [x.requires_grad_() for x in leaves]
         return peak_bytes(lambda: fp8ext.attention(*leaves, causal=causal).backward(grad), kernel)
 
     short, long = peak(768), peak(4 * 768)  # below that, torch's own tiles still grow
@@ -127,40 +127,40 @@ def test_memory_is_linear_in_the_length(kernel, causal):
 def test_an_overflow_is_not_hidden(kernel, bad, which):
     tensors = attention_inputs(kernel)
     tensors[which][1, 0, 3, 2] = bad
-    leaves = [one.requires_grad_() for one in tensors[:3]]
+    leaves = [x.requires_grad_() for x in tensors[:3]]
     out = fp8ext.attention(*leaves, causal=True)
     assert bool(out.isnan().all()) == (which < 3)
-    assert all(one.isnan().all() for one in torch.autograd.grad(out, leaves, tensors[3]))
+    assert all(x.isnan().all() for x in torch.autograd.grad(out, leaves, tensors[3]))
 
 
 def test_zeros_give_zeros(kernel):
-    results = assert_attention_matches(*(one * 0 for one in attention_inputs(kernel)))
-    assert not any(one.any() for one in results)
+    results = assert_attention_matches(*(x * 0 for x in attention_inputs(kernel)))
+    assert not any(x.any() for x in results)
 
 
 def test_under_autocast(kernel):
     q, k, v, grad = attention_inputs(kernel)
-    leaves = [one.requires_grad_() for one in (q, k, v.bfloat16())]
+    leaves = [x.requires_grad_() for x in (q, k, v.bfloat16())]
     with torch.autocast(kernel, dtype=torch.bfloat16):
         out = fp8ext.attention(*leaves)
     gradients = torch.autograd.grad(out, leaves, grad.bfloat16())
-    assert [one.dtype for one in gradients] == [torch.float32, torch.float32, torch.bfloat16]
+    assert [x.dtype for x in gradients] == [torch.float32, torch.float32, torch.bfloat16]
     assert out.dtype == torch.bfloat16
     with torch.autocast(kernel, dtype=torch.bfloat16):
         assert_attention_matches(*attention_inputs(kernel, torch.bfloat16), causal=True)
 
 
 @pytest.mark.skipif(not compat.CAN_COMPILE, reason="compiling needs PyTorch 2.4")
-def test_compiled_it_gives_the_same_bits(place):
+def test_compiled_it_gives_the_same_bits(device_type):
     def run(function):
-        *leaves, grad = attention_inputs(place, key_heads=2)
-        out = function(*(one.requires_grad_() for one in leaves), causal=True)
+        *leaves, grad = attention_inputs(device_type, key_heads=2)
+        out = function(*(x.requires_grad_() for x in leaves), causal=True)
         return [out, *torch.autograd.grad(out, leaves, grad)]
 
     compiled = torch.compile(fp8ext.attention, fullgraph=True, backend="aot_eager")
     assert all(map(torch.equal, run(compiled), run(fp8ext.attention)))
-    leaves = [one.requires_grad_() for one in attention_inputs(place)[:3]]
-    settings = Passes(True, 0.25, torch.float32, "e5m2", 0, False)[:6]
+    leaves = [x.requires_grad_() for x in attention_inputs(device_type)[:3]]
+    settings = AttentionPasses(True, 0.25, torch.float32, "e5m2", 0, False)[:6]
     torch.library.opcheck(torch.ops.fp8ext.attention, (*leaves, *settings))
 
 

@@ -42,8 +42,8 @@ def test_plain_state_dicts_load_strictly_both_ways(scaling):
     assert_same_state(model, fp8ext.convert(plain, fp8ext.Recipe(scaling)))
 
 
-def test_a_resumed_run_equals_the_unbroken_one(place, scaling):
-    model, resumed = (mlp(scaling, place, history=3, cache_weights=True) for _ in range(2))
+def test_a_resumed_run_equals_the_unbroken_one(device_type, scaling):
+    model, resumed = (mlp(scaling, device_type, history=3, cache_weights=True) for _ in range(2))
     optimizer, other = adam(model), adam(resumed)
     train(model, optimizer, range(4))
     # The safe loader of 1.13 knows no floats, such as the learning rate.
@@ -96,19 +96,19 @@ def test_a_partial_load_keeps_the_history():
     assert layer.fp8_state.tolist() == FORMAT_1
 
 
-def test_the_state_is_no_buffer_and_stays_float32(place):
-    layer = loaded(FORMAT_1, history=3).half().to(place).to(torch.bfloat16)
+def test_the_state_is_no_buffer_and_stays_float32(device_type):
+    layer = loaded(FORMAT_1, history=3).half().to(device_type).to(torch.bfloat16)
     assert list(layer.buffers()) == []  # so DDP does not broadcast it
-    assert (layer.fp8_state.dtype, layer.fp8_state.device.type) == (torch.float32, place)
+    assert (layer.fp8_state.dtype, layer.fp8_state.device.type) == (torch.float32, device_type)
     assert layer.fp8_state.tolist() == FORMAT_1
     assert not hasattr(fp8ext.Linear(4, 4), "fp8_state")
 
 
-def test_meta_initialisation(place, scaling):
+def test_meta_initialisation(device_type, scaling):
     model = fp8ext.convert(plain_mlp().to("meta"), fp8ext.Recipe(scaling, cache_weights=True))
     assert model[0](torch.empty(5, 32, device="meta")).shape == (5, 48)
-    model.to_empty(device=place)
-    eager = mlp(scaling, place)
+    model.to_empty(device=device_type)
+    eager = mlp(scaling, device_type)
     with torch.no_grad():
         for parameter, value in zip(model.parameters(), eager.parameters()):
             parameter.copy_(value)

@@ -21,28 +21,28 @@ def assert_trains_as_eager(device, scaling, cache_weights, steps=3, **options):
     compiled = torch.compile(model, fullgraph=True, **options)
     losses = [
         train(
-            one, torch.optim.SGD(one.parameters(), lr=0.01), range(steps), run=run, micro_batches=2
+            net, torch.optim.SGD(net.parameters(), lr=0.01), range(steps), run=run, micro_batches=2
         )
-        for one, run in ((eager, eager), (model, compiled))
+        for net, run in ((eager, eager), (model, compiled))
     ]
     assert losses[0] == losses[1]
     assert_same_state(eager, model)
 
 
 @pytest.mark.parametrize("cache_weights", [False, True])
-def test_compiled_training_equals_eager(place, scaling, cache_weights):
-    assert_trains_as_eager(place, scaling, cache_weights, backend="aot_eager")
+def test_compiled_training_equals_eager(device_type, scaling, cache_weights):
+    assert_trains_as_eager(device_type, scaling, cache_weights, backend="aot_eager")
 
 
 @pytest.mark.usefixtures("triton")
 @pytest.mark.parametrize(
-    ("place", "mode"),
+    ("device_type", "mode"),
     [("cpu", None), ("cuda", None), ("cuda", "reduce-overhead")],
-    indirect=["place"],
+    indirect=["device_type"],
 )
-def test_inductor_equals_eager(place, mode):
+def test_inductor_equals_eager(device_type, mode):
     """It takes a compiler's time, so it gets only the recipe with the most state."""
-    assert_trains_as_eager(place, "delayed", True, steps=4, mode=mode)
+    assert_trains_as_eager(device_type, "delayed", True, steps=4, mode=mode)
 
 
 @pytest.mark.skipif(compat.RELEASE < (2, 9), reason="needs PyTorch 2.9")
@@ -51,7 +51,7 @@ def test_inductor_is_told_to_keep_the_layer_out_of_its_graphs():
         assert torch.Tag.cudagraph_unsafe in op.default.tags
 
 
-def test_one_graph_serves_all_layers_and_sizes(place, scaling):
+def test_one_graph_serves_all_layers_and_sizes(device_type, scaling):
     graphs = []
     backend = torch._dynamo.lookup_backend("aot_eager")
     compile_once = torch.compile(
@@ -59,8 +59,8 @@ def test_one_graph_serves_all_layers_and_sizes(place, scaling):
     )
     run = compile_once(lambda layer, x: layer(x))
     for tokens in (20, 130, 300):
-        layer, x = mlp(scaling, place)[0], batch([2, tokens, 32], place)
-        with torch.autocast(place, dtype=torch.bfloat16):
+        layer, x = mlp(scaling, device_type)[0], batch([2, tokens, 32], device_type)
+        with torch.autocast(device_type, dtype=torch.bfloat16):
             outputs = [run(layer, x), layer(x)]
         assert torch.equal(*outputs)
         assert torch.equal(*(torch.autograd.grad(out.sum(), layer.weight)[0] for out in outputs))
@@ -68,26 +68,26 @@ def test_one_graph_serves_all_layers_and_sizes(place, scaling):
 
 
 @pytest.mark.parametrize("granularity", ["tensor", "row", (1, 128)], ids=str)
-def test_compiled_casts_equal_eager(place, granularity):
+def test_compiled_casts_equal_eager(device_type, granularity):
     def work(x):
         q = fp8ext.quantize(x, "e5m2", granularity=granularity, transpose=True)
         return q.codes, q.scale, q.scale_inv, q.transposed().dequantize(), fp8ext.amax(x)
 
-    x = batch([40, 300], place, dtype=torch.bfloat16)
+    x = batch([40, 300], device_type, dtype=torch.bfloat16)
     assert digest(*torch.compile(work, fullgraph=True, backend="aot_eager")(x)) == digest(*work(x))
 
 
 @pytest.mark.parametrize("tokens", [2, 40])
-def test_compiled_fp8_weights_equal_eager(place, tokens):
-    model = fp8ext.convert(mlp(device=place), fp8ext.Recipe("rowwise"), weights="fp8")
-    x = batch([tokens, 32], place).requires_grad_()
+def test_compiled_fp8_weights_equal_eager(device_type, tokens):
+    model = fp8ext.convert(mlp(device=device_type), fp8ext.Recipe("rowwise"), weights="fp8")
+    x = batch([tokens, 32], device_type).requires_grad_()
     outputs = [torch.compile(model, fullgraph=True, backend="aot_eager")(x), model(x)]
     assert torch.equal(*outputs)
     assert torch.equal(*(torch.autograd.grad(out.sum(), x)[0] for out in outputs))
 
 
-def test_opcheck_on_the_casts(place):
-    ops, x = torch.ops.fp8ext, batch([6, 200], place)
+def test_opcheck_on_the_casts(device_type):
+    ops, x = torch.ops.fp8ext, batch([6, 200], device_type)
     for block in ([0, 0], [1, 0], [0, 1], [4, 128]):
         arguments = (x, 0, block, 0, False, None, False, None)
         torch.library.opcheck(ops.quantize.default, (*arguments, True))
@@ -99,12 +99,12 @@ def test_opcheck_on_the_casts(place):
     torch.library.opcheck(ops.amax.default, (x,))
 
 
-def test_opcheck_on_the_layer(place, scaling):
-    layer, x = mlp(scaling, place)[0], batch([130, 32], place).requires_grad_()
+def test_opcheck_on_the_layer(device_type, scaling):
+    layer, x = mlp(scaling, device_type)[0], batch([130, 32], device_type).requires_grad_()
     handle, ops = layer._fp8.handle, torch.ops.fp8ext
     arguments = (x, layer.weight, layer.bias, handle, x.dtype, True, True, 1, scaling)
     torch.library.opcheck(ops.linear.default, arguments)
-    out, *saved = (one.detach() for one in ops.linear(*arguments))
+    out, *saved = (tensor.detach() for tensor in ops.linear(*arguments))
     for wanted in ([True, True, True], [True, False, False]):
         arguments = (out, saved, layer.weight.detach(), handle, x.dtype, x.dtype, wanted, 1)
         torch.library.opcheck(ops.linear_backward.default, arguments)

@@ -112,7 +112,7 @@ def test_a_transformer_stays_in_fp8_for_inference():
     switches = copy.copy(vars(model.layers[0]))
     with torch.no_grad():
         fp8ext.convert(model)(x, src_key_padding_mask=mask)
-    assert [one.input is not None for one in fp8ext.stats(model).layers] == [True, True]
+    assert [layer.input is not None for layer in fp8ext.stats(model).layers] == [True, True]
     assert vars(fp8ext.revert(model).layers[0]) == switches
 
 

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 import fp8ext
 from fp8ext._native.compat import RELEASE
 from fp8ext.testing import assert_sharded_matches, transfers
-from fp8ext.testing.models import batch, own_loss, plain_mlp
+from fp8ext.testing.models import batch, plain_mlp, rank_loss
 
 
 def converted(device, scaling="delayed", **options):
@@ -24,17 +24,17 @@ def converted(device, scaling="delayed", **options):
 
 def step(model, optimizer, number):
     optimizer.zero_grad()
-    own_loss(model, number).backward()
+    rank_loss(model, number).backward()
     optimizer.step()
 
 
 def states(model):
-    return [one.fp8_state.tolist() for one in model.modules() if hasattr(one, "fp8_state")]
+    return [module.fp8_state.tolist() for module in model.modules() if hasattr(module, "fp8_state")]
 
 
 def on_rank_ddp(device, scaling):
     model = converted(device, scaling, cache_weights=True)
-    assert_sharded_matches(model, DistributedDataParallel, own_loss)
+    assert_sharded_matches(model, DistributedDataParallel, rank_loss)
 
 
 def test_ddp_matches_the_unwrapped_model(ranks, scaling):
@@ -67,7 +67,7 @@ def on_rank_skipping(device, frozen):
         with transfers() as seen:
             wrapped(x, number).square().mean().backward()
             optimizer.step()
-        counts.append([one.name for one in seen])
+        counts.append([transfer.name for transfer in seen])
     return states(model), own, counts
 
 
@@ -91,12 +91,12 @@ def on_rank_alone(device):
         if dist.get_rank() == 0:
             with transfers() as seen:
                 with torch.no_grad():
-                    own_loss(model.eval(), 5)
+                    rank_loss(model.eval(), 5)
                 probe = nn.Linear(32, 1).to(device)
                 probe(model(batch([4, 32], device)).detach()).sum().backward()
                 torch.optim.SGD(probe.parameters(), 0.1).step()
                 copies.append(copy.deepcopy(model).requires_grad_(False))
-                own_loss(copies[-1], 6)
+                rank_loss(copies[-1], 6)
                 torch.save([model, model.state_dict()], io.BytesIO())
                 fp8ext.stats(model.train())
             assert not seen
@@ -147,7 +147,7 @@ def on_rank_by_hand(device, how):
     if how == "two calls":
         recipe = fp8ext.Recipe("delayed", history=2)
         fp8ext.convert(model, recipe, filter=lambda name, _: name == "2", group=dist.group.WORLD)
-    masters = [one.detach().clone().requires_grad_() for one in model.parameters()]
+    masters = [param.detach().clone().requires_grad_() for param in model.parameters()]
     end = functools.partial(fp8ext.step, model)
     if how == "masters":
         end = torch.optim.SGD(masters, 0.1).step
@@ -156,7 +156,7 @@ def on_rank_by_hand(device, how):
 
         end = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1).step
     for number in range(2):
-        own_loss(model, number).backward()
+        rank_loss(model, number).backward()
         with transfers() as seen:
             end()
         assert len(seen) == 1
@@ -200,7 +200,8 @@ def on_rank_mismatch(device, fault):
 )
 def test_a_mismatch_is_an_error_on_every_rank(several_ranks, fault, words):
     assert all(
-        words in one for one in several_ranks.run(on_rank_mismatch, several_ranks.device, fault)
+        words in message
+        for message in several_ranks.run(on_rank_mismatch, several_ranks.device, fault)
     )
 
 
@@ -219,7 +220,7 @@ def on_rank_faulty(device, fault):
     if fault == "no group":
         model = fp8ext.convert(plain_mlp(device), fp8ext.Recipe("delayed"))
     with pytest.raises(AssertionError) as caught:  # also where the weights would not show it
-        assert_sharded_matches(model, wrap, own_loss, learning_rate=1e-12)
+        assert_sharded_matches(model, wrap, rank_loss, learning_rate=1e-12)
     return str(caught.value)
 
 
@@ -258,14 +259,14 @@ def on_rank_why_no_fsdp1(device, options):
 
 def on_rank_fsdp1(device, scaling, options):
     model = converted(device, scaling, cache_weights=True)
-    assert_sharded_matches(model, lambda one: fsdp1(one, device, **options), own_loss)
+    assert_sharded_matches(model, lambda net: fsdp1(net, device, **options), rank_loss)
 
     # New weights without a step must not meet an old cast.
     wrapped = fsdp1(copy.deepcopy(model), device, **options)
-    own_loss(wrapped, 0).backward()
-    for one in [*wrapped.parameters(), *model.parameters()]:
-        one.data.mul_(0.5)
-    assert own_loss(wrapped, 1).item() == own_loss(model, 1).item()
+    rank_loss(wrapped, 0).backward()
+    for param in [*wrapped.parameters(), *model.parameters()]:
+        param.data.mul_(0.5)
+    assert rank_loss(wrapped, 1).item() == rank_loss(model, 1).item()
     assert len(fp8ext.stats(wrapped).layers) == 2
 
 

@@ -11,7 +11,7 @@ from torch import nn
 import fp8ext
 from fp8ext._native import compat
 from fp8ext.testing import assert_sharded_matches, transfers
-from fp8ext.testing.models import batch, filled, own_loss
+from fp8ext.testing.models import batch, filled, rank_loss
 from fp8ext.testing.sharding import full_state
 
 TOO_OLD = compat.why_no_fp8_gather()
@@ -57,7 +57,7 @@ def train(model, steps, optimizer=None):
     optimizer, losses = optimizer or torch.optim.SGD(model.parameters(), 0.002), []
     for step in steps:
         for part in range(1 + (step == 1)):
-            loss = own_loss(model, 2 * step + part)
+            loss = rank_loss(model, 2 * step + part)
             loss.backward()
             losses.append(loss.item())
         optimizer.step()
@@ -69,7 +69,7 @@ def train(model, steps, optimizer=None):
 
 def evaluate(model):
     with torch.no_grad():
-        loss = own_loss(model, 100).item()
+        loss = rank_loss(model, 100).item()
     model.reshard()  # or parameters() would give the gathered ones
     return loss
 
@@ -93,7 +93,7 @@ def on_rank_equal(device, scaling, dtype, variant):
     options = {
         "kept": {"reshard_after_forward": False},
         "offload": {"offload_policy": CPUOffloadPolicy(pin_memory=device == "cuda")},
-        "columns": {"shard_placement_fn": lambda one: Shard(1) if one.shape[1:] == (48,) else None},
+        "columns": {"shard_placement_fn": lambda p: Shard(1) if p.shape[1:] == (48,) else None},
     }.get(variant, {})
     models = [
         shard(network(device, scaling, all_gather, **recipe), mesh, dtype, **options)
@@ -101,8 +101,8 @@ def on_rank_equal(device, scaling, dtype, variant):
     ]
     with transfers() as seen:
         assert_equal_runs(*models)
-    assert any(one.dtype == torch.uint8 for one in seen) or mesh.size() == 1
-    return [one.tolist() for name, one in full_state(models[0]).items() if "fp8" in name]
+    assert any(transfer.dtype == torch.uint8 for transfer in seen) or mesh.size() == 1
+    return [tensor.tolist() for name, tensor in full_state(models[0]).items() if "fp8" in name]
 
 
 @needs_fsdp2
@@ -124,7 +124,7 @@ def test_the_same_with_other_options(four_ranks, variant):
 def on_rank_parity(device, scaling, dtype):
     model = network(device, scaling, scaling in ("current", "delayed"), cache_weights=True)
     mesh = mesh_of(device)
-    assert_sharded_matches(model, lambda one: shard(one, mesh, dtype), own_loss, param_dtype=dtype)
+    assert_sharded_matches(model, lambda net: shard(net, mesh, dtype), rank_loss, param_dtype=dtype)
 
 
 @needs_fsdp2
@@ -152,16 +152,19 @@ def test_half_the_bytes_and_one_reduction_a_step(several_ranks, scaling):
         several_ranks.run(on_rank_wire, several_ranks.device, scaling, all_gather, (-1,))[0]
         for all_gather in (True, False)
     )
-    assert [one.name for one in fp8].count("all_reduce") == 2
-    gathered = sum(one.bytes for one in bfloat16 if one.name == "all_gather")
-    assert 0.5 * gathered < sum(one.bytes for one in fp8) <= 0.51 * gathered
+    assert [transfer.name for transfer in fp8].count("all_reduce") == 2
+    gathered = sum(transfer.bytes for transfer in bfloat16 if transfer.name == "all_gather")
+    assert 0.5 * gathered < sum(transfer.bytes for transfer in fp8) <= 0.51 * gathered
 
 
 @needs_fsdp2
 @GATHERED
 def test_only_the_data_parallel_ranks_take_part(four_ranks, scaling):
     for seen in four_ranks.run(on_rank_wire, four_ranks.device, scaling, True, (2, 2)):
-        assert {(one.name, one.ranks) for one in seen} == {("all_reduce", 2), ("all_gather", 2)}
+        assert {(transfer.name, transfer.ranks) for transfer in seen} == {
+            ("all_reduce", 2),
+            ("all_gather", 2),
+        }
 
 
 def on_rank_meta(device, scaling):
@@ -174,7 +177,7 @@ def on_rank_meta(device, scaling):
             own.copy_(distribute_tensor(given.detach(), mesh, own.placements))
     with transfers() as seen:
         evaluate(late)
-    assert {one.dtype for one in seen if one.name == "all_gather"} <= {torch.uint8}
+    assert {transfer.dtype for transfer in seen if transfer.name == "all_gather"} <= {torch.uint8}
     assert_equal_runs(late, shard(network(device, scaling, False), mesh))
 
 
@@ -194,7 +197,7 @@ def on_rank_wrapped(device, scaling, how):
         if how == "compiled":
             block = torch.compile(block, fullgraph=True, backend="aot_eager")
         models[0][number] = checkpoint_wrapper(block) if how == "checkpointed" else block
-    losses = [train(shard(one, mesh_of(device), torch.bfloat16), range(3)) for one in models]
+    losses = [train(shard(model, mesh_of(device), torch.bfloat16), range(3)) for model in models]
     assert losses[0] == losses[1]
 
 
@@ -264,16 +267,18 @@ def on_rank_checkpoint(device, folder, action):
     saved = io.BytesIO()
     torch.save(state["model"], saved)
     assert b"fp8ext" not in saved.getvalue()
-    whole = {name: one.tolist() for name, one in full_state(model).items()}
+    whole = {name: tensor.tolist() for name, tensor in full_state(model).items()}
     return whole, train(model, range(2, 4), optimizer)
 
 
 @needs_fsdp2
-def test_a_checkpoint_resumes_and_loads_at_another_world_size(start_ranks, place, tmp_path):
-    four, two = start_ranks(4, place), start_ranks(2, place)
-    unbroken = four.run(on_rank_checkpoint, place, tmp_path, "save")
-    assert four.run(on_rank_checkpoint, place, tmp_path, "load") == unbroken
-    for rank, (state, losses) in enumerate(two.run(on_rank_checkpoint, place, tmp_path, "load")):
+def test_a_checkpoint_resumes_and_loads_at_another_world_size(start_ranks, device_type, tmp_path):
+    four, two = start_ranks(4, device_type), start_ranks(2, device_type)
+    unbroken = four.run(on_rank_checkpoint, device_type, tmp_path, "save")
+    assert four.run(on_rank_checkpoint, device_type, tmp_path, "load") == unbroken
+    for rank, (state, losses) in enumerate(
+        two.run(on_rank_checkpoint, device_type, tmp_path, "load")
+    ):
         assert state == unbroken[0][0]
         assert losses[0] == unbroken[rank][1][0]  # until the mean of fewer gradients is applied
 
@@ -335,7 +340,7 @@ def on_rank_tied(device):
     from torch.distributed.fsdp import fully_shard
 
     model = fp8ext.convert(Tied().to(device), filter=lambda *_: True, all_gather=True)
-    assert_sharded_matches(model, lambda one: fully_shard(one, mesh=mesh_of(device)), own_loss)
+    assert_sharded_matches(model, lambda net: fully_shard(net, mesh=mesh_of(device)), rank_loss)
 
 
 @needs_fsdp2
@@ -354,7 +359,7 @@ def on_rank_reading(device):
             layer.weight.mul_(2)
 
     model[0].register_forward_pre_hook(hook)
-    own_loss(model, 0).backward()
+    rank_loss(model, 0).backward()
     assert torch.equal(read[0], wanted)
     with transfers() as seen:
         assert fp8ext.stats(model).layers[0].weight.amax == model[0].weight.to_local().abs().max()
@@ -373,7 +378,7 @@ def on_rank_misuse(device):
     with pytest.raises(ValueError, match=r"rank 1 has .*all_gather=False"):
         shard(network(device, "current", not odd), mesh)
     with pytest.raises(ValueError, match="a number for reshard_after_forward"):
-        own_loss(shard(network(device, "current"), mesh, reshard_after_forward=2), 0)
+        rank_loss(shard(network(device, "current"), mesh, reshard_after_forward=2), 0)
     plain = fp8ext.revert(network(device, "current"))
     train(shard(fp8ext.convert(copy.deepcopy(plain)), mesh, reshard_after_forward=2), range(2))
     with pytest.warns(UserWarning, match="convert before fully_shard"):

@@ -120,21 +120,21 @@ def saved_bytes(layer, x):
     )
 
 
-def test_only_fp8_is_saved_for_backward(place, scaling):
-    layer = layer_of(scaling, 256, 256, place, torch.bfloat16)
-    x = batch([512, 256], place, dtype=torch.bfloat16).requires_grad_()
+def test_only_fp8_is_saved_for_backward(device_type, scaling):
+    layer = layer_of(scaling, 256, 256, device_type, torch.bfloat16)
+    x = batch([512, 256], device_type, dtype=torch.bfloat16).requires_grad_()
     assert 0.5 <= saved_bytes(layer, x) / (2 * x.numel()) <= 0.52
     assert saved_bytes(layer.requires_grad_(False), x) == 0
 
 
-def test_what_is_saved_is_the_same_everywhere(place, scaling, record_property):
+def test_what_is_saved_is_the_same_everywhere(device_type, scaling, record_property):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        mlp(scaling, place)[0](batch([200, 32], place))
+        mlp(scaling, device_type)[0](batch([200, 32], device_type))
     # Tensor cores keep the same codes transposed.
-    codes, scales = (tensor.cpu().float().sort()[0] for tensor in saved[:2])
-    assert len(codes) == 200 * 32
-    record_property(f"digest:saved-{scaling}", digest(codes, scales))
+    data, scales = (tensor.cpu().float().sort()[0] for tensor in saved[:2])
+    assert len(data) == 200 * 32
+    record_property(f"digest:saved-{scaling}", digest(data, scales))
 
 
 def test_a_changed_weight_is_noticed_in_backward():

@@ -16,15 +16,15 @@ DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
 
 
 @pytest.mark.parametrize("scaling", ["current", "rowwise"])
-def test_codes_and_scales_equal_torchao_s(place, dtype, format, scaling):
+def test_codes_and_scales_equal_torchao_s(device_type, dtype, format, scaling):
     pytest.importorskip("torchao")
     from torchao.float8.config import ScalingGranularity
     from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
 
     recipe = fp8ext.Recipe(scaling)
     for seed in range(20):
-        x = (torch.randn(96, 160) * 10.0 ** (seed % 6 - 3)).to(place, dtype)
-        x = mixed_values([96, 160], dtype).to(place) if seed == 0 else x
+        x = (torch.randn(96, 160) * 10.0 ** (seed % 6 - 3)).to(device_type, dtype)
+        x = mixed_values([96, 160], dtype).to(device_type) if seed == 0 else x
         for granularity, axis in (
             [("row", -1), ("column", 0)] if scaling == "rowwise" else [("tensor", None)]
         ):
@@ -63,13 +63,13 @@ def gpt2():
     return transformers.GPT2LMHeadModel(config)
 
 
-def trainer(model, folder, place):
+def trainer(model, folder, device_type):
     pytest.importorskip("accelerate")
     import transformers
 
     arguments = transformers.TrainingArguments(
         output_dir=str(folder),
-        use_cpu=place == "cpu",
+        use_cpu=device_type == "cpu",
         max_steps=8,
         save_steps=4,
         learning_rate=0.01,
@@ -84,24 +84,26 @@ def trainer(model, folder, place):
     return transformers.Trainer(model, arguments, train_dataset=DATA, eval_dataset=DATA[:8])
 
 
-def test_the_trainer_trains_evaluates_saves_and_resumes(place, tmp_path):
+def test_the_trainer_trains_evaluates_saves_and_resumes(device_type, tmp_path):
     model = fp8ext.convert(gpt2(), RECIPE)
     found = fp8ext.stats(model)
     assert (len(found.layers), found.left_alone) == (8, {"lm_head": "output head"})
-    run = trainer(model, tmp_path, place)
+    run = trainer(model, tmp_path, device_type)
     before = run.evaluate()["eval_loss"]
     run.train()
     assert run.evaluate()["eval_loss"] < before - 0.5
 
     resumed = fp8ext.convert(gpt2(), RECIPE)
-    trainer(resumed, tmp_path, place).train(resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
+    trainer(resumed, tmp_path, device_type).train(
+        resume_from_checkpoint=str(tmp_path / "checkpoint-4")
+    )
     assert resumed.transformer.h[0].mlp.c_fc.fp8_state[:, SCALE].all()
-    if place == "cpu":  # on a GPU, torch's own backward passes need not repeat
+    if device_type == "cpu":  # on a GPU, torch's own backward passes need not repeat
         assert_same_state(model, resumed)
 
 
 @pytest.mark.parametrize("order", ["convert first", "LoRA first"])
-def test_lora_trains_resumes_and_merges(place, tmp_path, order):
+def test_lora_trains_resumes_and_merges(device_type, tmp_path, order):
     peft = pytest.importorskip("peft")
 
     def with_lora():
@@ -114,20 +116,20 @@ def test_lora_trains_resumes_and_merges(place, tmp_path, order):
 
     model = with_lora()
     assert len(fp8ext.stats(model).layers) == 8
-    run = trainer(model, tmp_path, place)
+    run = trainer(model, tmp_path, device_type)
     before = run.evaluate()["eval_loss"]
     run.train()
     gain = before - run.evaluate()["eval_loss"]
     assert gain > 0.05
-    again = trainer(with_lora(), tmp_path, place)
+    again = trainer(with_lora(), tmp_path, device_type)
     again.train(resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
     assert before - again.evaluate()["eval_loss"] == pytest.approx(gain, rel=0.1)
 
     # The merge writes through .data, under a full cache and past the weights' history.
-    tokens = TOKENS[:8].to(place)
+    tokens = TOKENS[:8].to(device_type)
     with torch.no_grad():
         loss = model.eval()(input_ids=tokens, labels=tokens).loss
-        twin, reloaded = copy.deepcopy(model), fp8ext.convert(gpt2(), RECIPE).to(place).eval()
+        twin, reloaded = copy.deepcopy(model), fp8ext.convert(gpt2(), RECIPE).to(device_type).eval()
         twin(input_ids=tokens)
         reloaded.load_state_dict(copy.deepcopy(model).merge_and_unload().state_dict())
         for merged in (model.merge_and_unload(), twin.merge_and_unload(), reloaded):
@@ -167,16 +169,18 @@ def test_transformers_reads_an_export(tmp_path, new, scaling):
 
 
 @pytest.mark.parametrize("order", ["convert first", "LoRA first"])
-def test_lora_trains_on_fp8_weights(place, order):
+def test_lora_trains_on_fp8_weights(device_type, order):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=["q_proj", "down_proj"], lora_alpha=64)
     if order == "convert first":
         model = peft.get_peft_model(fp8ext.convert(llama(), weights="fp8"), config)
     else:
         model = fp8ext.convert(peft.get_peft_model(llama(), config), weights="fp8")
-    tokens, losses = TOKENS[:8].to(place), []
-    assert len(fp8ext.stats(model.to(place)).layers) == 7
-    optimizer = torch.optim.Adam([one for one in model.parameters() if one.requires_grad], 0.003)
+    tokens, losses = TOKENS[:8].to(device_type), []
+    assert len(fp8ext.stats(model.to(device_type)).layers) == 7
+    optimizer = torch.optim.Adam(
+        [param for param in model.parameters() if param.requires_grad], 0.003
+    )
     for _ in range(25):
         optimizer.zero_grad()
         losses.append(model(tokens, labels=tokens).loss)

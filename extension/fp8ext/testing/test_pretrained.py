@@ -26,16 +26,16 @@ def new_model(device="cpu"):
 
 def write_file(path, tensors, **metadata):
     header, data = {"__metadata__": metadata}, b""
-    for name, one in tensors.items():
-        if one.dtype == torch.uint8:
-            own = bytes(one.flatten().tolist())
+    for name, tensor in tensors.items():
+        if tensor.dtype == torch.uint8:
+            own = bytes(tensor.flatten().tolist())
         else:
-            words = (struct.pack("<f", value) for value in one.flatten().tolist())
-            own = b"".join(word[-one.element_size() :] for word in words)
+            words = (struct.pack("<f", value) for value in tensor.flatten().tolist())
+            own = b"".join(word[-tensor.element_size() :] for word in words)
         offsets = [len(data), len(data := data + own)]
         header[name] = {
-            "dtype": KINDS[one.dtype],
-            "shape": list(one.shape),
+            "dtype": KINDS[tensor.dtype],
+            "shape": list(tensor.shape),
             "data_offsets": offsets,
         }
     text = json.dumps(header).encode()
@@ -45,7 +45,7 @@ def write_file(path, tensors, **metadata):
 def write_folder(folder, layout="row", scale_type=torch.float32, change=lambda tensors: None):
     """Two shards, with the scales apart from their codes. Returns the weight that they mean."""
     key, granularity, shape = LAYOUTS[layout]
-    tensors = {name: -one for name, one in new_model().state_dict().items()}
+    tensors = {name: -tensor for name, tensor in new_model().state_dict().items()}
     q = fp8ext.quantize(tensors["0.weight"], granularity=granularity)
     scales = q.scale_inv.to(scale_type)
     q.scale_inv = scales.float()
@@ -54,7 +54,7 @@ def write_folder(folder, layout="row", scale_type=torch.float32, change=lambda t
     change(tensors)
     files = {name: "b.safetensors" if "scale" in name else "a.safetensors" for name in tensors}
     for file in set(files.values()):
-        write_file(folder / file, {n: one for n, one in tensors.items() if files[n] == file})
+        write_file(folder / file, {n: tensor for n, tensor in tensors.items() if files[n] == file})
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
     block = granularity if isinstance(granularity, tuple) else None
     config = {"quantization_config": {"quant_method": "fp8", "weight_block_size": block}}
@@ -64,27 +64,27 @@ def write_folder(folder, layout="row", scale_type=torch.float32, change=lambda t
 
 @pytest.mark.parametrize("scale_type", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_each_layout_keeps_its_codes(place, tmp_path, layout, scale_type):
+def test_each_layout_keeps_its_codes(device_type, tmp_path, layout, scale_type):
     q = write_folder(tmp_path, layout, scale_type)
-    model = fp8ext.load_pretrained(tmp_path, new_model("meta"), device=place)
+    model = fp8ext.load_pretrained(tmp_path, new_model("meta"), device=device_type)
     assert torch.equal(model[0].weight.cpu(), q.codes)
     assert torch.equal(model[1].weight.cpu(), -new_model()[1].weight)
     for tokens in (1, 20):
         x = batch([tokens, 160])
         expected = x @ q.dequantize().t() - new_model()[0].bias
-        assert torch.allclose(model[0](x.to(place)).cpu(), expected, atol=1e-5)
+        assert torch.allclose(model[0](x.to(device_type)).cpu(), expected, atol=1e-5)
     assert torch.equal(fp8ext.revert(model)[0].weight.cpu(), q.dequantize())
 
 
 @pytest.mark.parametrize("most", [10**9, 1000])
 @pytest.mark.parametrize("scaling", ["current", "rowwise", "blockwise"])
-def test_an_export_loads_with_the_same_values(place, tmp_path, scaling, most):
-    model = fp8ext.convert(new_model(place), fp8ext.Recipe(scaling), weights="fp8")
+def test_an_export_loads_with_the_same_values(device_type, tmp_path, scaling, most):
+    model = fp8ext.convert(new_model(device_type), fp8ext.Recipe(scaling), weights="fp8")
     fp8ext.save_pretrained(model, tmp_path, max_shard_bytes=most)
     assert len(list(tmp_path.glob("*.safetensors"))) == (3 if most == 1000 else 1)
     with pytest.raises(FileExistsError, match="is there already"):
         fp8ext.save_pretrained(model, tmp_path)
-    loaded = fp8ext.load_pretrained(tmp_path, new_model("meta"), device=place)
+    loaded = fp8ext.load_pretrained(tmp_path, new_model("meta"), device=device_type)
     assert torch.equal(loaded[0].weight, model[0].weight)
     assert loaded[0].weight_scale_inv.numel() <= model[0].weight_scale_inv.numel()
     assert_same_state(fp8ext.revert(loaded), fp8ext.revert(model))
@@ -118,11 +118,11 @@ def test_format_1_opens(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda all: all.pop("1.weight"), r"lacks what the model needs: 1\.weight"),
-        (lambda all: all.pop("0.weight_scale"), "has no weight_scale_inv or weight_scale"),
-        (lambda all: all.update({"0.weight_scale": torch.ones(7, 1000)}), "fit neither"),
-        (lambda all: all.update({"1.weight": torch.ones(8, 8)}), r"the model has \(8, 144\)"),
-        (lambda all: all.update({"0.weight": torch.ones(144, 160)}), "no E4M3 matrix"),
+        (lambda saved: saved.pop("1.weight"), r"lacks what the model needs: 1\.weight"),
+        (lambda saved: saved.pop("0.weight_scale"), "has no weight_scale_inv or weight_scale"),
+        (lambda saved: saved.update({"0.weight_scale": torch.ones(7, 1000)}), "fit neither"),
+        (lambda saved: saved.update({"1.weight": torch.ones(8, 8)}), r"the model has \(8, 144\)"),
+        (lambda saved: saved.update({"0.weight": torch.ones(144, 160)}), "no E4M3 matrix"),
     ],
     ids=["a weight", "its scales", "their shape", "its shape", "its type"],
 )

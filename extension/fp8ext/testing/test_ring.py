@@ -44,17 +44,17 @@ def on_rank_trace(device, layout):
     """What is sent, and for each block computed: its scores, and the sends begun until then."""
     group = dist.group.WORLD
     whole = attention_inputs(device, key_heads=2, length=48)
-    *leaves, grad = (fp8ext.sequence_slice(one, group, layout=layout) for one in whole)
+    *leaves, grad = (fp8ext.sequence_slice(x, group, layout=layout) for x in whole)
     blocks, real = [], flash.forward
 
     def forward(block):
         scores = block.q.shape[2] * block.k.shape[2] / (1 + block.causal)
-        blocks.append((scores, sum(one.name == "send" for one in seen)))
+        blocks.append((scores, sum(transfer.name == "send" for transfer in seen)))
         return real(block)
 
     with pytest.MonkeyPatch.context() as patch, transfers() as seen:
         patch.setattr(flash, "forward", forward)
-        leaves = [one.requires_grad_() for one in leaves]
+        leaves = [x.requires_grad_() for x in leaves]
         out = fp8ext.attention(*leaves, causal=True, group=group, layout=layout)
         in_forward = len(seen)
         out.backward(grad)
@@ -68,7 +68,9 @@ def test_k_and_v_go_round_as_fp8_while_a_block_is_computed(several_ranks):
         hop = ("send", torch.uint8, elements, size)
         assert forward[0].name == backward[0].name == "all_reduce"
         assert forward[1:] == [hop] * (size - 1)
-        assert [one for one in backward if one.dtype == torch.uint8] == [hop] * (size - 1)
+        assert [transfer for transfer in backward if transfer.dtype == torch.uint8] == [hop] * (
+            size - 1
+        )
         assert [begun for _, begun in blocks] == [*range(1, size), size - 1]
 
 
@@ -85,10 +87,10 @@ def test_the_balanced_layout_evens_out_the_work(several_ranks):
 def on_rank_subgroups(device):
     groups = [dist.new_group(members) for members in ([0, 2], [1, 3])]
     own = dist.get_rank() % 2
-    tensors = [one * (1 + own) for one in attention_inputs(device, length=20)]
+    tensors = [x * (1 + own) for x in attention_inputs(device, length=20)]
     with transfers() as seen:
         assert_attention_matches(*tensors, causal=True, group=groups[own], layout="balanced")
-    assert {one.ranks for one in seen} == {2}
+    assert {transfer.ranks for transfer in seen} == {2}
     with pytest.raises(ValueError, match="not a member"):
         fp8ext.attention(*tensors[:3], group=groups[1 - own])
 
@@ -98,7 +100,7 @@ def test_two_rings_side_by_side(four_ranks):
 
 
 def on_rank_overflow(device):
-    leaves = [one.requires_grad_() for one in attention_inputs(device)[:3]]
+    leaves = [x.requires_grad_() for x in attention_inputs(device)[:3]]
     if dist.get_rank() == 1:
         leaves[2].data[0, 0, 0, 0] = float("nan")
     return bool(fp8ext.attention(*leaves, causal=True, group=dist.group.WORLD).isnan().all())

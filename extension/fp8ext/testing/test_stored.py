@@ -30,7 +30,7 @@ def stored(inputs, outputs, device="cpu", dtype=torch.float32, scaling="current"
     return layer, q.dequantize().double()
 
 
-def assert_is_product(out, x, weight, bias=0.0):
+def assert_is_gemm(out, x, weight, bias=0.0):
     """Up to one rounding of each weight and of the result, and float32's sums."""
     x, exact = x.double(), x.double() @ weight.t() + bias
     rounding = torch.finfo(out.dtype).eps / 2
@@ -46,47 +46,50 @@ def test_any_number_of_tokens_gives_the_product(device, dtype, scaling):
         for tokens in [0, 1, 2, 3, 4, 7, FEW_TOKENS, FEW_TOKENS + 1]:
             x = batch([tokens, inputs], device, tokens, dtype)
             with torch.no_grad():
-                assert_is_product(layer(x), x, weight, layer.bias.double())
+                assert_is_gemm(layer(x), x, weight, layer.bias.double())
 
 
 def test_every_code_is_decoded_exactly_and_a_nan_shows(device):
     layer, _ = stored(256, 256, device)
     layer.bias = None
-    codes = torch.arange(256, dtype=torch.uint8, device=device)
-    layer.weight.copy_(torch.diag(codes))
-    expected = fp8ext.QuantizedTensor(codes, *[layer.weight_scale_inv] * 2, "e4m3").dequantize()
+    data = torch.arange(256, dtype=torch.uint8, device=device)
+    layer.weight.copy_(torch.diag(data))
+    expected = fp8ext.QuantizedTensor(data, *[layer.weight_scale_inv] * 2, "e4m3").dequantize()
     out = layer(torch.ones(256, device=device))
     assert out.isnan().nonzero().flatten().tolist() == [0x7F, 0xFF]
     assert torch.equal(out.nan_to_num(), expected.nan_to_num())
 
 
 @pytest.mark.parametrize("scaling", SCALINGS)
-def test_gradients_pass_through_a_weight_of_several_panels(place, scaling):
-    layer, weight = stored(1300, 1700, place, scaling=scaling)
-    x, grad = batch([2, 10, 1300], place).requires_grad_(), batch([2, 10, 1700], place, 1)
+def test_gradients_pass_through_a_weight_of_several_panels(device_type, scaling):
+    layer, weight = stored(1300, 1700, device_type, scaling=scaling)
+    x, grad = (
+        batch([2, 10, 1300], device_type).requires_grad_(),
+        batch([2, 10, 1700], device_type, 1),
+    )
     out = layer(x)
     out.backward(grad)
-    assert_is_product(out, x, weight, layer.bias.double())
-    assert_is_product(x.grad, grad, weight.t())
+    assert_is_gemm(out, x, weight, layer.bias.double())
+    assert_is_gemm(x.grad, grad, weight.t())
     assert torch.allclose(layer.bias.grad, grad.sum((0, 1)), atol=1e-5)
 
 
 @pytest.mark.parametrize("scaling", SCALINGS)
-def test_the_bytes_are_the_same_everywhere(place, scaling, record_property):
-    model = fp8ext.convert(plain_mlp(place), fp8ext.Recipe(scaling), weights="fp8")
+def test_the_bytes_are_the_same_everywhere(device_type, scaling, record_property):
+    model = fp8ext.convert(plain_mlp(device_type), fp8ext.Recipe(scaling), weights="fp8")
     layer = model[0]
     assert layer.weight.dtype == torch.uint8
     record_property(f"digest:stored-{scaling}", digest(layer.weight, layer.weight_scale_inv))
 
 
 @pytest.mark.parametrize("scaling", SCALINGS)
-def test_a_conv1d_equals_its_linear(place, scaling):
-    conv, linear = Conv1D(144, 160).to(place), nn.Linear(160, 144).to(place)
+def test_a_conv1d_equals_its_linear(device_type, scaling):
+    conv, linear = Conv1D(144, 160).to(device_type), nn.Linear(160, 144).to(device_type)
     linear.load_state_dict({"weight": conv.weight.t(), "bias": conv.bias})
     for layer in (conv, linear):
         fp8ext.convert(layer, fp8ext.Recipe(scaling), weights="fp8")
     for tokens in (1, 40):
-        x = batch([tokens, 160], place)
+        x = batch([tokens, 160], device_type)
         assert torch.equal(conv(x), linear(x))
         assert torch.equal(
             copy.deepcopy(conv).half()(x.half()), copy.deepcopy(linear).half()(x.half())
@@ -98,11 +101,11 @@ def test_it_holds_half_the_bytes_and_nothing_else():
     layer, _ = stored(256, 256, dtype=torch.bfloat16, scaling="rowwise")
     layer(batch([40, 256], dtype=torch.bfloat16))
     held = [*layer.parameters(), *layer.buffers(), *filter(torch.is_tensor, vars(layer).values())]
-    assert sum(one.numel() * one.element_size() for one in held) <= 0.52 * 2 * 256 * 256
+    assert sum(tensor.numel() * tensor.element_size() for tensor in held) <= 0.52 * 2 * 256 * 256
 
 
-def test_casts_of_the_model_leave_codes_and_scales_alone(place):
-    layer, weight = stored(32, 48, place, scaling="rowwise")
+def test_casts_of_the_model_leave_codes_and_scales_alone(device_type):
+    layer, weight = stored(32, 48, device_type, scaling="rowwise")
     before = layer.weight_scale_inv.clone()
     assert torch.equal(layer.half().weight_scale_inv, before)
     fp8ext.revert(layer)
@@ -110,11 +113,11 @@ def test_casts_of_the_model_leave_codes_and_scales_alone(place):
     assert torch.equal(layer.weight, weight.float().half())
 
 
-def test_state_dicts_and_pickles(place):
+def test_state_dicts_and_pickles(device_type):
     def new(scaling):
-        return fp8ext.convert(plain_mlp(place), fp8ext.Recipe(scaling), weights="fp8")
+        return fp8ext.convert(plain_mlp(device_type), fp8ext.Recipe(scaling), weights="fp8")
 
-    model, other, x = new("rowwise"), new("current"), batch([3, 32], place)
+    model, other, x = new("rowwise"), new("current"), batch([3, 32], device_type)
     other.load_state_dict(model.state_dict())
     for twin in (other, pickle.loads(pickle.dumps(model))):
         assert_same_state(model, twin)

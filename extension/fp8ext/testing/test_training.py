@@ -23,10 +23,10 @@ def delayed(device, **options):
     return fp8ext.Linear(32, 16, recipe=fp8ext.Recipe("delayed", **options)).to(device)
 
 
-def test_training_follows_the_unconverted_model(place, scaling):
+def test_training_follows_the_unconverted_model(device_type, scaling):
     losses = [
         train(model, torch.optim.Adam(model.parameters(), lr=3e-3), range(41))[::40]
-        for model in (plain_mlp(place), mlp(scaling, place, margin=2))
+        for model in (plain_mlp(device_type), mlp(scaling, device_type, margin=2))
     ]
     (start, end), (_, fp8_end) = losses
     assert end < 0.2 * start
@@ -56,15 +56,15 @@ def test_a_delayed_scale_comes_from_the_history(device, options, record_property
     record_property(f"digest:history-{options}", digest(layer.fp8_state))
 
 
-def test_tiny_gradients_survive_the_first_delayed_step(place):
-    layer, x = delayed(place), batch([20, 32], place)
-    layer(x).backward(torch.full((20, 16), 1e-7, device=place))
+def test_tiny_gradients_survive_the_first_delayed_step(device_type):
+    layer, x = delayed(device_type), batch([20, 32], device_type)
+    layer(x).backward(torch.full((20, 16), 1e-7, device=device_type))
     wanted = 1e-7 * x.sum(0).expand(16, -1)
     assert (layer.weight.grad - wanted).norm() < 0.1 * wanted.norm()
 
 
-def test_scales_change_only_when_a_step_ends(place):
-    layer, x = delayed(place), batch([20, 32], place)
+def test_scales_change_only_when_a_step_ends(device_type):
+    layer, x = delayed(device_type), batch([20, 32], device_type)
     layer(x)
     fp8ext.step(layer)
     before, first = layer.fp8_state.clone(), layer(x)
@@ -89,10 +89,10 @@ def test_an_optimizer_and_scheduler_from_before_the_conversion():
     assert model[0].fp8_state[:, SCALE].all()
 
 
-def test_one_kernel_call_updates_many_layers(place, monkeypatch):
-    layers = torch.nn.ModuleList(delayed(place, history=2) for _ in range(260))
+def test_one_kernel_call_updates_many_layers(device_type, monkeypatch):
+    layers = torch.nn.ModuleList(delayed(device_type, history=2) for _ in range(260))
     for size, layer in enumerate(layers, start=1):
-        layer(torch.full((16, 32), float(size), device=place))
+        layer(torch.full((16, 32), float(size), device=device_type))
     calls, advance = [], amax_history.advance
     monkeypatch.setattr(amax_history, "advance", lambda *a: calls.append(advance(*a)))
     fp8ext.step(layers)
@@ -103,8 +103,8 @@ def test_one_kernel_call_updates_many_layers(place, monkeypatch):
 
 @pytest.mark.parametrize("reentrant", [True, False])
 @pytest.mark.parametrize("cache_weights", [False, True])
-def test_activation_checkpointing_changes_nothing(place, scaling, reentrant, cache_weights):
-    plain, saving = (mlp(scaling, place, cache_weights=cache_weights) for _ in range(2))
+def test_activation_checkpointing_changes_nothing(device_type, scaling, reentrant, cache_weights):
+    plain, saving = (mlp(scaling, device_type, cache_weights=cache_weights) for _ in range(2))
 
     def in_segments(x):
         hidden = checkpoint(saving[:2], x, use_reentrant=reentrant)
@@ -115,24 +115,24 @@ def test_activation_checkpointing_changes_nothing(place, scaling, reentrant, cac
     assert_same_state(plain, saving)
 
 
-def test_a_frozen_base_in_eval_still_follows_its_inputs(place, monkeypatch):
-    base = delayed(place).requires_grad_(False).eval()
-    adapter = torch.nn.Linear(32, 32).to(place)
+def test_a_frozen_base_in_eval_still_follows_its_inputs(device_type, monkeypatch):
+    base = delayed(device_type).requires_grad_(False).eval()
+    adapter = torch.nn.Linear(32, 32).to(device_type)
     made, backward = [], base._fp8.backward
     monkeypatch.setattr(base._fp8, "backward", lambda *a: made.append(backward(*a)) or made[-1])
     train(adapter, sgd(adapter), range(2), run=lambda x: base(adapter(x)))
-    assert [[one is not None for one in step] for step in made] == [[True, False, False]] * 2
+    assert [[grad is not None for grad in step] for step in made] == [[True, False, False]] * 2
     assert base.fp8_state[:, RING : RING + 2].all()
 
 
-def test_a_grad_scaler_skips_the_overflowed_step(place, scaling):
-    model = mlp(scaling, place)
-    optimizer, x = sgd(model), batch([24, 32], place)
+def test_a_grad_scaler_skips_the_overflowed_step(device_type, scaling):
+    model = mlp(scaling, device_type)
+    optimizer, x = sgd(model), batch([24, 32], device_type)
     train(model, optimizer, range(1))
     if hasattr(getattr(torch, "amp", None), "GradScaler"):
-        scaler = torch.amp.GradScaler(place, init_scale=4.0)
+        scaler = torch.amp.GradScaler(device_type, init_scale=4.0)
     else:
-        scaler = torch.cuda.amp.GradScaler(init_scale=4.0, enabled=place == "cuda")
+        scaler = torch.cuda.amp.GradScaler(init_scale=4.0, enabled=device_type == "cuda")
 
     def step(factor):
         optimizer.zero_grad()
@@ -161,32 +161,34 @@ def adamw(model):
 
 # Once a graph has captured a layer, a flag on the device decides which casts are needed.
 CAPTURED = pytest.mark.parametrize(
-    ("place", "captured"), [("cpu", False), ("cuda", False), ("cuda", True)], indirect=["place"]
+    ("device_type", "captured"),
+    [("cpu", False), ("cuda", False), ("cuda", True)],
+    indirect=["device_type"],
 )
 
 
 @CAPTURED
-def test_cached_weights_change_no_result(place, captured, scaling):
-    plain, cached = mlp(scaling, place), mlp(scaling, place, cache_weights=True)
+def test_cached_weights_change_no_result(device_type, captured, scaling):
+    plain, cached = mlp(scaling, device_type), mlp(scaling, device_type, cache_weights=True)
     if captured:
-        x = batch([24, 32], place)
+        x = batch([24, 32], device_type)
         warm_graph(torch.no_grad()(lambda: cached(x)))
     losses = [train(model, adamw(model), range(3), micro_batches=5) for model in (plain, cached)]
     assert losses[0] == losses[1]
     assert_same_state(plain, cached)
 
 
-def test_five_micro_batches_cast_the_weight_once(place, scaling):
-    model = mlp(scaling, place, cache_weights=True)
+def test_five_micro_batches_cast_the_weight_once(device_type, scaling):
+    model = mlp(scaling, device_type, cache_weights=True)
     train(model, adamw(model), range(2), micro_batches=5)
     # Row scales differ between the two products that read the weight.
     assert model[0]._fp8.cache.casts == 2 * (2 if scaling == "rowwise" else 1)
 
 
 @CAPTURED
-def test_what_drops_a_cached_weight(place, captured):
-    layer = fp8ext.Linear(32, 16, False, place, recipe=fp8ext.Recipe(cache_weights=True))
-    x = batch([16, 32], place)
+def test_what_drops_a_cached_weight(device_type, captured):
+    layer = fp8ext.Linear(32, 16, False, device_type, recipe=fp8ext.Recipe(cache_weights=True))
+    x = batch([16, 32], device_type)
     with torch.inference_mode():
         first = layer(x).clone()
     if captured:
@@ -206,8 +208,8 @@ def test_what_drops_a_cached_weight(place, captured):
         assert torch.equal(layer(x), first * 2**power)
 
 
-def test_a_copy_trains_on_its_own(place):
-    model = mlp("delayed", place, cache_weights=True)
+def test_a_copy_trains_on_its_own(device_type):
+    model = mlp("delayed", device_type, cache_weights=True)
     train(model, sgd(model), range(2))
     twin, before = copy.deepcopy(model), model[0].fp8_state.clone()
     losses = train(twin, sgd(twin), range(2, 4))
@@ -216,8 +218,8 @@ def test_a_copy_trains_on_its_own(place):
     assert_same_state(model, twin)
 
 
-def test_a_copy_that_moves_without_learning_does_not_saturate(place):
-    model, x = mlp("delayed", place), batch([24, 32], place)
+def test_a_copy_that_moves_without_learning_does_not_saturate(device_type):
+    model, x = mlp("delayed", device_type), batch([24, 32], device_type)
     optimizer = sgd(model)
     train(model, optimizer, range(2))
     average = copy.deepcopy(model)

@@ -136,7 +136,7 @@ def test_dequantize_every_code(device, dtype, format, record_property):
     ):
         scalar = torch.tensor(scale_inv, device=device)
         for count in (256, 1027):
-            codes = (torch.arange(count) % 256).to(torch.uint8).to(device)
-            q = fp8ext.QuantizedTensor(codes, 1 / scalar, scalar, format)
+            data = (torch.arange(count) % 256).to(torch.uint8).to(device)
+            q = fp8ext.QuantizedTensor(data, 1 / scalar, scalar, format)
             results.append(assert_dequantize_matches(q, dtype))
     record_property(f"digest:dequantize-{dtype}-{format}", digest(*results))

@@ -36,11 +36,11 @@ def test_plans_for_ever_new_shapes_stay_right():
     assert counts.heuristics == 1  # so the plans had been dropped
 
 
-@pytest.mark.parametrize(("depth", "least", "most"), [(4096, 0.04, 0.1), (16384, 0.15, 0.3)])
-def test_fast_accumulation_loses_what_an_h100_does_and_the_bound_is_close(depth, least, most):
+@pytest.mark.parametrize(("k", "least", "most"), [(4096, 0.04, 0.1), (16384, 0.15, 0.3)])
+def test_fast_accumulation_loses_what_an_h100_does_and_the_bound_is_close(k, least, most):
     recipe = fp8ext.Recipe(fast_accumulation=True)
-    layer, x, grad = problem("cuda", recipe, "positive", inputs=depth)
-    a, b = (fp8ext.quantize(one).dequantize().double() for one in (x, layer.weight))
+    layer, x, grad = problem("cuda", recipe, "positive", inputs=k)
+    a, b = (fp8ext.quantize(operand).dequantize().double() for operand in (x, layer.weight))
     exact = (a @ b.t()).float()
     assert least < (1 - layer(x) / exact).mean() < most
     layer.register_forward_hook(lambda _, __, out: out + (out - exact) / 2)

@@ -67,6 +67,6 @@ def test_a_checkpoint_comes_back_on_its_device():
 def test_graphed_callables():
     layer, x = fp8ext.Linear(32, 32, device="cuda"), torch.randn(16, 32, device="cuda")
     twin = torch.cuda.make_graphed_callables(copy.deepcopy(layer), (x.clone(),))
-    for one in (layer, twin):
-        one(2 * x).square().sum().backward()
+    for module in (layer, twin):
+        module(2 * x).square().sum().backward()
     assert torch.equal(layer.weight.grad, twin.weight.grad)
