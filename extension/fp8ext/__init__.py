@@ -2,6 +2,7 @@
 
 from importlib.metadata import version as _version
 
+from fp8ext import _pickles
 from fp8ext._attention.function import attention
 from fp8ext._attention.ring import sequence_slice
 from fp8ext._gemm.backends import force_gemm
@@ -40,3 +41,4 @@ __all__ = [
     "stats",
     "step",
 ]
+_pickles.register({name: globals()[name] for name in __all__})

@@ -60,12 +60,13 @@ def known_gemm(device: str, dtype: torch.dtype) -> tuple[str, bool]:
 
 def main() -> int:
     print(f"fp8ext {fp8ext.__version__} on PyTorch {torch.__version__}")
-    failed = False
+    failed, devices = False, []
     for path, device in CAST_PATHS.items():
         reason = why_unavailable(path)
         if reason:
             print(f"{device:4} {path:8}  not checked: {reason}")
             continue
+        devices.append(device)
         in_use = ", in use" if fp8ext.cast_path(device) == path else ""
         with fp8ext.force_cast_path(path):
             wrong = wrong_casts(device)
@@ -73,9 +74,7 @@ def main() -> int:
         for line in wrong:
             print(f"    {line}")
         failed |= bool(wrong)
-    for device in dict.fromkeys(
-        CAST_PATHS[path] for path in CAST_PATHS if not why_unavailable(path)
-    ):
+    for device in dict.fromkeys(devices):
         for dtype in (torch.float32, torch.bfloat16):
             backend, right = known_gemm(device, dtype)
             print(f"{device:4} products of {dtype} through {backend}  {'ok' if right else 'WRONG'}")

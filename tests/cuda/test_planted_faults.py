@@ -32,8 +32,8 @@ FAULTS = {
     ),
     "item() during capture": (
         "fp8ext/_linear/passes.py",
-        "        self.move_to(weight.device)\n        if self.is_stateful:",
-        "        self.move_to(weight.device)\n        if self.is_stateful and weight.sum().item():",
+        "        if state.is_stateful:",
+        "        if state.is_stateful and weight.sum().item():",
         "test_a_whole_step_replays_from_a_graph",
         "not permitted while a graph is captured",
     ),

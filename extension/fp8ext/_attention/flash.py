@@ -128,9 +128,7 @@ def _tiled_forward(block: Block) -> tuple[Tensor, Tensor]:
     return out, lse
 
 
-def _tiled_backward(
-    block: Block, grad: Tensor, out: Tensor, lse: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+def _tiled_backward(block: Block, grad: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
     dq, dk, dv = (x.new_zeros(x.shape) for x in block[:3])
     for heads, rows, keys, scores in _tiles(block):
         q, do, o, total = (x[heads, :, rows].flatten(1, 2) for x in (block.q, grad, out, lse))

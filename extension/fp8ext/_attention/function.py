@@ -10,13 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8ext._attention.passes import AttentionPasses, checked_global_amaxes
+from fp8ext._attention.passes import AttentionPasses, global_amaxes
 from fp8ext._attention.ring import Ring, check_layout
 from fp8ext._distributed import collectives
 from fp8ext._distributed.collectives import ProcessGroup
 from fp8ext._native import compat
 from fp8ext._quant.casts import DTYPES
 from fp8ext._quant.recipe import Recipe, Role, checked_recipe
+
+_DEFAULT = Recipe()
 
 
 def attention(
@@ -45,7 +47,7 @@ def attention(
         scale: Of the scores. By default `1 / sqrt(dim)`.
     """
     if group is not None:
-        out: Tensor = _across_ranks(q, k, v, causal, recipe, group, layout, scale)
+        out: Tensor = _across_ranks(group, q, k, v, causal, recipe, layout, scale)
         return out
     settings = _settings(q, k, v, causal, recipe, layout, scale)
     if compat.is_compiling():
@@ -56,26 +58,16 @@ def attention(
 
 
 @compat.outside_compile
-def _across_ranks(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    causal: bool,
-    recipe: Recipe | None,
-    group: ProcessGroup,
-    *rest: Any,
-) -> Tensor:
-    ring, layout = Ring.of(collectives.checked_group(group)), rest[0]
+def _across_ranks(group: ProcessGroup, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
+    ring, (causal, _, layout, _) = Ring.of(collectives.checked_group(group)), options
     try:
-        passes = AttentionPasses(*_settings(q, k, v, causal, recipe, *rest), ring, layout)
+        passes = AttentionPasses(*_settings(q, k, v, *options), ring, layout)
         if causal and layout == "balanced" and ring.size > 1 and q.shape[2] % 2:
             raise ValueError(f"a balanced slice has two equal halves, but this has {q.shape[2]}")
     except (TypeError, ValueError) as error:
         # The other ranks are waiting in the reduction, and must hear of it.
         device = q.device if isinstance(q, Tensor) else torch.device("cpu")
-        checked_global_amaxes(
-            [f"bad arguments ({error})"], ring, torch.zeros(3, device="cpu"), device
-        )
+        global_amaxes([f"bad arguments ({error})"], ring, torch.zeros(3, device="cpu"), device)
         raise
     record_amax = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v))
     lines = [
@@ -83,19 +75,13 @@ def _across_ranks(
         *(f"{name}={value!r}" for name, value in passes._asdict().items() if name != "ring"),
         "a backward pass to come" if record_amax else "no need of gradients",
     ]
-    amaxes = checked_global_amaxes(lines, ring, passes.amaxes(q, k, v), q.device)
+    amaxes = global_amaxes(lines, ring, passes.amaxes(q, k, v), q.device)
     out: Tensor = _Attention.apply(q, k, v, passes, amaxes)
     return out
 
 
 def _settings(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    causal: bool,
-    recipe: Recipe | None,
-    layout: str,
-    scale: float | None,
+    q: Tensor, k: Tensor, v: Tensor, causal: bool, recipe: Any, layout: str, scale: Any
 ) -> tuple[bool, float, torch.dtype, str, int, bool]:
     """The first fields of `AttentionPasses`."""
     _check_tensors(q, k, v)
@@ -120,9 +106,6 @@ def _settings(
     recipe = _DEFAULT if recipe is None else checked_recipe(recipe)
     scaling = recipe.format_of(Role.GRADIENT), recipe.margin, recipe.power_of_two
     return (causal, float(scale), dtype or q.dtype, *scaling)
-
-
-_DEFAULT = Recipe()
 
 
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -182,7 +165,7 @@ def _backward(grad: Tensor, saved: Sequence[Tensor], *rest: Any) -> list[Tensor]
     return AttentionPasses(*rest[3:]).backward(grad, saved, rest[:3])
 
 
-def _fake_backward(grad: Tensor, saved: Sequence[Tensor], *rest: Any) -> list[Tensor]:
+def _fake_grads(grad: Tensor, saved: Sequence[Tensor], *rest: Any) -> list[Tensor]:
     return [x.new_empty(x.shape, dtype=dtype) for x, dtype in zip(saved[3:], rest)]
 
 
@@ -201,19 +184,8 @@ if compat.CAN_COMPILE:
         "bool causal, float scale, ScalarType dtype, str gradient_format, int margin,"
         " bool power_of_two) -> Tensor[]"
     )
-    _forward_op = torch.library.custom_op(
-        "fp8ext::attention",
-        _forward,
-        mutates_args=(),
-        schema=f"(Tensor q, Tensor k, Tensor v, {_SETTINGS}",
-    )
-    _backward_op = torch.library.custom_op(
-        "fp8ext::attention_backward",
-        _backward,
-        mutates_args=(),
-        schema="(Tensor grad, Tensor[] saved, ScalarType q, ScalarType k, ScalarType v, "
-        + _SETTINGS,
-    )
-    _forward_op.register_fake(_fake_forward)
-    _backward_op.register_fake(_fake_backward)
+    _schema = f"(Tensor q, Tensor k, Tensor v, {_SETTINGS}"
+    _forward_op = compat.custom_op("fp8ext::attention", _schema, _forward, _fake_forward)
+    _schema = f"(Tensor grad, Tensor[] saved, ScalarType q, ScalarType k, ScalarType v, {_SETTINGS}"
+    _backward_op = compat.custom_op("fp8ext::attention_backward", _schema, _backward, _fake_grads)
     _forward_op.register_autograd(_differentiate, setup_context=_save)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Optional
 
 import torch
 from torch import Tensor
@@ -14,22 +14,19 @@ from fp8ext._attention import flash
 from fp8ext._attention.ring import Ring, Span
 from fp8ext._distributed import collectives
 from fp8ext._gemm import backends
-from fp8ext._native.library import ops
-from fp8ext._quant.formats import format_number
+from fp8ext._quant.casts import CastConfig, amax, cast
 from fp8ext._quant.granularity import TENSOR
-from fp8ext._quant.quantized import CastConfig, amax, cast
+from fp8ext._quant.tensor import decode
 
+_Step = tuple[Optional[flash.Block], Optional[Span]]  # of the ring; None where all is masked
 _OPERAND_FORMAT = "e4m3"
 _ALIGNMENT = 16  # of V's codes in the block that goes round
 
 
-def checked_global_amaxes(
-    lines: Sequence[str], ring: Ring, own: Tensor, device: torch.device
-) -> Tensor:
+def global_amaxes(lines: Sequence[str], ring: Ring, own: Tensor, device: torch.device) -> Tensor:
     wire = collectives.comm_device(ring.group, device)
-    return collectives.check_same_on_all_ranks(
-        "fp8ext.attention", lines, [ring.group], wire, own
-    ).to(device)
+    found = collectives.check_same_on_all_ranks("fp8ext.attention", lines, [ring.group], wire, own)
+    return found.to(device)
 
 
 def _without_autocast(method: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
@@ -67,10 +64,8 @@ class AttentionPasses(NamedTuple):
             self._quantize(x, _OPERAND_FORMAT, None if amaxes is None else amaxes[number])
             for number, x in enumerate((q, k, v))
         ]
-        data, scales_inv = (
-            [pair[0] for pair in quantized],
-            torch.stack([pair[1] for pair in quantized]),
-        )
+        data, inverses = zip(*quantized)
+        scales_inv = torch.stack(inverses)
         shape = (*q.shape[:3], v.shape[3])
         if not (q.numel() and k.numel()):
             nothing = q.new_zeros(shape[:3], dtype=torch.float32)
@@ -98,14 +93,14 @@ class AttentionPasses(NamedTuple):
         out, lse, scales_inv, *data = saved
         if not (data[0].numel() and data[1].numel()):
             return [x.new_zeros(x.shape, dtype=dtype) for x, dtype in zip(data, dtypes)]
-        global_amax = None
+        whole_amax = None
         if self.ring.size > 1:
-            global_amax = collectives.all_reduce_max(self.amaxes(grad), [self.ring.group])[0]
-        grad_data, grad_scale_inv = self._quantize(grad, self.gradient_format, global_amax)
+            whole_amax = collectives.all_reduce_max(self.amaxes(grad), [self.ring.group])[0]
+        grad_data, grad_scale_inv = self._quantize(grad, self.gradient_format, whole_amax)
 
         operand_format, gradient_format = self.formats_to_read()
         inner, count = self._inner_dtype(data), math.prod(data[1].shape[:2])
-        grad = _decoded(grad_data, gradient_format, grad_scale_inv, inner)
+        grad = decode(grad_data, gradient_format, TENSOR, grad_scale_inv, inner)
         given = [_by_key_head(x, count) for x in (grad, out.to(inner), lse)]
         blocks = self._decoded_blocks(data, scales_inv, operand_format)
         if self.ring.size == 1:
@@ -125,10 +120,7 @@ class AttentionPasses(NamedTuple):
         return _OPERAND_FORMAT, self.gradient_format
 
     def _ring_backward(
-        self,
-        blocks: Iterator[tuple[flash.Block | None, Span | None]],
-        given: Sequence[Tensor],
-        data: Sequence[Tensor],
+        self, blocks: Iterator[_Step], given: Sequence[Tensor], data: Sequence[Tensor]
     ) -> list[Tensor]:
         """The sums for dK and dV follow their block in float32, and a last hop takes them home."""
         count = len(given[0])
@@ -148,15 +140,13 @@ class AttentionPasses(NamedTuple):
         assert arrival is not None
         return [dq, *arrival().split(sizes)]
 
-    def _quantize(
-        self, x: Tensor, format: str, global_amax: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    def _quantize(self, x: Tensor, format: str, whole_amax: Tensor | None) -> tuple[Tensor, Tensor]:
         """The codes and their inverse scale."""
         method = CastConfig(format, TENSOR, self.margin, self.power_of_two)
-        if global_amax is None:
+        if whole_amax is None:
             whole = cast(x, method)
             return whole.codes, whole.scale_inv
-        scales = cast(global_amax, method)  # one number with the same amax gets the same scale
+        scales = cast(whole_amax, method)  # one number with the same amax gets the same scale
         return cast(x, CastConfig(format, TENSOR, 0, False, scales.scale)).codes, scales.scale_inv
 
     def _inner_dtype(self, data: Sequence[Tensor]) -> torch.dtype:
@@ -167,11 +157,11 @@ class AttentionPasses(NamedTuple):
 
     def _decoded_blocks(
         self, data: Sequence[Tensor], scales_inv: Tensor, format: str
-    ) -> Iterator[tuple[flash.Block | None, Span | None]]:
+    ) -> Iterator[_Step]:
         """For each rank's K and V as they come by: what there is to compute on them, decoded."""
         inner, (q, k, v) = self._inner_dtype(data), data
         count, sent = math.prod(k.shape[:2]), k
-        queries = _by_key_head(_decoded(q, format, scales_inv[0], inner), count)
+        queries = _by_key_head(decode(q, format, TENSOR, scales_inv[0], inner), count)
         if self.ring.size > 1:
             sent = torch.cat([k.view(-1), k.new_zeros(-k.numel() % _ALIGNMENT), v.view(-1)])
         blocks = self.ring.rotate(sent, q.shape[2], causal=self.causal, layout=self.layout)
@@ -182,16 +172,11 @@ class AttentionPasses(NamedTuple):
             if step:
                 k, v = flat[: k.numel()].view(k.shape), flat[-v.numel() :].view(v.shape)
             keys, values = (
-                _by_key_head(_decoded(x[:, :, span.keys], format, scale_inv, inner), count)
+                _by_key_head(decode(x[:, :, span.keys], format, TENSOR, scale_inv, inner), count)
                 for x, scale_inv in zip((k, v), scales_inv[1:])
             )
             block = queries[:, :, span.queries], keys, values
             yield flash.Block(*block, span.causal, self.scale), span
-
-
-def _decoded(data: Tensor, format: str, scale_inv: Tensor, dtype: torch.dtype) -> Tensor:
-    values: Tensor = ops.dequantize(data, format_number(format), TENSOR, scale_inv, dtype)
-    return values
 
 
 def _by_key_head(x: Tensor, count: int) -> Tensor:

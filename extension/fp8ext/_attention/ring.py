@@ -72,9 +72,8 @@ class Ring(NamedTuple):
             return lambda: x
         sent = x.to(collectives.comm_device(self.group, x.device))
         received = torch.empty_like(sent)
-        after, before = (
-            compat.global_rank(self.group, (self.rank + step) % self.size) for step in (1, -1)
-        )
+        after = compat.global_rank(self.group, (self.rank + 1) % self.size)
+        before = compat.global_rank(self.group, (self.rank - 1) % self.size)
         transfers = [
             dist.P2POp(dist.isend, sent, after, self.group, tag),
             dist.P2POp(dist.irecv, received, before, self.group, tag),

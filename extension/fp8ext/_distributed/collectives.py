@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from fp8ext._native import compat
 
 ProcessGroup = Any  # a ProcessGroup, which a PyTorch without torch.distributed cannot name
+Groups = Sequence[ProcessGroup]  # to reduce over, one after the other
 
 
 def checked_group(group: object) -> ProcessGroup:
@@ -46,7 +48,7 @@ def comm_device(group: ProcessGroup, device: torch.device) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def all_reduce_max(numbers: torch.Tensor, groups: Sequence[ProcessGroup]) -> torch.Tensor:
+def all_reduce_max(numbers: Tensor, groups: Groups) -> Tensor:
     """The largest of each int32 or float32 over the ranks. It may write over `numbers`.
 
     Floats must not be negative. They are compared by their bits, so NaN is the largest.
@@ -59,8 +61,8 @@ def all_reduce_max(numbers: torch.Tensor, groups: Sequence[ProcessGroup]) -> tor
 
 
 def all_reduce_max_each(
-    numbers: torch.Tensor, in_place: Sequence[torch.Tensor], groups: Sequence[ProcessGroup]
-) -> Sequence[torch.Tensor]:
+    numbers: Tensor, in_place: Sequence[Tensor], groups: Groups
+) -> Sequence[Tensor]:
     """Return the maximum of each of `numbers`. The same all-reduce updates `in_place`."""
     parts = [numbers, *(tensor.flatten().to(numbers.device) for tensor in in_place)]
     found = all_reduce_max(torch.cat(parts), groups).split([len(part) for part in parts])
@@ -72,10 +74,10 @@ def all_reduce_max_each(
 def check_same_on_all_ranks(
     what: str,
     lines: Sequence[str],
-    groups: Sequence[ProcessGroup],
+    groups: Groups,
     device: torch.device,
-    amaxes: torch.Tensor | None = None,
-) -> torch.Tensor:
+    amaxes: Tensor | None = None,
+) -> Tensor:
     """Raises on every rank, unless all have the same `lines`.
 
     Its one reduction has a size that does not depend on them. It also carries `amaxes`, and their
@@ -99,11 +101,7 @@ def check_same_on_all_ranks(
 
 
 def _difference(
-    text: bytes,
-    longest: int,
-    sides: Sequence[bool],
-    groups: Sequence[ProcessGroup],
-    device: torch.device,
+    text: bytes, longest: int, sides: Sequence[bool], groups: Groups, device: torch.device
 ) -> str:
     """Shows two of the differing texts to all ranks. `sides` says which of them is this rank's."""
     size = dist.get_world_size()

@@ -18,7 +18,7 @@ from fp8ext._native import compat
 from fp8ext._quant.recipe import Recipe
 
 BACKENDS = ("cublaslt", "bfloat16", "float32")  # the last two decode into that type
-BY_NUMBER = (None, "float32", "bfloat16", "cublaslt")  # as the binding reports them
+_BY_NUMBER = (None, "float32", "bfloat16", "cublaslt")  # as the binding reports them
 
 
 class Choice(NamedTuple):
@@ -78,9 +78,7 @@ def why_unavailable(name: str, device: torch.device) -> str | None:
 
 def allows_bfloat16(device: torch.device) -> bool:
     """Whether work on 16-bit tensors may be done in bfloat16 rather than float32."""
-    return (
-        _forced != "float32" and _has_bfloat16(device) and not why_unavailable("bfloat16", device)
-    )
+    return _forced != "float32" and not why_unavailable("bfloat16", device)
 
 
 @functools.cache
@@ -108,11 +106,19 @@ def choose(device: torch.device, dtype: torch.dtype, recipe: Recipe) -> Choice:
             reason = f"the recipe has block scales, but {no_modes}"
         if not reason:
             return Choice(True, not no_modes, narrow)
-        report_fallback(reason)
+        _report_fallback(reason)
     return Choice(False, False, narrow)
 
 
-def report_fallback(reason: str) -> None:
+def checked_name(number: int, chose_cublaslt: bool) -> str | None:
+    """Return the name of the back end that a pass has used, if it had anything to multiply."""
+    name = _BY_NUMBER[number]
+    if chose_cublaslt and name not in (None, "cublaslt"):
+        _report_fallback("its cuBLASLt has no kernel for the shape and type of a layer")
+    return name
+
+
+def _report_fallback(reason: str) -> None:
     """Warns once that FP8 tensor cores go unused, or raises if they were forced."""
     if _forced:
         raise _refusal(reason)

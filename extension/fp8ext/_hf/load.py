@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import json
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,14 +15,9 @@ from torch import nn
 
 from fp8ext._hf import safetensors
 from fp8ext._hf.safetensors import E4M3, TensorInfo
+from fp8ext._linear import weight_only
 from fp8ext._linear.layer import STATE_KEY
-from fp8ext._linear.weight_only import (
-    OTHER_SCALE_KEY,
-    SCALE_KEY,
-    Fp8Weight,
-    WeightOnlyLayer,
-    block_for,
-)
+from fp8ext._linear.weight_only import OTHER_SCALE_KEY, SCALE_KEY, Fp8Weight, WeightOnlyLayer
 from fp8ext._model import conversion, selection
 from fp8ext._native import compat
 from fp8ext._quant.casts import DTYPES
@@ -92,15 +86,11 @@ def load_pretrained(
         if site and kind == torch.float16 and selection.is_kept_in_float32(site):
             kind = torch.float32
         if source.scales:
-            weight = Fp8Weight(
-                values.to(where), source.scales.read().float().to(where), source.block
-            )
-            if (
-                site
-                and all(other.module is slot.module for other in source.slots)
-                and _can_store(site)
-            ):
-                conversion.convert_to_weight_only(site, Recipe(), weight.deduplicated())
+            scale_inv = source.scales.read().float().to(where)
+            weight = Fp8Weight(values.to(where), scale_inv, source.block)
+            is_tied = any(other.module is not slot.module for other in source.slots)
+            if site and not is_tied and _can_store(site):
+                conversion.make_weight_only(site, Recipe(), weight.deduplicated())
                 continue
             values = weight.dequantize(torch.float32)
         if site and isinstance(slot.module, WeightOnlyLayer):
@@ -112,9 +102,8 @@ def load_pretrained(
 
 
 def _can_store(site: selection.LayerSite) -> bool:
-    return isinstance(site.layer, WeightOnlyLayer) or not (
-        selection.why_unconvertible(site) or selection.why_not_weight_only(site)
-    )
+    is_stored = isinstance(site.layer, WeightOnlyLayer)
+    return is_stored or not selection.why_unconvertible(site, weight_only=True)
 
 
 def _fill(slots: Sequence[Slot], values: torch.Tensor) -> None:
@@ -132,9 +121,8 @@ def _fill(slots: Sequence[Slot], values: torch.Tensor) -> None:
 def _set_weight_dtypes(model: nn.Module, dtype: torch.dtype | None, *, is_given: bool) -> None:
     """Tells the stored layers which type their weights stand for."""
     kinds = (param.dtype for param in model.parameters() if param.dtype in DTYPES)
-    for module in model.modules() if dtype or not is_given else ():
-        if isinstance(module, WeightOnlyLayer):
-            module._fp8_dtype = dtype = dtype or next(kinds, torch.float32)
+    for layer in WeightOnlyLayer.all_in(model) if dtype or not is_given else ():
+        layer._fp8_dtype = dtype = dtype or next(kinds, torch.float32)
     conversion.invalidate(model)
 
 
@@ -175,9 +163,7 @@ def _configured_block(folder: Path) -> Block | None:
     groups = (settings.get("config_groups") or {}).values()
     stated = [(group.get("weights") or {}).get("block_structure") for group in groups]
     for block in filter(None, [settings.get("weight_block_size"), *stated]):
-        if not (
-            isinstance(block, list) and [type(n) is int and n > 0 for n in block] == [True] * 2
-        ):
+        if not isinstance(block, list) or [type(n) is int and n > 0 for n in block] != [True] * 2:
             raise ValueError(f"{path}: the block size must be two positive numbers, not {block!r}")
         return block[0], block[1]
     return None
@@ -189,11 +175,7 @@ def tensor_slots(model: nn.Module) -> list[list[Slot]]:
     for name, module in model.named_modules(remove_duplicate=False):
         for key, tensor in [*module._parameters.items(), *module._buffers.items()]:
             is_scale = key == SCALE_KEY and isinstance(module, WeightOnlyLayer)
-            if (
-                tensor is not None
-                and not is_scale
-                and key not in module._non_persistent_buffers_set
-            ):
+            if not (tensor is None or is_scale or key in module._non_persistent_buffers_set):
                 slot = Slot(f"{name}.{key}" if name else key, module, key)
                 by_tensor.setdefault(id(tensor), []).append(slot)
     return list(by_tensor.values())
@@ -222,24 +204,16 @@ def _sources(
             raise ValueError(f"{info.path}: {info.name} is {info.shape}, but the model has {shape}")
         sources.append(_with_scales(_Source(slots, info), left, known))
     if missing:
-        raise ValueError(f"{folder} lacks what the model needs: {_abbreviated(missing)}")
+        raise ValueError(f"{folder} lacks what the model needs: {_first_few(missing)}")
     listed = {id(slot.tensor) for source in sources for slot in source.slots}
-    listed |= {
-        id(module.weight_scale_inv)
-        for module in model.modules()
-        if isinstance(module, WeightOnlyLayer)
-    }
-    if unset := [
-        n for n, buffer in model.named_buffers() if buffer.is_meta and id(buffer) not in listed
-    ]:
+    listed |= {id(layer.weight_scale_inv) for layer in WeightOnlyLayer.all_in(model)}
+    if unset := [name for name, x in model.named_buffers() if x.is_meta and id(x) not in listed]:
         raise ValueError(
-            f"{_abbreviated(unset)} would stay on the meta device, since no checkpoint has them. "
+            f"{_first_few(unset)} would stay on the meta device, since no checkpoint has them. "
             "Leave the model out, or give it real buffers."
         )
     if unused := [name for name in left if name.rpartition(".")[2] not in _NOT_NEEDED]:
-        warnings.warn(
-            f"the model has no place for {_abbreviated(unused)} of {folder}", stacklevel=3
-        )
+        warnings.warn(f"the model has no place for {_first_few(unused)} of {folder}", stacklevel=3)
     return sources
 
 
@@ -258,12 +232,13 @@ def _with_scales(source: _Source, left: dict[str, TensorInfo], known: Block | No
         raise ValueError(f"{where} has no {SCALE_KEY} or {OTHER_SCALE_KEY} in 16 or 32 bits")
     found[0].check()
     try:
-        return source._replace(scales=found[0], block=block_for(info.shape, found[0].shape, known))
+        block = weight_only.block_for(info.shape, found[0].shape, known)
     except ValueError as error:
         raise ValueError(f"{where}: {error}") from None
+    return source._replace(scales=found[0], block=block)
 
 
-def _abbreviated(names: Sequence[str]) -> str:
+def _first_few(names: Sequence[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
@@ -279,7 +254,7 @@ def _build_model(folder: Path) -> nn.Module:
     kind = getattr(transformers, next(iter(config.architectures or ()), ""), None)
     if kind is None:
         raise ValueError(f"{folder}/config.json names no class of transformers. Pass the model.")
-    with _without_memory():
+    with compat.on_parameter_registration(_on_meta):
         model = kind(config)
     if (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(str(folder))
@@ -287,14 +262,8 @@ def _build_model(folder: Path) -> nn.Module:
     return built
 
 
-@contextlib.contextmanager
-def _without_memory() -> Iterator[None]:
-    """Parameters go to the meta device as they are made. Buffers must stay real."""
-
-    def moved(_module: nn.Module, _name: str, param: nn.Parameter | None) -> nn.Parameter | None:
-        if param is None or param.is_meta:
-            return param
-        return nn.Parameter(param.detach().to("meta"), param.requires_grad)
-
-    with compat.on_parameter_registration(moved):
-        yield
+def _on_meta(_module: nn.Module, _name: str, param: nn.Parameter | None) -> nn.Parameter | None:
+    """Move a parameter to the meta device as it is made. Buffers must stay real."""
+    if param is None or param.is_meta:
+        return param
+    return nn.Parameter(param.detach().to("meta"), param.requires_grad)

@@ -61,9 +61,8 @@ class TensorInfo(NamedTuple):
 
 
 def _memory_of(tensor: torch.Tensor) -> Any:
-    return (ctypes.c_char * (tensor.numel() * tensor.element_size())).from_address(
-        tensor.data_ptr()
-    )
+    size = tensor.numel() * tensor.element_size()
+    return (ctypes.c_char * size).from_address(tensor.data_ptr())
 
 
 def read_header(path: Path) -> dict[str, TensorInfo]:
@@ -74,9 +73,7 @@ def read_header(path: Path) -> dict[str, TensorInfo]:
                 raise ValueError
             header = json.loads(file.read(length))
             version = (header.pop("__metadata__", None) or {}).get(_VERSION_KEY, _VERSION)
-            found = {
-                name: _parse_info(path, name, record, 8 + length) for name, record in header.items()
-            }
+            found = {name: _parse_info(path, name, header[name], 8 + length) for name in header}
         except (ValueError, KeyError, TypeError, AttributeError):
             raise ValueError(
                 f"{path} is no safetensors file. If it came from git, run git lfs pull."

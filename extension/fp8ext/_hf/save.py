@@ -33,14 +33,11 @@ def save_pretrained(
     The codes and scales are those that the model has after `convert(weights="fp8")`.
     """
     folder, model = Path(folder).expanduser(), _unwrapped(conversion.checked_model(model))
-    slots = [
-        [slot._replace(name=_uncompiled_name(slot.name)) for slot in tied]
-        for tied in tensor_slots(model)
-    ]
-    stored = [module for module in model.modules() if isinstance(module, WeightOnlyLayer)]
+    slots = [slot._replace(name=_uncompiled(slot.name)) for slot, *_ in tensor_slots(model)]
+    stored = WeightOnlyLayer.all_in(model)
     if not stored:
         raise ValueError('the model has no FP8 weights. Call convert(model, weights="fp8") first.')
-    for name, tensor in ((tied[0].name, tied[0].tensor) for tied in slots):
+    for name, tensor in ((slot.name, slot.tensor) for slot in slots):
         if ".base_layer." in f".{name}":
             raise ValueError(f"{name} is under an adapter. Revert, merge and convert again first.")
         if tensor.is_meta:
@@ -56,7 +53,7 @@ def save_pretrained(
             stacklevel=2,
         )
     shards: list[_Tensors] = [{}]
-    for slot in (tied[0] for tied in slots):
+    for slot in slots:
         own: _Tensors = {slot.name: (slot.tensor, False)}
         if slot.key == "weight" and isinstance(slot.module, WeightOnlyLayer):
             scales = _regridded(slot.module._fp8_weight(), block)
@@ -89,7 +86,7 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     return model if compiled is None else _unwrapped(compiled)
 
 
-def _uncompiled_name(name: str) -> str:
+def _uncompiled(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
@@ -127,7 +124,7 @@ def _configuration(model: nn.Module, stored: Sequence[nn.Module], block: Block) 
         if hasattr(own := getattr(model, name, None), "to_json_string"):
             documents[f"{name}.json"] = json.loads(own.to_json_string())  # type: ignore[union-attr]
     wide = [  # besides linear layers, transformers converts fused experts
-        _uncompiled_name(name)
+        _uncompiled(name)
         for name, module in model.named_modules(remove_duplicate=False)
         if not isinstance(module, (WeightOnlyLayer, nn.Embedding))
         if any(own.dim() > 1 for own in module.parameters(recurse=False)) and name
@@ -142,8 +139,6 @@ def _configuration(model: nn.Module, stored: Sequence[nn.Module], block: Block) 
         settings["dequantize"] = True  # transformers has no FP8 Conv1D
     config = documents["config.json"]
     config.update(architectures=[type(model).__name__], quantization_config=settings)
-    if kind := next(
-        (param.dtype for param in model.parameters() if param.is_floating_point()), None
-    ):
+    if kind := next((p.dtype for p in model.parameters() if p.is_floating_point()), None):
         config["torch_dtype" if "torch_dtype" in config else "dtype"] = str(kind).split(".")[1]
     return documents

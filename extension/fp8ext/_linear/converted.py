@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+import weakref
+from collections.abc import MutableMapping
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -10,8 +12,9 @@ from torch import nn
 from fp8ext._native.compat import CPU, is_dense
 from fp8ext._quant.casts import DTYPES
 
-# By mixin and original class.
-CLASSES: dict[tuple[type[Converted], type[nn.Module]], type[Converted]] = {}
+_Layer = TypeVar("_Layer")
+# By mixin and original class, for as long as a layer has the class.
+CLASSES: MutableMapping[tuple[type, type], type[Converted]] = weakref.WeakValueDictionary()
 
 
 class Converted(nn.Module):
@@ -21,29 +24,33 @@ class Converted(nn.Module):
 
     @classmethod
     def subclass_for(cls, original: type[nn.Module]) -> type[Converted]:
-        if (cls, original) not in CLASSES:
+        if (found := CLASSES.get((cls, original))) is None:
             members = {"_fp8_original": original, "__module__": cls.__module__}
-            CLASSES[cls, original] = type(original.__name__, (cls, original), members)
-        return CLASSES[cls, original]
+            found = CLASSES[cls, original] = type(original.__name__, (cls, original), members)
+        return found
+
+    @classmethod
+    def all_in(cls: type[_Layer], model: nn.Module) -> list[_Layer]:
+        return [module for module in model.modules() if isinstance(module, cls)]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle cannot name a class that was made at run time, so it gets the bases."""
         reduced = super().__reduce_ex__(protocol)
         if not has_converted_class(self):
             return reduced
-        return (_blank, type(self).__bases__, *reduced[2:])
+        return (new_layer, type(self).__bases__, *reduced[2:])
 
 
 def has_converted_class(layer: nn.Module) -> bool:
     """And has not got yet another class since."""
-    return type(layer) in CLASSES.values()
+    return "_fp8_original" in vars(type(layer))
 
 
 def set_class(layer: Any, kind: type) -> None:
     layer.__class__ = kind
 
 
-def _blank(mixin: type[Converted], original: type[nn.Module]) -> Converted:
+def new_layer(mixin: type[Converted], original: type[nn.Module]) -> Converted:
     return object.__new__(mixin.subclass_for(original))
 
 

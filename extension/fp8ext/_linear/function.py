@@ -6,6 +6,7 @@ are equal, and no layer's state has to be traced.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,42 +14,40 @@ import torch
 from torch import Tensor
 
 from fp8ext._distributed.fsdp import fp8_data_of, is_sharded
-from fp8ext._linear.passes import Engine, SavedInput
+from fp8ext._linear.passes import LinearPasses, SavedInput
 from fp8ext._native import compat
 from fp8ext._quant.recipe import BLOCK
 
 
 def linear(
-    engine: Engine, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+    passes: LinearPasses, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """`x` is tokens x features."""
     record_amax = torch.is_grad_enabled()
     keep_input = record_amax and weight.requires_grad
     out: Tensor
     if compat.is_compiling():
-        layout = (engine.in_axis, engine.recipe.scaling)
-        out = _forward_op(x, weight, bias, engine.handle, dtype, record_amax, keep_input, *layout)[
-            0
-        ]
+        state = passes.scaling
+        options = dtype, record_amax, keep_input, state.in_axis, state.recipe.scaling
+        out = _forward_op(x, weight, bias, passes.handle, *options)[0]
     elif type(weight) is not torch.nn.Parameter and is_sharded(weight):
         raise RuntimeError(
             "the weight of this FP8 layer is a DTensor. Under FSDP2, call the module that "
             "fully_shard was given. Tensor parallelism is not supported."
         )
     else:
-        out = _apply(x, weight, bias, (engine, dtype, record_amax, keep_input))
+        out = _apply(x, weight, bias, (passes, dtype, record_amax, keep_input))
     return out
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rest: Any) -> Tensor:
-        engine: Engine = rest[0]
-        out, (data, scale_inv, ctx.transposed) = engine.forward(
-            x, fp8_data_of(weight), bias, *rest[1:]
-        )
+        ctx.passes, ctx.x_dtype = rest[0], x.dtype
+        out: Tensor
+        out, saved = ctx.passes.forward(x, fp8_data_of(weight), bias, *rest[1:])
+        data, scale_inv, ctx.transposed = saved
         ctx.save_for_backward(data, scale_inv, weight)
-        ctx.engine, ctx.x_dtype = engine, x.dtype
         return out
 
     @staticmethod
@@ -59,15 +58,9 @@ class _Linear(torch.autograd.Function):
                 "it. Leave the layer out with convert's filter."
             )
         data, scale_inv, weight = ctx.saved_tensors
-        of_x, of_weight, of_bias = ctx.engine.backward(
-            grad,
-            SavedInput(data, scale_inv, ctx.transposed),
-            fp8_data_of(weight),
-            ctx.x_dtype,
-            weight.dtype,
-            ctx.needs_input_grad,
-        )
-        return of_x, of_weight, of_bias, None
+        saved, dtypes = SavedInput(data, scale_inv, ctx.transposed), (ctx.x_dtype, weight.dtype)
+        wanted = ctx.needs_input_grad
+        return *ctx.passes.backward(grad, saved, fp8_data_of(weight), dtypes, wanted), None
 
 
 _apply = compat.direct_apply(_Linear)
@@ -77,8 +70,8 @@ def _forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, handle: Tensor, *options: Any
 ) -> tuple[Tensor, ...]:
     """The saved layout is a result, since the back end may change after a graph is traced."""
-    out, saved = Engine.of(handle).forward(x, weight, bias, *options[:3])
-    return out, saved.codes, saved.scale_inv, handle.new_full((), saved.transposed)
+    out, saved = LinearPasses.from_handle(handle).forward(x, weight, bias, *options[:3])
+    return out, saved.data, saved.scale_inv, handle.new_full((), saved.transposed)
 
 
 def _fake_forward(
@@ -102,9 +95,9 @@ def _fake_forward(
 def _backward(
     grad: Tensor, saved: Sequence[Tensor], weight: Tensor, handle: Tensor, *options: Any
 ) -> list[Tensor]:
-    x_dtype, weight_dtype, wanted, _ = options
+    *dtypes, wanted, _ = options
     kept = SavedInput(saved[0], saved[1], bool(saved[2]))
-    gradients = Engine.of(handle).backward(grad, kept, weight, x_dtype, weight_dtype, wanted)
+    gradients = LinearPasses.from_handle(handle).backward(grad, kept, weight, dtypes, wanted)
     return [grad.new_empty(0) if gradient is None else gradient for gradient in gradients]
 
 
@@ -117,10 +110,7 @@ def _fake_backward(
         grad.new_empty(weight.shape, dtype=weight_dtype),
         grad.new_empty(grad.shape[1], dtype=weight_dtype),
     ]
-    return [
-        gradient if is_wanted else grad.new_empty(0)
-        for gradient, is_wanted in zip(gradients, wanted)
-    ]
+    return [x if needed else grad.new_empty(0) for x, needed in zip(gradients, wanted)]
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -134,32 +124,21 @@ def _differentiate(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, .
     wanted = list(ctx.needs_input_grad[:3])
     *saved, weight, handle = ctx.saved_tensors
     gradients = _backward_op(grad, saved, weight, handle, *ctx.dtypes, wanted, ctx.in_axis)
-    return (
-        *(gradient if is_wanted else None for gradient, is_wanted in zip(gradients, wanted)),
-        *[None] * 6,
-    )
+    return *(x if needed else None for x, needed in zip(gradients, wanted)), *[None] * 6
 
 
 if compat.CAN_COMPILE:
     # Inductor must not capture them: a cached weight would land in its graph's memory, and the
     # host would no longer see the passes that end a step.
-    _forward_op = torch.library.custom_op(
-        "fp8ext::linear",
-        _forward,
-        mutates_args=(),
-        schema="(Tensor x, Tensor weight, Tensor? bias, Tensor handle, ScalarType dtype,"
-        " bool learn, bool keep_input, int in_axis, str scaling)"
-        " -> (Tensor, Tensor, Tensor, Tensor)",
-        **compat.OUTSIDE_CUDA_GRAPHS,
+    _declare = functools.partial(compat.custom_op, **compat.OUTSIDE_CUDA_GRAPHS)
+    _schema = (
+        "(Tensor x, Tensor weight, Tensor? bias, Tensor handle, ScalarType dtype, bool record_amax,"
+        " bool keep_input, int in_axis, str scaling) -> (Tensor, Tensor, Tensor, Tensor)"
     )
-    _backward_op = torch.library.custom_op(
-        "fp8ext::linear_backward",
-        _backward,
-        mutates_args=(),
-        schema="(Tensor grad, Tensor[] saved, Tensor weight, Tensor handle, ScalarType x_dtype,"
-        " ScalarType weight_dtype, bool[] wanted, int in_axis) -> Tensor[]",
-        **compat.OUTSIDE_CUDA_GRAPHS,
+    _forward_op = _declare("fp8ext::linear", _schema, _forward, _fake_forward)
+    _schema = (
+        "(Tensor grad, Tensor[] saved, Tensor weight, Tensor handle, ScalarType x_dtype,"
+        " ScalarType weight_dtype, bool[] wanted, int in_axis) -> Tensor[]"
     )
-    _forward_op.register_fake(_fake_forward)
-    _backward_op.register_fake(_fake_backward)
+    _backward_op = _declare("fp8ext::linear_backward", _schema, _backward, _fake_backward)
     _forward_op.register_autograd(_differentiate, setup_context=_save)

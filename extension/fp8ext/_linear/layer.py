@@ -11,9 +11,10 @@ import torch
 from torch import nn
 
 from fp8ext._distributed.fsdp import is_sharded
+from fp8ext._linear import steps
 from fp8ext._linear.converted import CLASSES, Converted, check_input
 from fp8ext._linear.function import linear
-from fp8ext._linear.passes import Engine
+from fp8ext._linear.passes import LinearPasses
 from fp8ext._native import compat
 from fp8ext._quant.casts import DTYPES
 from fp8ext._quant.recipe import Recipe, checked_recipe
@@ -24,32 +25,32 @@ STATE_KEY = "fp8_state"
 class Fp8Layer(Converted):
     """What a layer gains by conversion."""
 
-    _fp8: Engine
+    _fp8: LinearPasses
 
     @property
     def recipe(self) -> Recipe:
-        return self._fp8.recipe
+        return self._fp8.scaling.recipe
 
     @property
     def fp8_state(self) -> torch.Tensor:
         """Under delayed scaling. It is no buffer, which .half() would round and DDP broadcast."""
-        if self._fp8.state is None:
+        if self._fp8.scaling.history is None:
             raise AttributeError(STATE_KEY)
-        return self._fp8.state
+        return self._fp8.scaling.history
 
     @fp8_state.setter
     def fp8_state(self, saved: torch.Tensor) -> None:
-        self._fp8.load(saved)
-        self._fp8.invalidate()
+        self._fp8.load_history(saved)
+        self._fp8.scaling.invalidate()
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        engine, weight = self._fp8, self.weight
-        features = weight.shape[engine.in_axis]
+        passes, weight, in_axis = self._fp8, self.weight, self._fp8.scaling.in_axis
+        features = weight.shape[in_axis]
         check_input(input, weight, features)
         if weight.dtype not in DTYPES:
             raise TypeError(f"the weight must be float32, float16 or bfloat16, not {weight.dtype}")
         if input.is_meta:
-            return nn.functional.linear(input, weight if engine.in_axis else weight.t(), self.bias)
+            return nn.functional.linear(input, weight if in_axis else weight.t(), self.bias)
         dtype = compat.autocast_dtype(input)
         if dtype is None and input.dtype != weight.dtype:
             raise TypeError(
@@ -57,10 +58,10 @@ class Fp8Layer(Converted):
                 "Cast one of them, or use torch.autocast."
             )
         if input.dim() == 2:
-            return linear(engine, input, weight, self.bias, dtype or input.dtype)
+            return linear(passes, input, weight, self.bias, dtype or input.dtype)
         leading = list(input.shape[:-1])
         tokens = input.reshape(math.prod(leading), features)
-        out = linear(engine, tokens, weight, self.bias, dtype or input.dtype)
+        out = linear(passes, tokens, weight, self.bias, dtype or input.dtype)
         return out.view(*leading, out.shape[1])
 
     def extra_repr(self) -> str:
@@ -71,12 +72,13 @@ class Fp8Layer(Converted):
         super().__setattr__(name, value)
         if "_fp8" not in vars(self):
             return
+        is_view = name == "weight" and not isinstance(value, nn.Parameter)  # of FSDP1's flat one
         if name == "weight" and is_sharded(value):
-            self._fp8.adopt_shard(value)
-        elif name == "_is_fsdp_managed_module" or (
-            name == "weight" and not isinstance(value, nn.Parameter)
-        ):
-            self._fp8.borrow()
+            self._fp8.scaling.set_sharded_weight(value)
+            if self._fp8.scaling.process_groups:
+                steps.watch_optimizers()
+        elif name == "_is_fsdp_managed_module" or is_view:
+            self._fp8.scaling.mark_fsdp_managed()
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
@@ -86,26 +88,24 @@ class Fp8Layer(Converted):
     def _follow_weight(self) -> None:
         weight = getattr(self, "weight", None)  # FSDP1 may have taken it away
         if weight is not None:
-            self._fp8.move_to(weight.device)
-        if self._fp8.shard and is_sharded(weight):
-            self._fp8.adopt_shard(weight)
-        self._fp8.invalidate()
+            self._fp8.scaling.move_to(weight.device)
+        if self._fp8.scaling.shard and is_sharded(weight):
+            self._fp8.scaling.set_sharded_weight(weight)
+        self._fp8.scaling.invalidate()
 
     def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
         """torch.distributed.checkpoint renames and broadcasts only what it finds here."""
-        own = super().named_buffers(*args, **kwargs)
-        if self._fp8.state is None or not compat.is_called_by_dcp():
+        own, history = super().named_buffers(*args, **kwargs), self._fp8.scaling.history
+        if history is None or not compat.is_called_by_dcp():
             return own
-        device = getattr(self, "weight", self._fp8.state).device
-        return itertools.chain(own, [(STATE_KEY, self._fp8.state.to(device))])
+        device = getattr(self, "weight", history).device
+        return itertools.chain(own, [(STATE_KEY, history.to(device))])
 
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        self._fp8.follow_merges()
-        if self._fp8.state is not None:
-            destination[prefix + STATE_KEY] = self._fp8.state.detach()
+        self._fp8.scaling.follow_merges()
+        if self._fp8.scaling.history is not None:
+            destination[prefix + STATE_KEY] = self._fp8.scaling.history.detach()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         saved, errors = state_dict.pop(prefix + STATE_KEY, None), rest[-1]  # from torch's own copy
@@ -113,26 +113,26 @@ class Fp8Layer(Converted):
         self._follow_weight()
         # Another weight needs another history, but loading only an adapter or a bias does not.
         if saved is not None or prefix + "weight" in state_dict:
-            self._fp8.know(self.weight)
+            self._fp8.scaling.bind_history_to(self.weight)
             try:
-                self._fp8.load(saved)
+                self._fp8.load_history(saved)
             except ValueError as error:
                 errors.append(f"{prefix}{STATE_KEY}: {error}")
 
     def _replicate_for_data_parallel(self) -> Any:
-        if self._fp8.is_stateful:
+        if self._fp8.scaling.is_stateful:
             raise RuntimeError(
                 "nn.DataParallel makes new replicas for every batch, so they cannot keep delayed "
                 "scales or cached weights. Use DistributedDataParallel."
             )
         replica = super()._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
-        replica._fp8 = Engine(self.recipe, self._fp8.in_axis)
+        replica._fp8 = LinearPasses(self.recipe, self._fp8.scaling.in_axis)
         return replica
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if "weight" in self._parameters:
-            self._fp8.know(self.weight)
+            self._fp8.scaling.bind_history_to(self.weight)
 
 
 class Linear(Fp8Layer, nn.Linear):
@@ -152,13 +152,8 @@ class Linear(Fp8Layer, nn.Linear):
     ) -> None:
         recipe = checked_recipe(recipe)
         super().__init__(in_features, out_features, bias, device=device, dtype=dtype)
-        self._fp8 = Engine(recipe, in_axis=1)
-        self._fp8.move_to(self.weight.device)
+        self._fp8 = LinearPasses(recipe, in_axis=1)
+        self._fp8.scaling.move_to(self.weight.device)
 
 
 CLASSES[Fp8Layer, nn.Linear] = Linear
-
-
-def _blank(original: type[nn.Module]) -> Converted:
-    """The pickles of earlier releases call this."""
-    return object.__new__(Fp8Layer.subclass_for(original))

@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from fp8ext._linear import weight_only_gemm
 from fp8ext._linear.converted import Converted, check_input, set_class
 from fp8ext._native import compat
-from fp8ext._native.library import ops
 from fp8ext._quant.casts import DTYPES, CastConfig, cast
-from fp8ext._quant.formats import format_number
 from fp8ext._quant.granularity import TENSOR, Block
 from fp8ext._quant.recipe import BLOCK, Recipe, Role
+from fp8ext._quant.tensor import decode
 
 SCALE_KEY = "weight_scale_inv"
 OTHER_SCALE_KEY = "weight_scale"  # the same numbers, in checkpoints with tensor or row scales
@@ -49,10 +48,7 @@ class Fp8Weight(NamedTuple):
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         if self.data.is_meta:
             return torch.empty_like(self.data, dtype=dtype)
-        out: Tensor = ops.dequantize(
-            self.data, format_number("e4m3"), self.block, self.scale_inv, dtype
-        )
-        return out
+        return decode(self.data, "e4m3", self.block, self.scale_inv, dtype)
 
 
 def grid_of(shape: Sequence[int], block: Block) -> tuple[int, ...]:
@@ -118,14 +114,13 @@ class WeightOnlyLayer(Converted):
         if weight.is_meta:
             scale_inv = weight.new_empty(grid_of(weight.shape, block), dtype=torch.float32)
             return self._oriented(Fp8Weight(weight.to(torch.uint8), scale_inv, block))
-        q = cast(weight, CastConfig("e4m3", block, recipe.margin, recipe.power_of_two))
+        q = cast(weight, CastConfig.for_weight(recipe, 1))
         return self._oriented(Fp8Weight(q.codes, q.scale_inv, block))
 
     def _laid_out(self, given: Fp8Weight) -> tuple[nn.Parameter, Tensor, Block]:
         grid = grid_of(given.data.shape, given.block)
-        data, scale_inv, block = self._oriented(
-            given._replace(scale_inv=given.scale_inv.float().reshape(grid))
-        )
+        given = given._replace(scale_inv=given.scale_inv.float().reshape(grid))
+        data, scale_inv, block = self._oriented(given)
         own = self._oriented(Fp8Weight(data.contiguous(), scale_inv.contiguous(), block))
         return nn.Parameter(own.data, requires_grad=False), own.scale_inv, block
 
@@ -143,9 +138,7 @@ class WeightOnlyLayer(Converted):
         finally:
             self._buffers[SCALE_KEY] = self.weight_scale_inv.view(torch.float32)
 
-    def _save_to_state_dict(
-        self, destination: dict[str, Any], prefix: str, keep_vars: bool
-    ) -> None:
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for key in () if keep_vars else (prefix + "weight", prefix + SCALE_KEY):
             destination[key] = destination[key].contiguous()

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,8 +16,9 @@ from torch import Tensor
 from fp8ext._gemm import backends
 from fp8ext._native import compat
 from fp8ext._native.library import ops
-from fp8ext._quant.formats import format_number
+from fp8ext._quant.tensor import decode
 
+_Block = Sequence[int]
 FEW_TOKENS = 16  # up to here, the kernel that decodes while it multiplies is the faster way
 _PANEL = 1 << 21  # elements that the CPU decodes at a time, so that they stay in its cache
 _SMALL = 16**3  # up to here a product bypasses oneDNN, and old releases sum it in bfloat16
@@ -24,7 +26,7 @@ _MULTIPLY = compat.direct(ops.multiply)
 
 
 def linear(
-    x: Tensor, data: Tensor, block: Sequence[int], scale_inv: Tensor, bias: Tensor | None
+    x: Tensor, data: Tensor, block: _Block, scale_inv: Tensor, bias: Tensor | None
 ) -> Tensor:
     out: Tensor
     if compat.is_compiling():
@@ -44,7 +46,7 @@ def inner_dtype(x: Tensor) -> torch.dtype:
 
 
 def _forward(
-    x: Tensor, data: Tensor, block: Sequence[int], scale_inv: Tensor, bias: Tensor | None
+    x: Tensor, data: Tensor, block: _Block, scale_inv: Tensor, bias: Tensor | None
 ) -> Tensor:
     k = data.shape[1]
     aligned = block[1] % 32 == 0 and (k % 16 == 0 or not x.is_cuda)
@@ -54,17 +56,12 @@ def _forward(
     return _decoded_gemm(x, data, block, scale_inv, bias, axis=0)
 
 
-def _backward(grad: Tensor, data: Tensor, block: Sequence[int], scale_inv: Tensor) -> Tensor:
+def _backward(grad: Tensor, data: Tensor, block: _Block, scale_inv: Tensor) -> Tensor:
     return _decoded_gemm(grad, data, block, scale_inv, None, axis=1)
 
 
 def _decoded_gemm(
-    x: Tensor,
-    data: Tensor,
-    block: Sequence[int],
-    scale_inv: Tensor,
-    bias: Tensor | None,
-    axis: int,
+    x: Tensor, data: Tensor, block: _Block, scale_inv: Tensor, bias: Tensor | None, axis: int
 ) -> Tensor:
     """`axis` is the one of the weight that the result keeps."""
     tokens, kept = math.prod(x.shape[:-1]), data.shape[axis]
@@ -73,7 +70,7 @@ def _decoded_gemm(
     for start, panel, scales in _panels(data, block, scale_inv, axis):
         left = matrix if x.is_cuda or tokens * panel.numel() > _SMALL else matrix.float()
         inner = left.dtype
-        values = ops.dequantize(panel, format_number("e4m3"), block, scales, inner)
+        values = decode(panel, "e4m3", block, scales, inner)
         right = values if axis else values.t()
         part = out.view(tokens, kept).narrow(1, start, right.shape[1])
         in_place = inner == x.dtype and part.is_contiguous()
@@ -89,7 +86,7 @@ def _decoded_gemm(
 
 
 def _panels(
-    data: Tensor, block: Sequence[int], scale_inv: Tensor, axis: int
+    data: Tensor, block: _Block, scale_inv: Tensor, axis: int
 ) -> Iterator[tuple[int, Tensor, Tensor]]:
     if data.is_cuda or data.numel() <= _PANEL:
         yield 0, data, scale_inv
@@ -103,7 +100,7 @@ def _panels(
         yield start, data.narrow(axis, start, size), scales
 
 
-def _gradients(ctx: Any, grad: Tensor, backward: Any) -> tuple[Tensor | None, ...]:
+def _gradients(backward: Any, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     data, scale_inv = ctx.saved_tensors
     of_x = backward(grad, data, ctx.block, scale_inv) if ctx.needs_input_grad[0] else None
     of_bias = None
@@ -129,25 +126,17 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("FP8 weights have no second derivative: leave create_graph out")
-        return _gradients(ctx, grad, _backward)
+        return _gradients(_backward, ctx, grad)
+
+
+def _fake(axis: int) -> Any:
+    return lambda x, data, *_: x.new_empty((*x.shape[:-1], data.shape[axis]))
 
 
 if compat.CAN_COMPILE:
-    _OPERANDS = "Tensor x, Tensor codes, int[] block, Tensor scale_inv"
-    _forward_op = torch.library.custom_op(
-        "fp8ext::stored_linear",
-        _forward,
-        mutates_args=(),
-        schema=f"({_OPERANDS}, Tensor? bias) -> Tensor",
-    )
-    _backward_op = torch.library.custom_op(
-        "fp8ext::stored_linear_backward",
-        _backward,
-        mutates_args=(),
-        schema=f"({_OPERANDS}) -> Tensor",
-    )
-    _forward_op.register_fake(lambda x, data, *_: x.new_empty((*x.shape[:-1], data.shape[0])))
-    _backward_op.register_fake(lambda x, data, *_: x.new_empty((*x.shape[:-1], data.shape[1])))
-    _forward_op.register_autograd(
-        lambda ctx, grad: _gradients(ctx, grad, _backward_op), setup_context=_save
-    )
+    _OPERANDS = "Tensor x, Tensor data, int[] block, Tensor scale_inv"
+    _schema = f"({_OPERANDS}, Tensor? bias) -> Tensor"
+    _forward_op = compat.custom_op("fp8ext::stored_linear", _schema, _forward, _fake(0))
+    _schema = f"({_OPERANDS}) -> Tensor"
+    _backward_op = compat.custom_op("fp8ext::stored_linear_backward", _schema, _backward, _fake(1))
+    _forward_op.register_autograd(functools.partial(_gradients, _backward_op), setup_context=_save)

@@ -17,7 +17,7 @@ from fp8ext._distributed.reduction import AmaxReductionGroup
 from fp8ext._linear import steps
 from fp8ext._linear.converted import Converted, has_converted_class, set_class
 from fp8ext._linear.layer import Fp8Layer
-from fp8ext._linear.passes import Engine, note_adapter
+from fp8ext._linear.passes import LinearPasses, link_adapter
 from fp8ext._linear.weight_only import Fp8Weight, WeightOnlyLayer, from_weight_only, to_weight_only
 from fp8ext._model import guards, selection
 from fp8ext._model.selection import LayerSite
@@ -76,18 +76,12 @@ def convert(
     if filter is not None and not callable(filter):
         raise TypeError(f"filter must be a function of a name and a module, not {filter!r}")
     sites = list(selection.layer_sites(checked_model(model)))
-    embeddings = {
-        id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)
-    }
-
-    uses = collections.Counter(
-        id(param) for module in model.modules() for param in module.parameters(recurse=False)
-    )
+    modules = list(model.modules())
+    embeddings = {id(module.weight) for module in modules if isinstance(module, nn.Embedding)}
+    uses = collections.Counter(id(p) for m in modules for p in m.parameters(recurse=False))
 
     def why_not(site: LayerSite) -> str | None:
-        if reason := selection.why_unconvertible(site) or (
-            weights and selection.why_not_weight_only(site)
-        ):
+        if reason := selection.why_unconvertible(site, weight_only=bool(weights)):
             return reason
         if filter is not None:
             reason = None if filter(site.name, site.layer) else "the filter declined it"
@@ -104,16 +98,16 @@ def convert(
     chosen = {site.layer: recipe for site in sites if site.layer not in reasons and not weights}
     # A weight that is tied to another module's is gathered in high precision, for that one's sake.
     gathered = {layer for layer in chosen if all_gather and uses[id(layer.weight)] == 1}
-    team, members = _form_team(model, chosen, group, gathered)
+    reduction_group, members = _reduction_group(model, chosen, group, gathered)
     for site in sites:
         if site.layer in chosen:
             _convert_layer(site, recipe)
         elif site.layer not in reasons:
-            convert_to_weight_only(site, recipe)
+            make_weight_only(site, recipe)
         elif not isinstance(site.layer, Converted):
             vars(site.layer)[LEFT_ALONE] = reasons[site.layer]
     for number, (layer, gathers) in enumerate(() if weights else members.items()):
-        layer._fp8.join(team, number, all_gather=gathers)
+        layer._fp8.scaling.join(reduction_group, number, gathers)
     _warn_if_little(model, reasons, embeddings, filtered=filter is not None)
     if all_gather and recipe.scaling not in _ONE_SCALE:
         warnings.warn(
@@ -155,7 +149,7 @@ def _revert_layer(layer: Converted) -> None:
 
 def step(model: nn.Module) -> None:
     """Ends a step, for a loop that has no torch optimizer to do so. All ranks call it."""
-    steps.end_step(_engines(model))
+    steps.end_step([layer._fp8.scaling for layer in Fp8Layer.all_in(checked_model(model))])
 
 
 def invalidate(model: nn.Module) -> None:
@@ -163,8 +157,8 @@ def invalidate(model: nn.Module) -> None:
 
     It is needed after a write through `.data` or `to_local()`.
     """
-    for engine in _engines(model):
-        engine.invalidate()
+    for layer in Fp8Layer.all_in(checked_model(model)):
+        layer._fp8.scaling.invalidate()
 
 
 def checked_model(model: Model) -> Model:
@@ -173,13 +167,7 @@ def checked_model(model: Model) -> Model:
     return model
 
 
-def _engines(model: nn.Module) -> list[Engine]:
-    return [
-        module._fp8 for module in checked_model(model).modules() if isinstance(module, Fp8Layer)
-    ]
-
-
-def _form_team(
+def _reduction_group(
     model: nn.Module, chosen: dict[nn.Module, Recipe], group: ProcessGroup, gathered: set[nn.Module]
 ) -> tuple[AmaxReductionGroup, dict[Any, bool]]:
     """The team, once all ranks agree on it, and its layers with whether each is gathered in FP8.
@@ -192,35 +180,40 @@ def _form_team(
         if layer in chosen:
             recipe = chosen[layer]
             members[layer] = layer in gathered and recipe.scaling in _ONE_SCALE
-        elif isinstance(layer, Fp8Layer) and layer._fp8.team and layer._fp8.team.group is group:
-            recipe, members[layer] = layer.recipe, layer._fp8.all_gather
+        elif isinstance(layer, Fp8Layer) and _reduces_over(layer, group):
+            recipe, members[layer] = layer.recipe, layer._fp8.scaling.all_gather
         else:
             continue
         shape = tuple(getattr(getattr(layer, "weight", None), "shape", ()))
         lines.append(f"layer {len(lines)} as {shape} with {recipe}, all_gather={members[layer]}")
-    team = AmaxReductionGroup(model, group, lines)
+    result = AmaxReductionGroup(model, group, lines)
     if group is not None:
-        team.agree((group,), next(model.parameters(), torch.empty(0)).device)
-    return team, members
+        result.check_ranks_agree((group,), next(model.parameters(), torch.empty(0)).device)
+    return result, members
+
+
+def _reduces_over(layer: Fp8Layer, group: ProcessGroup) -> bool:
+    joined = layer._fp8.scaling.group
+    return joined is not None and joined.process_group is group
 
 
 def _convert_layer(site: LayerSite, recipe: Recipe) -> None:
     layer: Any = site.layer
     if not isinstance(layer, Fp8Layer) or layer.recipe != recipe:
-        layer._fp8 = Engine(recipe, selection.in_axis(layer))
-        layer._fp8.move_to(layer.weight.device)
+        layer._fp8 = LinearPasses(recipe, selection.in_axis(layer))
+        layer._fp8.scaling.move_to(layer.weight.device)
     if not isinstance(layer, Fp8Layer):
         set_class(layer, Fp8Layer.subclass_for(type(layer)))
     if site.ancestors:
-        note_adapter(site.ancestors[-1], site.name.rpartition(".")[2], layer)
+        link_adapter(site.ancestors[-1], site.name.rpartition(".")[2], layer)
     _disable_fast_paths(site)
 
 
-def convert_to_weight_only(site: LayerSite, recipe: Recipe, codes: Fp8Weight | None = None) -> None:
+def make_weight_only(site: LayerSite, recipe: Recipe, weight: Fp8Weight | None = None) -> None:
     if isinstance(site.layer, Fp8Layer):
         _revert_layer(site.layer)
-    if codes or not isinstance(site.layer, WeightOnlyLayer):  # a shared layer has several places
-        to_weight_only(site.layer, recipe, codes)
+    if weight or not isinstance(site.layer, WeightOnlyLayer):  # a shared layer has several places
+        to_weight_only(site.layer, recipe, weight)
     guards.guard(site)
     _disable_fast_paths(site)
 
@@ -240,7 +233,7 @@ def _warn_if_little(
     model: nn.Module, reasons: dict[nn.Module, str], embeddings: set[int], *, filtered: bool
 ) -> None:
     heads = {id(layer.weight) for layer, reason in reasons.items() if reason == selection.HEAD}
-    converted = {id(module.weight) for module in model.modules() if isinstance(module, Converted)}
+    converted = {id(layer.weight) for layer in Converted.all_in(model)}
     sizes = {
         id(parameter): parameter.numel()
         for parameter in model.parameters()

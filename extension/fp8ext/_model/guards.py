@@ -12,21 +12,21 @@ from fp8ext._model.selection import LayerSite, has_dora
 from fp8ext._native import compat
 
 
-def _merge(*_: Any, **__: Any) -> NoReturn:
+def refuse_merge(*_: Any, **__: Any) -> NoReturn:
     raise RuntimeError(
         "an adapter cannot be merged into FP8 weights. Call fp8ext.revert(model), merge, and "
         "convert again."
     )
 
 
-def _save_pretrained(*_: Any, **__: Any) -> NoReturn:
+def refuse_save(*_: Any, **__: Any) -> NoReturn:
     raise RuntimeError(
         "transformers would write these FP8 weights as plain bytes. Call "
         "fp8ext.save_pretrained(model, folder), or fp8ext.revert(model) first."
     )
 
 
-def _refuse_dora(adapter: nn.Module, _: object) -> None:
+def refuse_dora(adapter: nn.Module, _: object) -> None:
     if has_dora(adapter) and isinstance(adapter.base_layer, WeightOnlyLayer):
         raise RuntimeError(
             "DoRA needs the weight's values, and this layer has only FP8 codes. Use plain LoRA, "
@@ -36,8 +36,8 @@ def _refuse_dora(adapter: nn.Module, _: object) -> None:
 
 def _guard_adapter(parent: nn.Module, name: str, child: object) -> None:
     if name == "base_layer" and isinstance(child, WeightOnlyLayer) and "merge" not in vars(parent):
-        vars(parent)["merge"] = _merge
-        parent.register_forward_pre_hook(_refuse_dora)
+        vars(parent)["merge"] = refuse_merge
+        parent.register_forward_pre_hook(refuse_dora)
 
 
 @functools.cache
@@ -51,12 +51,12 @@ def guard(site: LayerSite) -> None:
         _guard_adapter(site.ancestors[-1], site.name.rpartition(".")[2], site.layer)
     for ancestor in site.ancestors:
         if hasattr(type(ancestor), "base_model_prefix"):  # and not PEFT's, which saves adapters
-            vars(ancestor)["save_pretrained"] = _save_pretrained
+            vars(ancestor)["save_pretrained"] = refuse_save
 
 
 def release(module: nn.Module) -> None:
-    for name, refusal in (("merge", _merge), ("save_pretrained", _save_pretrained)):
+    for name, refusal in (("merge", refuse_merge), ("save_pretrained", refuse_save)):
         if vars(module).get(name) is refusal:
             del vars(module)[name]
-    for key in [key for key, hook in module._forward_pre_hooks.items() if hook is _refuse_dora]:
+    for key in [key for key, hook in module._forward_pre_hooks.items() if hook is refuse_dora]:
         del module._forward_pre_hooks[key]

@@ -14,7 +14,6 @@ from fp8ext._linear.weight_only import WeightOnlyLayer
 from fp8ext._quant.casts import DTYPES
 
 HEAD = "output head"
-STORED = "its weight is stored as FP8"
 _HEAD_PARTS = {"lm_head", "classifier", "embed_out", "qa_outputs", "output_layer"}
 _HEAD_NAMES = {"head", "output", "score"}  # outside the numbered blocks
 _PEFT_WRAPPERS = {"base_layer", "original_module", "modules_to_save"}
@@ -46,18 +45,14 @@ def layer_sites(
     if isinstance(module, nn.Linear) or _conv1d(module):
         yield LayerSite(name, module, above)
     for key, child in module._modules.items():
-        if (
-            child is not None
-            and child is not module
-            and all(child is not ancestor for ancestor in above)
-        ):
+        if child is not None and all(child is not ancestor for ancestor in (*above, module)):
             yield from layer_sites(child, f"{name}.{key}" if name else key, (*above, module))
 
 
-def why_unconvertible(site: LayerSite) -> str | None:
+def why_unconvertible(site: LayerSite, *, weight_only: bool) -> str | None:
     layer = site.layer
     if isinstance(layer, WeightOnlyLayer):
-        return STORED
+        return "its weight is stored as FP8"
     plain = Fp8Layer if isinstance(layer, Fp8Layer) else _conv1d(layer) or nn.Linear
     if type(layer).forward is not plain.forward or "forward" in vars(layer):
         return "its forward is overridden"
@@ -73,7 +68,9 @@ def why_unconvertible(site: LayerSite) -> str | None:
         return "its weight is sharded already: convert before fully_shard"
     if type(weight) is not nn.Parameter:
         return f"its weight is a {type(weight).__name__}, not a plain Parameter"
-    return None if weight.dtype in DTYPES else f"its weight is {weight.dtype}"
+    if weight.dtype not in DTYPES:
+        return f"its weight is {weight.dtype}"
+    return _why_not_weight_only(site) if weight_only else None
 
 
 def why_skipped_by_default(site: LayerSite) -> str | None:
@@ -110,7 +107,7 @@ def is_kept_in_float32(site: LayerSite) -> bool:
     return any(set(own) & {*site.name.split(".")} for own in names)
 
 
-def why_not_weight_only(site: LayerSite) -> str | None:
+def _why_not_weight_only(site: LayerSite) -> str | None:
     """Other code reads these weights, so they cannot be stored as codes."""
     if is_kept_in_float32(site):
         return "its model keeps it in high precision"

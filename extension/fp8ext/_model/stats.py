@@ -68,27 +68,22 @@ def stats(model: nn.Module) -> Stats:
         if not isinstance(layer, Fp8Layer):
             left_alone[site.name] = vars(layer).get(LEFT_ALONE, "convert has not seen it")
             continue
-        engine = layer._fp8
+        state = layer._fp8.scaling
         # Under FSDP1 the weight exists only during a pass.
-        weight = engine.shard.parameter._local_tensor if engine.shard else None
-        weight = weight if engine.is_borrowed else layer.weight
+        weight = state.shard.parameter._local_tensor if state.shard else None
+        weight = weight if state.is_fsdp_managed else layer.weight
         if weight is not None and weight.device.type != "meta":
-            engine.survey_weight(weight)
-        surveys = [TensorStats(*row) if row[1] else None for row in engine.surveys.tolist()]
-        backend = engine.backend or "not run"
-        layers.append(LayerStats(site.name, engine.recipe.scaling, backend, *surveys))
+            state.sample_weight(weight)
+        tensors = [TensorStats(*row) if row[1] else None for row in state.stats.tolist()]
+        backend = layer._fp8.backend or "not run"
+        layers.append(LayerStats(site.name, state.recipe.scaling, backend, *tensors))
     return Stats(layers, left_alone)
 
 
-def _numbers(tensor: TensorStats | None) -> list[str]:
-    if tensor is None:
+def _numbers(row: TensorStats | None) -> list[str]:
+    if row is None:
         return ["-"] * 4
-    return [
-        f"{tensor.amax:.3g}",
-        f"{tensor.scale:.3g}",
-        f"{tensor.saturated:.2%}",
-        f"{tensor.flushed:.2%}",
-    ]
+    return [f"{row.amax:.3g}", f"{row.scale:.3g}", f"{row.saturated:.2%}", f"{row.flushed:.2%}"]
 
 
 def _table(rows: Sequence[Sequence[str]], numbers: int = 0) -> str:

@@ -11,13 +11,8 @@ import torch
 from fp8ext._native.library import BUILD, ops
 
 # In the order of fp8k_path, each with its kind of device.
-CAST_PATHS = {
-    "portable": "cpu",
-    "avx2": "cpu",
-    "avx512": "cpu",
-    "integer": "cuda",
-    "hardware": "cuda",
-}
+CAST_PATHS = dict.fromkeys(["portable", "avx2", "avx512"], "cpu")
+CAST_PATHS |= dict.fromkeys(["integer", "hardware"], "cuda")
 _NAMES = list(CAST_PATHS)
 _CPU = -1  # the binding's device index for it
 

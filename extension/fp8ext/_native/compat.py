@@ -22,16 +22,9 @@ CAN_COMPILE = hasattr(_library, "register_fake")  # from 2.4
 
 # Options of a custom op that mode="reduce-overhead" must leave out of its graphs. Before 2.9, the
 # op's CPU tensor does that, by keeping the whole compiled function out of them.
-OUTSIDE_CUDA_GRAPHS: dict[str, Any] = (
-    {"tags": (torch.Tag.cudagraph_unsafe,)} if RELEASE >= (2, 9) else {}
-)
+OUTSIDE_CUDA_GRAPHS = {"tags": (torch.Tag.cudagraph_unsafe,)} if RELEASE >= (2, 9) else {}
 
-if CAN_COMPILE:
-    is_compiling = torch.compiler.is_compiling
-else:
-
-    def is_compiling() -> bool:
-        return False
+is_compiling: Callable[[], bool] = torch.compiler.is_compiling if CAN_COMPILE else lambda: False
 
 
 def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
@@ -62,6 +55,13 @@ def compiles_without_vectors() -> bool:
     return not found and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
+def custom_op(name: str, schema: str, function: Any, fake: Any, **options: Any) -> Any:
+    """Declare `function` as an op that torch.compile does not trace. `fake` gives its shapes."""
+    op = torch.library.custom_op(name, function, mutates_args=(), schema=schema, **options)
+    op.register_fake(fake)
+    return op
+
+
 def direct(op: Any) -> Any:
     """An op of the binding, without the Python around it that picks an overload."""
     return getattr(getattr(op, "default", None), "_op", op)
@@ -70,6 +70,11 @@ def direct(op: Any) -> Any:
 def direct_apply(function: Any) -> Any:
     """That of an autograd function, without the Python around it that serves torch.func."""
     return super(torch.autograd.Function, function).apply
+
+
+def version_of(x: torch.Tensor) -> int:
+    """Return the count of in-place writes, which a tensor from inference mode does not keep."""
+    return 0 if x.is_inference() else x._version
 
 
 def bump_version(x: torch.Tensor) -> None:
@@ -90,12 +95,10 @@ def outside_compile(function: Callable[..., Any]) -> Callable[..., Any]:
 def on_optimizer_step(callback: Callable[[Any], None]) -> None:
     module = importlib.import_module("torch.optim.optimizer")
     if hasattr(module, "register_optimizer_step_post_hook"):  # from 2.0
-        module.register_optimizer_step_post_hook(
-            outside_compile(lambda optimizer, *_: callback(optimizer))
-        )
+        module.register_optimizer_step_post_hook(outside_compile(lambda opt, *_: callback(opt)))
         return
-    # Older releases have no hook, but run every step() inside a profiler range. Wrapping step()
-    # itself would miss each optimizer whose scheduler has already taken hold of it.
+    # 1.11 to 1.13 have no hook, but run step() in a profiler range whose caller has the optimizer.
+    # Wrapping step() itself would miss each optimizer whose scheduler has taken hold of it.
     scope: Any = torch.autograd.profiler.record_function
     leave = scope.__exit__
 
@@ -117,6 +120,7 @@ def on_module_registration(callback: Callable[[torch.nn.Module, str, Any], None]
 
 def is_within_another_step() -> bool:
     """Whether the optimizer that has just stepped was called by one around it, as in ZeRO."""
+    # 1.11 to 2.14 have no hook for a step() that raises, so a depth counter would go wrong.
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     places = [(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in frames]
     return places.count(("torch.optim.optimizer", "wrapper")) > 1
@@ -124,6 +128,7 @@ def is_within_another_step() -> bool:
 
 def is_called_by_dcp() -> bool:
     """Whether the caller's caller is the code that gets and sets distributed state dicts."""
+    # Up to 2.14, it has no hook by which a module could name state that is no buffer.
     return sys._getframe(2).f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict"
 
 
@@ -169,17 +174,14 @@ def why_no_fp8_gather() -> str | None:
     return f"FP8 all-gather needs FSDP2 of PyTorch 2.6 or newer, and this is {torch.__version__}"
 
 
-def reshards_to_fewer_ranks(
-    model: torch.nn.Module | None, chosen: Callable[[torch.Tensor], bool]
-) -> bool:
-    """Whether FSDP2 has a number as reshard_after_forward for a shard that is `chosen`."""
+def reshards_to_fewer_ranks(model: torch.nn.Module | None, shard_type: type) -> bool:
+    """Return whether FSDP2 has a number as reshard_after_forward for a shard of this type."""
     for module in model.modules() if model else ():
         state = getattr(module, "_get_fsdp_state", lambda: None)()
         groups = getattr(state, "_fsdp_param_groups", None)
         for group in groups or [getattr(state, "_fsdp_param_group", None)]:
-            if getattr(group, "_use_post_forward_mesh", False) and any(
-                chosen(param._sharded_local_tensor) for param in getattr(group, "fsdp_params", ())
-            ):
+            shards = (param._sharded_local_tensor for param in getattr(group, "fsdp_params", ()))
+            if getattr(group, "_use_post_forward_mesh", False) and shard_type in map(type, shards):
                 return True
     return False
 

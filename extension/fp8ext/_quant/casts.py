@@ -6,11 +6,13 @@ import numbers
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from fp8ext._native.compat import bump_version, is_compiling
 from fp8ext._native.library import ops
 from fp8ext._quant.formats import format_number
 from fp8ext._quant.granularity import TENSOR, Block, Granularity, block_of, granularity_of
+from fp8ext._quant.recipe import Recipe, Role
 from fp8ext._quant.tensor import QuantizedTensor
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -24,33 +26,31 @@ class CastConfig(NamedTuple):
     block: Block
     margin: int
     power_of_two: bool
-    scale: torch.Tensor | None = None
+    scale: Tensor | None = None
     delayed: bool = False
-    skip: torch.Tensor | None = None
+    skip: Tensor | None = None
+
+    @staticmethod
+    def for_weight(recipe: Recipe, axis: int, scale: Tensor | None = None) -> CastConfig:
+        """Return that of a weight whose `axis` a GEMM contracts. A `scale` is a delayed one."""
+        block, delayed = recipe.block_of(Role.WEIGHT, axis), scale is not None
+        return CastConfig("e4m3", block, recipe.margin, recipe.power_of_two, scale, delayed)
 
     def arguments(self) -> tuple[object, ...]:
-        return (
-            format_number(self.format),
-            self.block,
-            self.margin,
-            self.power_of_two,
-            self.scale,
-            self.delayed,
-            self.skip,
-        )
+        return format_number(self.format), *self[1:]
 
 
 def quantize(
-    x: torch.Tensor,
+    x: Tensor,
     format: str = "e4m3",
     *,
-    scale: float | torch.Tensor | None = None,
+    scale: float | Tensor | None = None,
     granularity: Granularity = "tensor",
     power_of_two: bool = False,
     margin: int = 0,
     transpose: bool = False,
     out: QuantizedTensor | None = None,
-    skip: torch.Tensor | None = None,
+    skip: Tensor | None = None,
 ) -> QuantizedTensor:
     """Casts `x` to FP8: `code = round_to_nearest_even(clamp(float32(x) * scale))`.
 
@@ -85,30 +85,23 @@ def quantize(
     return cast(x, config, transpose=transpose)
 
 
-def cast(x: torch.Tensor, config: CastConfig, *, transpose: bool = False) -> QuantizedTensor:
-    plain, data_t, scale, scale_inv, largest = ops.quantize(x, *config.arguments(), transpose)
-    granularity = granularity_of(config.block)
-    result = QuantizedTensor(
-        plain, scale, scale_inv, config.format, amax=largest, granularity=granularity
-    )
+def cast(x: Tensor, config: CastConfig, *, transpose: bool = False) -> QuantizedTensor:
+    data, data_t, scale, scale_inv, amax = ops.quantize(x, *config.arguments(), transpose)
+    shared = granularity_of(config.block)
+    result = QuantizedTensor(data, scale, scale_inv, config.format, amax=amax, granularity=shared)
     if transpose:
         result._cache_transpose(data_t)
     return result
 
 
 def cast_into(
-    out: QuantizedTensor, x: torch.Tensor, config: CastConfig, *, transpose: bool = False
+    out: QuantizedTensor, x: Tensor, config: CastConfig, *, transpose: bool = False
 ) -> QuantizedTensor:
     data_t = out.transposed().codes if transpose else out._cached_transpose()
     if out.amax is None:
         out.amax = torch.zeros_like(out.scale)
-    tensors = [
-        out.codes,
-        out.codes.new_empty(0) if data_t is None else data_t,
-        out.scale,
-        out.scale_inv,
-        out.amax,
-    ]
+    transposed = out.codes.new_empty(0) if data_t is None else data_t
+    tensors = [out.codes, transposed, out.scale, out.scale_inv, out.amax]
     ops.quantize_into(x, *config.arguments(), tensors)
     if not is_compiling():
         for tensor in tensors:
@@ -118,21 +111,21 @@ def cast_into(
     return out
 
 
-def dequantize(q: QuantizedTensor, *, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+def dequantize(q: QuantizedTensor, *, dtype: torch.dtype = torch.float32) -> Tensor:
     """The same as `q.dequantize(dtype=dtype)`."""
     if not isinstance(q, QuantizedTensor):
         raise TypeError(f"expected a QuantizedTensor, not {type(q).__name__}")
     return q.dequantize(dtype=dtype)
 
 
-def amax(x: torch.Tensor) -> torch.Tensor:
+def amax(x: Tensor) -> Tensor:
     """The largest magnitude in `x` as a float32 scalar: NaN if `x` has one, 0 if it is empty."""
-    largest: torch.Tensor = ops.amax(_checked(x))
+    largest: Tensor = ops.amax(_checked(x))
     return largest
 
 
-def _checked(x: torch.Tensor) -> torch.Tensor:
-    if not isinstance(x, torch.Tensor):
+def _checked(x: Tensor) -> Tensor:
+    if not isinstance(x, Tensor):
         raise TypeError(f"expected a torch.Tensor, not {type(x).__name__}")
     if x.dtype not in DTYPES:
         raise TypeError(f"expected float32, float16 or bfloat16, not {x.dtype}. Use x.float().")
@@ -141,7 +134,7 @@ def _checked(x: torch.Tensor) -> torch.Tensor:
     return x.detach() if x.requires_grad else x
 
 
-def _check_out(out: QuantizedTensor, x: torch.Tensor, config: CastConfig) -> None:
+def _check_out(out: QuantizedTensor, x: Tensor, config: CastConfig) -> None:
     if not isinstance(out, QuantizedTensor):
         raise TypeError(f"out must be a QuantizedTensor, not {type(out).__name__}")
     if (out.shape, out.format, out._block) != (x.shape, config.format, config.block):
@@ -151,8 +144,8 @@ def _check_out(out: QuantizedTensor, x: torch.Tensor, config: CastConfig) -> Non
         )
 
 
-def _scale_tensor(scale: float | torch.Tensor, x: torch.Tensor, block: Block) -> torch.Tensor:
-    if isinstance(scale, torch.Tensor):
+def _scale_tensor(scale: float | Tensor, x: Tensor, block: Block) -> Tensor:
+    if isinstance(scale, Tensor):
         # Reading a scale on a GPU would wait for it. There a bad one shows as a NaN scale_inv.
         if scale.device.type == "cpu" and not is_compiling() and scale.numel():
             for extreme in (scale,) if scale.numel() == 1 else (scale.min(), scale.max()):

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-import torch
+from collections.abc import Sequence
 
-from fp8ext._native.compat import is_compiling
+import torch
+from torch import Tensor
+
+from fp8ext._native.compat import is_compiling, version_of
 from fp8ext._native.library import ops
 from fp8ext._quant.formats import format_number, torch_dtype
 from fp8ext._quant.granularity import Granularity, block_of, granularity_of
@@ -25,12 +28,12 @@ class QuantizedTensor:
 
     def __init__(
         self,
-        codes: torch.Tensor,
-        scale: torch.Tensor,
-        scale_inv: torch.Tensor,
+        codes: Tensor,
+        scale: Tensor,
+        scale_inv: Tensor,
         format: str,
         *,
-        amax: torch.Tensor | None = None,
+        amax: Tensor | None = None,
         granularity: Granularity = "tensor",
     ) -> None:
         format_number(format)
@@ -41,7 +44,7 @@ class QuantizedTensor:
         self.amax = amax
         self._block = block_of(granularity)
         # The transposed codes, with the tensor and the version of it that they were made from.
-        self._transpose: tuple[torch.Tensor, torch.Tensor, tuple[int, int]] | None = None
+        self._transpose: tuple[Tensor, Tensor, tuple[int, int]] | None = None
 
     @property
     def granularity(self) -> Granularity:
@@ -55,12 +58,9 @@ class QuantizedTensor:
     def device(self) -> torch.device:
         return self.codes.device
 
-    def dequantize(self, *, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    def dequantize(self, *, dtype: torch.dtype = torch.float32) -> Tensor:
         """`float32(code) * scale_inv`, rounded once more if `dtype` is float16 or bfloat16."""
-        values: torch.Tensor = ops.dequantize(
-            self.codes, format_number(self.format), self._block, self.scale_inv, dtype
-        )
-        return values
+        return decode(self.codes, self.format, self._block, self.scale_inv, dtype)
 
     def transposed(self) -> QuantizedTensor:
         """The transposed matrix with contiguous codes.
@@ -76,29 +76,28 @@ class QuantizedTensor:
             other._cache_transpose(self.codes)
         return other
 
-    def as_float8(self) -> torch.Tensor:
+    def as_float8(self) -> Tensor:
         """The codes viewed as torch's float8 dtype, without a copy. Needs PyTorch 2.1."""
         return self.codes.view(torch_dtype(self.format))
 
-    def _transposed_with(self, data_t: torch.Tensor) -> QuantizedTensor:
+    def _transposed_with(self, data_t: Tensor) -> QuantizedTensor:
         """The transposed matrix, given its codes. The scales are views of these."""
         scale, scale_inv = self.scale.t(), self.scale_inv.t()
         amax = None if self.amax is None else self.amax.t()
-        granularity = granularity_of((self._block[1], self._block[0]))
-        return QuantizedTensor(
-            data_t, scale, scale_inv, self.format, amax=amax, granularity=granularity
-        )
+        shared = granularity_of((self._block[1], self._block[0]))
+        return QuantizedTensor(data_t, scale, scale_inv, self.format, amax=amax, granularity=shared)
 
-    def _cache_transpose(self, data_t: torch.Tensor) -> None:
+    def _cache_transpose(self, data_t: Tensor) -> None:
         if is_compiling():
             return  # a compiled graph does not count writes, so a cache could go stale
-        self._transpose = (data_t, self.codes, _versions(self.codes, data_t))
+        self._transpose = (data_t, self.codes, (version_of(self.codes), version_of(data_t)))
 
-    def _cached_transpose(self) -> torch.Tensor | None:
+    def _cached_transpose(self) -> Tensor | None:
         if is_compiling() or self._transpose is None:
             return None
-        data_t, codes, versions = self._transpose
-        return data_t if codes is self.codes and versions == _versions(codes, data_t) else None
+        data_t, data, versions = self._transpose
+        is_fresh = data is self.codes and versions == (version_of(data), version_of(data_t))
+        return data_t if is_fresh else None
 
     def __repr__(self) -> str:
         return (
@@ -107,6 +106,9 @@ class QuantizedTensor:
         )
 
 
-def _versions(a: torch.Tensor, b: torch.Tensor) -> tuple[int, int]:
-    # Tensors made under torch.inference_mode() do not count their writes.
-    return (0 if a.is_inference() else a._version, 0 if b.is_inference() else b._version)
+def decode(
+    data: Tensor, format: str, block: Sequence[int], scale_inv: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """Return the values that FP8 `data` stands for."""
+    values: Tensor = ops.dequantize(data, format_number(format), block, scale_inv, dtype)
+    return values

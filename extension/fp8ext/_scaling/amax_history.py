@@ -15,32 +15,27 @@ FORMAT = 1
 VERSION, CURSOR, SCALE, PENDING, RING = range(5)
 
 
-def new_state(recipe: Recipe) -> torch.Tensor:
+def new(recipe: Recipe) -> torch.Tensor:
     state = torch.zeros(len(Role), RING + recipe.history, dtype=torch.float32, device="cpu")
     state[:, VERSION] = FORMAT
     return state
 
 
-def advance(states: Sequence[torch.Tensor], recipes: Sequence[Recipe]) -> None:
-    """Ends the step for `states`, which are on one device, with one kernel."""
-    settings = [
-        number
-        for recipe in recipes
-        for number in (
-            format_number(recipe.format_of(Role.GRADIENT)),
-            recipe.margin,
-            int(recipe.power_of_two),
-        )
-    ]
-    ops.update_histories(list(states), settings)
+def advance(histories: Sequence[tuple[torch.Tensor, Recipe]]) -> None:
+    """End the step for `histories`, which are on one device, with one kernel."""
+    settings = []
+    for _, recipe in histories:
+        gradient_format = format_number(recipe.format_of(Role.GRADIENT))
+        settings += [gradient_format, recipe.margin, int(recipe.power_of_two)]
+    ops.update_histories([history for history, _ in histories], settings)
 
 
 def restored(saved: object, recipe: Recipe) -> torch.Tensor:
     """A state for `recipe` from one that was saved, perhaps with another history or margin."""
-    if not isinstance(saved, torch.Tensor):
+    if saved is not None and not isinstance(saved, torch.Tensor):
         raise ValueError(f"expected a tensor, not {type(saved).__name__}")
-    state = new_state(recipe)
-    if saved.device.type == "meta":
+    state = new(recipe)
+    if saved is None or saved.is_meta:
         return state
     saved = saved.detach().to("cpu", torch.float32)
     version = saved.flatten()[0].item() if saved.numel() else FORMAT
@@ -60,6 +55,6 @@ def restored(saved: object, recipe: Recipe) -> torch.Tensor:
             newest = old[RING:].roll(-int(old[CURSOR]))[-recipe.history :]
             row[-len(newest) :] = newest
     state[:, PENDING] = 0
-    advance([state], [recipe])  # with nothing pending, this only sets the scales
+    advance([(state, recipe)])  # with nothing pending, this only sets the scales
     state[:, PENDING] = saved[:, PENDING]
     return state

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from fp8ext._native.compat import version_of
 from fp8ext._native.library import is_capturing
 from fp8ext._quant.casts import CastConfig, cast, cast_into
 from fp8ext._quant.granularity import Block
@@ -64,7 +65,3 @@ class WeightCache:
             entry.valid = False
             if self.captured:
                 entry.flag.zero_()
-
-
-def version_of(weight: torch.Tensor) -> int:
-    return 0 if weight.is_inference() else weight._version

@@ -30,9 +30,8 @@ def _of_torch(tensors: Sequence[torch.Tensor], causal: bool) -> Side:
 
 def cases(settings: Settings) -> Iterator[Case]:
     lengths = settings.lengths or ([4096, 16384] if settings.on_gpu else [512, 2048])
-    for dtype, length, causal in itertools.product(
-        settings.dtypes or [settings.dtype], lengths, (False, True)
-    ):
+    dtypes = settings.dtypes or [settings.dtype]
+    for dtype, length, causal in itertools.product(dtypes, lengths, (False, True)):
         sizes = settings.times, settings.heads, length, settings.dim
         tensors = [settings.random(*sizes, dtype=dtype).requires_grad_() for _ in range(4)]
         name = f"{'causal ' * causal}attention, {length} {case.name_of(dtype)}"

@@ -11,17 +11,7 @@ from torch import Tensor
 
 import fp8ext
 from fp8ext.bench import case
-from fp8ext.bench.case import (
-    COMPILED,
-    COPY,
-    EAGER,
-    TORCHAO,
-    TRANSFORMER_ENGINE,
-    Case,
-    Settings,
-    Side,
-    Target,
-)
+from fp8ext.bench.case import COMPILED, COPY, EAGER, TORCHAO, Case, Settings, Side, Target
 
 _BLOCK = 128
 
@@ -75,15 +65,13 @@ def _torchao(x: Tensor, axis: int | None) -> Side:
     )
 
 
-def _transformer_engine(
-    settings: Settings, x: Tensor, scale: Tensor | None, *, transpose: bool
-) -> Side:
-    engine = case.transformer_engine(settings)
+def _of_te(settings: Settings, x: Tensor, scale: Tensor | None, *, transpose: bool) -> Side:
+    te = case.transformer_engine(settings)
     kind = case.peer_module("transformer_engine_torch").DType.kFloat8E4M3
     if scale is None:
-        quantizer = engine.Float8CurrentScalingQuantizer(kind, x.device)
+        quantizer = te.Float8CurrentScalingQuantizer(kind, x.device)
     else:
-        quantizer = engine.Float8Quantizer(scale.reshape(1), scale.new_zeros(1), kind)
+        quantizer = te.Float8Quantizer(scale.reshape(1), scale.new_zeros(1), kind)
     quantizer.set_usage(rowwise=True, columnwise=transpose)
     return Side(lambda: quantizer(x))
 
@@ -91,9 +79,8 @@ def _transformer_engine(
 def _in_torch(function: Callable[..., Sequence[Tensor]], *inputs: Tensor) -> dict[str, Any]:
     def side(compiled: bool) -> Side:
         case.float8()
-        work = functools.partial(
-            case.compiled(function, inputs[0].device) if compiled else function, *inputs
-        )
+        run = case.compiled(function, inputs[0].device) if compiled else function
+        work = functools.partial(run, *inputs)
         return Side(work, is_exact=not (compiled and inputs[0].is_cuda))  # Triton's / is rough
 
     return {EAGER: lambda: side(False), COMPILED: lambda: side(True)}
@@ -121,16 +108,16 @@ def cases(settings: Settings) -> Iterator[Case]:
 
     peers = _in_torch(_current, x, q.scale)
     peers[TORCHAO] = lambda: _torchao(x, None)
-    peers[TRANSFORMER_ENGINE] = lambda: _transformer_engine(settings, x, None, transpose=False)
+    peers[case.TRANSFORMER_ENGINE] = lambda: _of_te(settings, x, None, transpose=False)
     yield case_of("cast, current scaling", ours("codes", "scale", passes=2), peers, COMPILED, lead)
 
     peers = _in_torch(_given, x, q.scale)
-    peers[TRANSFORMER_ENGINE] = lambda: _transformer_engine(settings, x, q.scale, transpose=False)
+    peers[case.TRANSFORMER_ENGINE] = lambda: _of_te(settings, x, q.scale, transpose=False)
     side = ours("codes", "amax", scale=q.scale, out=fp8ext.quantize(x))
     yield case_of("cast, given scale and out", side, peers, COPY, 0.8)
 
     peers = _in_torch(_with_transpose, x, q.scale)
-    peers[TRANSFORMER_ENGINE] = lambda: _transformer_engine(settings, x, q.scale, transpose=True)
+    peers[case.TRANSFORMER_ENGINE] = lambda: _of_te(settings, x, q.scale, transpose=True)
     side = ours("codes", "t", "amax", scale=q.scale, transpose=True)
     yield case_of("cast with transpose", side, peers, COMPILED, 2)
 
@@ -139,9 +126,8 @@ def cases(settings: Settings) -> Iterator[Case]:
 
     for rows, function in ((1, _tiles), (_BLOCK, _blocks)) if size % _BLOCK == 0 else ():
         side = ours("codes", "scale", granularity=(rows, _BLOCK))
-        yield case_of(
-            f"cast by {rows} x {_BLOCK}", side, _in_torch(function, x, q.scale), COMPILED, 2
-        )
+        peers = _in_torch(function, x, q.scale)
+        yield case_of(f"cast by {rows} x {_BLOCK}", side, peers, COMPILED, 2)
 
     def dequantize(data: Tensor, scale_inv: Tensor) -> Sequence[Tensor]:
         return [(data.view(torch.float8_e4m3fn).float() * scale_inv).to(x.dtype)]

@@ -42,13 +42,7 @@ def chart(title: str, ratios: Mapping[str, float]) -> str:
     for row, ((name, ratio), power) in enumerate(zip(ratios.items(), powers)):
         y, (left, right) = _TOP + row * _ROW, sorted([x_of(0), x_of(power)])
         add("text", name, x=_LABELS - 10, y=y + 11, text_anchor="end")
-        add(
-            "rect",
-            x=left,
-            y=y,
-            width=right - left,
-            height=13,
-            fill=_SLOWER if power < 0 else _FASTER,
-        )
+        fill = _SLOWER if power < 0 else _FASTER
+        add("rect", x=left, y=y, width=right - left, height=13, fill=fill)
         add("text", f"{ratio:.2f}", x=right + 4, y=y + 11)
     return ElementTree.tostring(svg, encoding="unicode") + "\n"

@@ -13,6 +13,7 @@ from torch import nn
 import fp8ext
 from fp8ext.bench import case
 from fp8ext.bench.case import BFLOAT16, EAGER, FLOAT32, Case, Settings, Side, Target
+from fp8ext.testing.memory import saved_tensors
 
 _RECIPES = ("current", "delayed", "rowwise", "blockwise")
 _AS_A100 = "linear, A100 path"
@@ -21,13 +22,7 @@ _TINY = 16
 
 def _saved_bytes(forward: Callable[[], object], layer: nn.Module) -> int:
     """What backward holds on to, parameters aside."""
-    saved: list[torch.Tensor] = []
-
-    def keep(tensor: torch.Tensor) -> torch.Tensor:
-        saved.append(tensor)
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+    with saved_tensors() as saved:
         forward()
     own = {parameter.data_ptr() for parameter in layer.parameters()}
     plain = [getattr(tensor, "_data", tensor) for tensor in saved]  # torchao wraps its tensors
@@ -38,10 +33,8 @@ def _passes(
     layer: nn.Module, values: torch.Tensor, forward: Any = None, *, sized: bool = True
 ) -> Side:
     x, grad = (part.to(next(layer.parameters()).dtype, copy=True) for part in values)
-    inputs, forward = (
-        [x.requires_grad_(), *layer.parameters()],
-        layer if forward is None else forward,
-    )
+    inputs = [x.requires_grad_(), *layer.parameters()]
+    forward = layer if forward is None else forward
 
     def work() -> object:
         return torch.autograd.grad(forward(x), inputs, grad)
@@ -72,10 +65,7 @@ def training(settings: Settings) -> Iterator[Case]:
     values, device = settings.random(2, tokens, size), settings.device
 
     def ours(scaling: str) -> Side:
-        recipe = fp8ext.Recipe(scaling)
-        return _passes(
-            fp8ext.Linear(size, size, True, device, settings.dtype, recipe=recipe), values
-        )
+        return _passes(fp8ext.convert(plain(settings.dtype), fp8ext.Recipe(scaling)), values)
 
     def as_a100() -> Side:
         side = _as_a100()(ours)("current")
@@ -87,7 +77,7 @@ def training(settings: Settings) -> Iterator[Case]:
     def compiled(layer: nn.Module) -> Side:
         return _passes(layer, values, case.compiled(layer, device), sized=False)
 
-    def engine() -> Side:
+    def transformer_engine() -> Side:
         library = case.transformer_engine(settings)
         recipe = case.peer_module("transformer_engine.common.recipe").Float8CurrentScaling()
         layer = library.Linear(size, size, params_dtype=settings.dtype, device=device)
@@ -107,7 +97,7 @@ def training(settings: Settings) -> Iterator[Case]:
         case.COMPILED: lambda: compiled(plain(settings.dtype)),
         case.TORCHAO: lambda: _passes(_torchao(settings, size), values),
         case.TORCHAO_COMPILED: lambda: compiled(_torchao(settings, size)),
-        case.TRANSFORMER_ENGINE: engine,
+        case.TRANSFORMER_ENGINE: transformer_engine,
     }
     targets = [Target(name, "time", [FLOAT32, BFLOAT16], 1.15) for name in sides]
     if settings.has_fp8_cores:

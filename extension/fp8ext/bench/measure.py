@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp8ext.bench.case import COPY, Case, Side, Target, UnavailableError
+from fp8ext.bench.case import COPY, Case, Target, UnavailableError
 from fp8ext.bench.timing import Timing, in_turns
 from fp8ext.testing.memory import peak_bytes
 
@@ -93,15 +93,10 @@ def measure(case: Case, device: torch.device, rounds: int, wanted: Collection[st
                 if not _equal(ours[own].work(), result):
                     raise DifferentBytesError(f"{own}: fp8ext and {name} give different bytes")
     sides = [*ours.values(), *peers.values()]
-    figures = iter(_figures(sides, device, rounds))
-    return Measured(
-        case.shape,
-        dict(zip(ours, figures)),
-        dict(zip(peers, figures)),
-        left_out,
-        case.targets,
-        case.memory,
-    )
+    timings = in_turns([side.work for side in sides], device, rounds)
+    figures = (Figure(t, s.moved, s.memory, s.kernel_calls) for t, s in zip(timings, sides))
+    by_name = dict(zip(ours, figures)), dict(zip(peers, figures))
+    return Measured(case.shape, *by_name, left_out, case.targets, case.memory)
 
 
 def growth(
@@ -115,13 +110,6 @@ def growth(
             before, after = (side.memory or peak_bytes(side.work, device.type) for side in sides)
             short, long = in_turns([side.work for side in sides], device, rounds)
             yield Growth(name, long.median / short.median, after / before if before else None)
-
-
-def _figures(sides: Sequence[Side], device: torch.device, rounds: int) -> list[Figure]:
-    timings = in_turns([side.work for side in sides], device, rounds)
-    return [
-        Figure(t, side.moved, side.memory, side.kernel_calls) for t, side in zip(timings, sides)
-    ]
 
 
 def _equal(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:

@@ -69,7 +69,7 @@ def _memory(results: Sequence[Measured]) -> str:
     return _table([[f"MB, {results[0].memory}", "fp8ext", *peers], *rows])
 
 
-def wording(verdict: Verdict) -> str:
+def _wording(verdict: Verdict) -> str:
     _, measure, peers, bound = verdict.target
     if not peers:
         return f"at most {bound:g} in {measure}"
@@ -81,7 +81,7 @@ def targets(results: Sequence[Measured]) -> str:
     rows = [
         [
             verdict.target.side,
-            wording(verdict),
+            _wording(verdict),
             verdict.outcome,
             "" if verdict.value is None else f"{verdict.value:.2f}",
         ]

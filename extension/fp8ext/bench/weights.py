@@ -15,10 +15,11 @@ from fp8ext.bench import case
 from fp8ext.bench.case import BFLOAT16, Case, Settings, Side, Target
 
 _LAYERS = 16
+_RECIPES = ("rowwise", "blockwise")
 
 
-def _decoded_gemm(x: Tensor, codes: Tensor, scale_inv: Tensor) -> Tensor:
-    return nn.functional.linear(x, codes.view(torch.float8_e4m3fn).to(x.dtype)) * scale_inv.t()
+def _decoded_gemm(x: Tensor, data: Tensor, scale_inv: Tensor) -> Tensor:
+    return nn.functional.linear(x, data.view(torch.float8_e4m3fn).to(x.dtype)) * scale_inv.t()
 
 
 def _through(layers: Sequence[Callable[[Tensor], Tensor]], x: Tensor, held: int | None) -> Side:
@@ -45,17 +46,16 @@ def cases(settings: Settings) -> Iterator[Case]:
 
     plain = functools.cache(lambda: copies(new(torch.bfloat16)))
 
-    def whole(layers: Callable[[], list[Any]], x: Tensor) -> Side:
-        held = case.bytes_of(
-            *(tensor for layer in layers() for tensor in layer.state_dict().values())
-        )
-        return _through(layers(), x, held)
+    def whole(scaling: str | None, x: Tensor) -> Side:
+        layers = stored(scaling) if scaling else plain()
+        held = sum(case.bytes_of(*layer.state_dict().values()) for layer in layers)
+        return _through(layers, x, held)
 
     def compiled(x: Tensor) -> Side:
         case.float8()
-        product = case.compiled(_decoded_gemm, x.device)
+        gemm = case.compiled(_decoded_gemm, x.device)
         layers = [
-            functools.partial(product, codes=layer.weight, scale_inv=layer.weight_scale_inv)
+            functools.partial(gemm, data=layer.weight, scale_inv=layer.weight_scale_inv)
             for layer in stored("rowwise")
         ]
         return _through(layers, x, None)
@@ -68,13 +68,10 @@ def cases(settings: Settings) -> Iterator[Case]:
     for tokens in [settings.tokens] if settings.tokens else [1, 2, 4]:
         x, how_many = settings.random(tokens, size), f"{tokens} token" + "s" * (tokens > 1)
         ours = {
-            f"{scaling} weights, {how_many}": functools.partial(
-                whole, functools.partial(stored, scaling), x
-            )
-            for scaling in ("rowwise", "blockwise")
+            f"{name} weights, {how_many}": functools.partial(whole, name, x) for name in _RECIPES
         }
         peers: dict[str, Callable[[], Side]] = {
-            BFLOAT16: functools.partial(whole, plain, x.bfloat16()),
+            BFLOAT16: functools.partial(whole, None, x.bfloat16()),
             case.COMPILED: functools.partial(compiled, x),
             case.TORCHAO: functools.partial(torchao, x),
             case.COPY: lambda: case.copy_of(*(layer.weight for layer in stored("rowwise"))),

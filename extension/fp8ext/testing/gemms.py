@@ -17,6 +17,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import fp8ext
 from fp8ext._quant.granularity import Granularity
@@ -34,31 +35,28 @@ def _granularity(recipe: fp8ext.Recipe, role: str, axis: int) -> Granularity:
 
 
 def _operand(
-    x: torch.Tensor, recipe: fp8ext.Recipe, role: str, axis: int, scale: float | None
+    x: Tensor, recipe: fp8ext.Recipe, role: str, axis: int, scale: float | None
 ) -> Operand:
     """`x` as a product along `axis` sees it, with that axis last."""
     format = "e5m2" if (role, recipe.format) == ("gradient", "hybrid") else "e4m3"
     options: dict[str, Any] = {"margin": recipe.margin, "power_of_two": recipe.power_of_two}
     granularity = _granularity(recipe, role, axis)
-    q = fp8ext.quantize(
-        x.cpu(), format, granularity=granularity, **({"scale": scale} if scale else options)
-    )
-    table = torch.tensor(
-        [reference.decode(code, format) for code in range(256)], dtype=torch.float64
-    )
+    options = {"scale": scale} if scale else options
+    q = fp8ext.quantize(x.cpu(), format, granularity=granularity, **options)
+    values = [reference.decode(code, format) for code in range(256)]
     scales = q.scale_inv.double().flatten()[block_numbers(x.shape, granularity)]
-    unscaled = table[q.codes.long()]
+    unscaled = torch.tensor(values, dtype=torch.float64)[q.codes.long()]
     return Operand(unscaled, scales, format) if axis else Operand(unscaled.t(), scales.t(), format)
 
 
 def _assert_gemm(
     name: str,
-    found: torch.Tensor,
+    found: Tensor,
     a: Operand,
     b: Operand,
     backend: str,
     *,
-    bias: torch.Tensor | None = None,
+    bias: Tensor | None = None,
     fast: bool = False,
 ) -> None:
     """Checks that `found` is `a @ b.T + bias`."""
@@ -86,14 +84,14 @@ def _assert_gemm(
 
 
 def assert_layer_matches(
-    layer: Any, x: torch.Tensor, grad: torch.Tensor, *, scales: dict[str, float] | None = None
-) -> torch.Tensor:
+    layer: Any, x: Tensor, grad: Tensor, *, scales: dict[str, float] | None = None
+) -> Tensor:
     """Runs a converted layer forward and backward, checks all results, and returns the output.
 
     `scales` holds the scales that delayed scaling should use for "input", "weight" and "gradient".
     """
     x = x.detach().requires_grad_()
-    out: torch.Tensor = layer(x)
+    out: Tensor = layer(x)
     parameters = [param for param in (layer.weight, layer.bias) if param is not None]
     x_grad, weight_grad, *bias_grad = torch.autograd.grad(out, [x, *parameters], grad)
     backend = fp8ext.stats(layer).layers[0].backend
@@ -102,11 +100,8 @@ def assert_layer_matches(
     if not isinstance(layer, torch.nn.Linear):
         weight, weight_grad = weight.t(), weight_grad.t()
     outputs, inputs = weight.shape
-    tensors = {
-        "input": x.detach().reshape(-1, inputs),
-        "weight": weight,
-        "gradient": grad.reshape(-1, outputs),
-    }
+    tokens, grad = x.detach().reshape(-1, inputs), grad.reshape(-1, outputs)
+    tensors = {"input": tokens, "weight": weight, "gradient": grad}
 
     def seen(role: str, axis: int) -> Operand:
         return _operand(tensors[role], layer.recipe, role, axis, (scales or {}).get(role))

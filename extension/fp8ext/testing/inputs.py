@@ -30,11 +30,8 @@ def mixed_values(shape: Sequence[int], dtype: torch.dtype, *, seed: int = 0) -> 
     position = torch.arange(math.prod(shape), dtype=torch.int64) + 7919 * seed
     pick = (position % 1000003) ** 2 % 999983 % 4093
     noise = (pick + 1) * 2654435761 % 2**32
-    exponent, mantissa_bits = {
-        torch.float32: (117, 23),
-        torch.float16: (5, 10),
-        torch.bfloat16: (117, 7),
-    }[dtype]
+    layouts = {torch.float32: (117, 23), torch.float16: (5, 10), torch.bfloat16: (117, 7)}
+    exponent, mantissa_bits = layouts[dtype]
     magnitude = exponent * 2**mantissa_bits + noise % (16 * 2**mantissa_bits)
     sign = (noise >= 2**31) * 2 ** (torch.finfo(dtype).bits - 1)
     return from_bits(sign + magnitude, dtype).reshape(tuple(shape))

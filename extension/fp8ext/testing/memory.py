@@ -2,11 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+
+
+@contextlib.contextmanager
+def saved_tensors() -> Iterator[list[torch.Tensor]]:
+    """List the tensors that autograd saves for backward."""
+    saved: list[torch.Tensor] = []
+
+    def keep(tensor: torch.Tensor) -> torch.Tensor:
+        saved.append(tensor)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        yield saved
 
 
 def peak_bytes(work: Callable[[], object], device: str = "cpu") -> int:
@@ -23,7 +37,5 @@ def peak_bytes(work: Callable[[], object], device: str = "cpu") -> int:
     with profiler.profile(profile_memory=True, use_kineto=profiler.kineto_available()) as profile:
         work()
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    events.sort(
-        key=lambda event: event.start_ns() if hasattr(event, "start_ns") else event.start_us()
-    )
+    events.sort(key=lambda e: e.start_ns() if hasattr(e, "start_ns") else e.start_us())
     return int(max(itertools.accumulate(event.nbytes() for event in events), default=0))

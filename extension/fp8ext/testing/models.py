@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 import fp8ext
 from fp8ext._attention.passes import AttentionPasses
@@ -26,13 +26,13 @@ class Conv1D(nn.Module):
         self.weight = nn.Parameter(torch.randn(inputs, outputs) * 0.1)
         self.bias = nn.Parameter(torch.randn(outputs))
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         return x @ self.weight + self.bias
 
 
 def batch(
     shape: Sequence[int], device: str = "cpu", seed: int = 0, dtype: torch.dtype = torch.float32
-) -> torch.Tensor:
+) -> Tensor:
     """Values below 1 in magnitude, with the same bits on every release."""
     return (mixed_values(shape, torch.float32, seed=seed) / 64).to(device, dtype)
 
@@ -53,12 +53,16 @@ def mlp(scaling: str = "current", device: str = "cpu", **options: Any) -> nn.Seq
     return fp8ext.convert(plain_mlp(device), fp8ext.Recipe(scaling, **options))
 
 
+def sgd(model: nn.Module, lr: float = 0.01) -> torch.optim.SGD:
+    return torch.optim.SGD(model.parameters(), lr=lr)
+
+
 def train(
     model: nn.Module,
     optimizer: torch.optim.Optimizer,
     steps: range,
     *,
-    run: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    run: Callable[[Tensor], Tensor] | None = None,
     micro_batches: int = 1,
 ) -> list[float]:
     """The losses, on inputs whose size changes from step to step."""
@@ -94,17 +98,17 @@ def assert_same_state(a: nn.Module, b: nn.Module) -> None:
         raise AssertionError(f"{differing} differ")
 
 
-def rank_loss(model: nn.Module, step: int) -> torch.Tensor:
+def rank_loss(model: nn.Module, step: int) -> Tensor:
     """On a batch of this rank's own, whose size changes from step to step."""
     rank, device = dist.get_rank(), "cuda" if dist.get_backend() == "nccl" else "cpu"
     x = batch([24, 32], device, 10 * step + rank) * (1 + (step * 7 + rank) % 5)
-    loss: torch.Tensor = model(x).float().square().mean()
+    loss: Tensor = model(x).float().square().mean()
     return loss
 
 
 def attention_inputs(
     device: str, dtype: torch.dtype = torch.float32, *, key_heads: int = 4, length: int = 24
-) -> list[torch.Tensor]:
+) -> list[Tensor]:
     """Q, K, V and the output's gradient. The scores are far from even, and the sizes differ."""
     return [
         (batch((2, heads, length, 16), device, seed) * size).to(dtype)

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import fp8ext
 from fp8ext._quant.granularity import Granularity
@@ -18,7 +19,7 @@ from fp8ext.testing import reference
 from fp8ext.testing.inputs import integer_type
 
 
-def block_numbers(shape: Sequence[int], granularity: Granularity) -> torch.Tensor:
+def block_numbers(shape: Sequence[int], granularity: Granularity) -> Tensor:
     """For each element of a tensor of `shape`, the place of its scale among all the scales."""
     cols = shape[-1] if shape else 1
     rows = math.prod(shape[:-1])
@@ -29,15 +30,13 @@ def block_numbers(shape: Sequence[int], granularity: Granularity) -> torch.Tenso
     return (down[:, None] * math.ceil(cols / max(width, 1)) + across).reshape(tuple(shape))
 
 
-def _distinct(
-    blocks: torch.Tensor, numbers: torch.Tensor
-) -> tuple[list[int], torch.Tensor, torch.Tensor]:
+def _distinct(blocks: Tensor, numbers: Tensor) -> tuple[list[int], Tensor, Tensor]:
     """The distinct pairs of block and number as two columns, and each element's row in them."""
     pairs, where = torch.unique(blocks * 2**32 + numbers.long() + 2**31, return_inverse=True)
     return (pairs >> 32).tolist(), (pairs % 2**32 - 2**31).to(numbers.dtype), where
 
 
-def assert_quantize_matches(x: torch.Tensor, format: str, **options: Any) -> fp8ext.QuantizedTensor:
+def assert_quantize_matches(x: Tensor, format: str, **options: Any) -> fp8ext.QuantizedTensor:
     """Calls `fp8ext.quantize`, checks every byte of the result, and returns it."""
     q = fp8ext.quantize(x, format, **options)
 
@@ -59,9 +58,8 @@ def assert_quantize_matches(x: torch.Tensor, format: str, **options: Any) -> fp8
     ]
     for column, name in enumerate(("amax", "scale", "scale_inv")):
         grid = getattr(q, name)
-        _assert_kind(
-            name, grid, torch.float32, () if granularity == "tensor" else grid.shape, x.device
-        )
+        shape = () if granularity == "tensor" else grid.shape
+        _assert_kind(name, grid, torch.float32, shape, x.device)
         found, expected = grid.flatten().tolist(), [row[column] for row in wanted]
         if list(map(repr, found)) != list(map(repr, expected)):
             raise AssertionError(f"{name} is {found[:20]}, not {expected[:20]}")
@@ -75,7 +73,7 @@ def assert_quantize_matches(x: torch.Tensor, format: str, **options: Any) -> fp8
     return q
 
 
-def assert_dequantize_matches(q: fp8ext.QuantizedTensor, dtype: torch.dtype) -> torch.Tensor:
+def assert_dequantize_matches(q: fp8ext.QuantizedTensor, dtype: torch.dtype) -> Tensor:
     """Calls `q.dequantize`, checks every bit of the result (any NaN is one), and returns it."""
     out = q.dequantize(dtype=dtype)
     _assert_kind("the result", out, dtype, q.shape, q.device)
@@ -88,11 +86,11 @@ def assert_dequantize_matches(q: fp8ext.QuantizedTensor, dtype: torch.dtype) -> 
     return out
 
 
-def digest(*results: fp8ext.QuantizedTensor | torch.Tensor) -> str:
+def digest(*results: fp8ext.QuantizedTensor | Tensor) -> str:
     """A hash of codes, scales and values, for `record_property("digest:NAME", ...)`."""
-    tensors: list[torch.Tensor] = []
+    tensors: list[Tensor] = []
     for result in results:
-        if isinstance(result, torch.Tensor):
+        if isinstance(result, Tensor):
             tensors.append(result)
         else:
             tensors += [result.codes, result.scale, result.scale_inv]
@@ -107,32 +105,32 @@ def digest(*results: fp8ext.QuantizedTensor | torch.Tensor) -> str:
 
 
 @functools.lru_cache(maxsize=128)
-def _reference_data(values: bytes, scales: bytes, format: str) -> torch.Tensor:
+def _reference_data(values: bytes, scales: bytes, format: str) -> Tensor:
     pairs = zip(array("d", values), array("d", scales))
     return torch.tensor([reference.quantize(*pair, format) for pair in pairs], dtype=torch.uint8)
 
 
 @functools.lru_cache(maxsize=128)
-def _reference_values(codes: bytes, scales: bytes, format: str, dtype: str) -> torch.Tensor:
+def _reference_values(codes: bytes, scales: bytes, format: str, dtype: str) -> Tensor:
     pairs = zip(codes, array("d", scales))
     values = [reference.dequantize(*pair, format, dtype) for pair in pairs]
     return torch.tensor(values, dtype=torch.float32)
 
 
-def _canonical_bits(values: torch.Tensor) -> torch.Tensor:
+def _canonical_bits(values: Tensor) -> Tensor:
     wide = values.cpu().float().contiguous()
     return wide.view(torch.int32).masked_fill(wide.isnan(), 0x7FC00000)
 
 
 def _assert_kind(
-    name: str, x: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device
+    name: str, x: Tensor, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device
 ) -> None:
     found, wanted = (x.dtype, tuple(x.shape), x.device), (dtype, tuple(shape), device)
     if found != wanted or not x.is_contiguous():
         raise AssertionError(f"{name}: {found} with strides {x.stride()}, not contiguous {wanted}")
 
 
-def _assert_equal(name: str, found: torch.Tensor, wanted: torch.Tensor, x: torch.Tensor) -> None:
+def _assert_equal(name: str, found: Tensor, wanted: Tensor, x: Tensor) -> None:
     if found.shape != wanted.shape:
         raise AssertionError(f"{name} have the shape {found.shape}, not {wanted.shape}")
     wrong = (found != wanted).nonzero()

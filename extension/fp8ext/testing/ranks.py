@@ -94,13 +94,11 @@ class Ranks:
     def _start(self) -> None:
         if self._workers:
             return
-        to_weight_only = os.path.join(
-            self._cleanup.enter_context(tempfile.TemporaryDirectory()), "store"
-        )
+        store = os.path.join(self._cleanup.enter_context(tempfile.TemporaryDirectory()), "store")
         context = multiprocessing.get_context("spawn")
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            settings = theirs, to_weight_only, rank, self.size, self.backend, self.timeout
+            settings = theirs, store, rank, self.size, self.backend, self.timeout
             process = context.Process(target=_serve, args=settings, daemon=True)
             process.start()
             theirs.close()
@@ -122,15 +120,13 @@ class Ranks:
                     deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
 
 
-def _serve(
-    pipe: Connection, to_weight_only: str, rank: int, size: int, backend: str, limit: float
-) -> None:
+def _serve(pipe: Connection, store: str, rank: int, size: int, backend: str, limit: float) -> None:
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     if backend == "nccl":
         torch.cuda.set_device(rank)
     timeout = datetime.timedelta(seconds=limit)
-    dist.init_process_group(backend, f"file://{to_weight_only}", timeout, size, rank)
+    dist.init_process_group(backend, f"file://{store}", timeout, size, rank)
     if backend == "gloo" and not compat.why_no_fp8_gather():
         keep_versions()
         supply_events()
@@ -161,9 +157,8 @@ def transfers() -> Iterator[list[Transfer]]:
     seen: list[Transfer] = []
 
     def note(name: str, x: torch.Tensor, group: Any) -> None:
-        seen.append(
-            Transfer(name, x.dtype, x.numel() * x.element_size(), dist.get_world_size(group))
-        )
+        size = x.numel() * x.element_size()
+        seen.append(Transfer(name, x.dtype, size, dist.get_world_size(group)))
 
     def all_reduce(tensor: torch.Tensor, op: Any = None, group: Any = None, **_: Any) -> None:
         note("all_reduce", tensor, group)

@@ -45,7 +45,7 @@ def assert_sharded_matches(
     group = collectives.checked_group(dist.group.WORLD if group is None else group)
     if group is None:
         raise RuntimeError("assert_sharded_matches needs torch.distributed.init_process_group()")
-    if steps < 1 or not any(isinstance(module, Fp8Layer) for module in model.modules()):
+    if steps < 1 or not Fp8Layer.all_in(model):
         raise ValueError("nothing would be checked: give a converted model, and at least one step")
     plain, inner = _Unsharded(model, param_dtype, group), copy.deepcopy(model)
     wrapper = shard(inner)
@@ -113,10 +113,9 @@ class _Unsharded:
         self.model, self.group = copy.deepcopy(model), group
         self.device = next(model.parameters()).device
         self.masters = {name: param.detach().clone() for name, param in model.named_parameters()}
-        team = AmaxReductionGroup(self.model, group, [])
-        for place, layer in enumerate(self.model.modules()):
-            if isinstance(layer, Fp8Layer):
-                layer._fp8.join(team, place, all_gather=False)
+        reduction_group = AmaxReductionGroup(self.model, group, [])
+        for index, layer in enumerate(Fp8Layer.all_in(self.model)):
+            layer._fp8.scaling.join(reduction_group, index, all_gather=False)
         if dtype is None:
             return
 

@@ -12,7 +12,7 @@ from fp8ext._attention.passes import AttentionPasses
 from fp8ext._gemm import backends
 from fp8ext._native import compat
 from fp8ext.testing import assert_attention_matches, digest
-from fp8ext.testing.memory import peak_bytes
+from fp8ext.testing.memory import peak_bytes, saved_tensors
 from fp8ext.testing.models import attention_inputs, batch, swapped_formats
 
 FORMATS = pytest.mark.parametrize("format", ["hybrid", "e4m3"])
@@ -93,8 +93,7 @@ def test_the_check_fails_if_the_backward_pass_mixes_the_formats_up(device_type, 
 
 def test_it_saves_fp8(device_type, record_property):
     q, k, v, _ = (x.requires_grad_() for x in attention_inputs(device_type, key_heads=2))
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+    with saved_tensors() as saved:
         out = fp8ext.attention(q, k, v)
     kept, lse, scales_inv, *data = saved
     assert (kept.data_ptr(), lse.shape) == (out.data_ptr(), q.shape[:3])

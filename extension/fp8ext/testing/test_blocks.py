@@ -57,14 +57,8 @@ def test_whole_blocks_in_long_rows(device, dtype, block):
 
 def test_views_and_given_scales(device, granularity):
     x = uneven((40, 150), torch.float32).to(device)
-    for view in (
-        x.t(),
-        x[:, ::2],
-        x.flatten()[1:5001].view(20, 250),
-        x.view(4, 10, 150),
-        x[0],
-        x[:0],
-    ):
+    misaligned = x.flatten()[1:5001].view(20, 250)
+    for view in (x.t(), x[:, ::2], misaligned, x.view(4, 10, 150), x[0], x[:0]):
         q = assert_quantize_matches(view, "e4m3", granularity=granularity)
     q = fp8ext.quantize(x, granularity=granularity)
     assert_quantize_matches(x, "e4m3", granularity=granularity, scale=q.scale * 1.7)
@@ -104,17 +98,14 @@ def test_a_cast_in_place_can_be_skipped(device, granularity):
 
 def test_bad_arguments():
     x = torch.ones(4, 6)
+    out = fp8ext.quantize(x)
     for options, error, message in [
         ({"granularity": (0, 128)}, ValueError, r"block shape such as \(1, 128\), not \(0, 128\)"),
         ({"granularity": "row", "scale": 2.0}, ValueError, "a tensor of scales"),
         ({"granularity": "row", "scale": torch.ones(6)}, ValueError, "must have 4 elements"),
         ({"skip": torch.ones(())}, ValueError, "skip needs out"),
         ({"out": fp8ext.quantize(x.t())}, ValueError, r"would be e4m3 of shape \(4, 6\)"),
-        (
-            {"out": fp8ext.quantize(x), "skip": torch.tensor(True)},
-            TypeError,
-            "skip must be float32",
-        ),
+        ({"out": out, "skip": torch.tensor(True)}, TypeError, "skip must be float32"),
     ]:
         with pytest.raises(error, match=message):
             fp8ext.quantize(x, **options)

@@ -6,7 +6,7 @@ import torch
 import fp8ext
 from fp8ext._native import compat
 from fp8ext.testing import digest
-from fp8ext.testing.models import assert_same_state, batch, mlp, train
+from fp8ext.testing.models import assert_same_state, batch, mlp, sgd, train
 
 pytestmark = pytest.mark.skipif(not compat.CAN_COMPILE, reason="needs PyTorch 2.4")
 
@@ -20,9 +20,7 @@ def assert_trains_as_eager(device, scaling, cache_weights, steps=3, **options):
     eager, model = (mlp(scaling, device, cache_weights=cache_weights) for _ in range(2))
     compiled = torch.compile(model, fullgraph=True, **options)
     losses = [
-        train(
-            net, torch.optim.SGD(net.parameters(), lr=0.01), range(steps), run=run, micro_batches=2
-        )
+        train(net, sgd(net), range(steps), run=run, micro_batches=2)
         for net, run in ((eager, eager), (model, compiled))
     ]
     assert losses[0] == losses[1]

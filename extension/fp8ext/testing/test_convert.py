@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import fp8ext
+from fp8ext._native import compat
 from fp8ext.testing.models import Conv1D, batch, mlp, plain_mlp
 
 
@@ -186,3 +187,13 @@ def test_revert_leaves_no_layer_half_done():
     nn.utils.parametrize.remove_parametrizations(model[2], "weight")
     x = batch([4, 32])
     assert torch.equal(fp8ext.revert(model)[0].kept_forward(x), plain_mlp()[0](x))
+
+
+def test_asking_for_fp8_all_gather_where_it_cannot_work():
+    model = nn.Sequential(nn.Linear(4, 4))
+    if compat.why_no_fp8_gather():
+        with pytest.raises(RuntimeError, match=r"FSDP2 of PyTorch 2\.6 or newer, and this is"):
+            fp8ext.convert(model, all_gather=True)
+    else:
+        with pytest.warns(UserWarning, match="gathers it in high precision"):
+            fp8ext.convert(model, fp8ext.Recipe("rowwise"), all_gather=True)

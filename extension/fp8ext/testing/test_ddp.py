@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 import fp8ext
 from fp8ext._native.compat import RELEASE
 from fp8ext.testing import assert_sharded_matches, transfers
-from fp8ext.testing.models import batch, plain_mlp, rank_loss
+from fp8ext.testing.models import batch, plain_mlp, rank_loss, sgd
 
 
 def converted(device, scaling="delayed", **options):
@@ -60,7 +60,7 @@ def on_rank_skipping(device, frozen):
     model.gain.requires_grad_()
     fp8ext.convert(model, fp8ext.Recipe("delayed", history=4), group=dist.group.WORLD)
     wrapped = DistributedDataParallel(model, find_unused_parameters=True)
-    optimizer, own, counts = torch.optim.SGD(model.parameters(), 0.1), [], []
+    optimizer, own, counts = sgd(model, 0.1), [], []
     for number in range(3):
         x = batch([8, 32], device, number) * (1 + dist.get_rank() + number)
         own.append(x.abs().max().item())
@@ -84,7 +84,7 @@ def test_scales_stay_equal_by_one_reduction_when_a_rank_skips_layers(several_ran
 
 def on_rank_alone(device):
     model = converted(device)
-    wrapped, optimizer = DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 0.1)
+    wrapped, optimizer = DistributedDataParallel(model), sgd(model, 0.1)
     copies = []
     for number in range(2):
         step(wrapped, optimizer, number)
@@ -94,7 +94,7 @@ def on_rank_alone(device):
                     rank_loss(model.eval(), 5)
                 probe = nn.Linear(32, 1).to(device)
                 probe(model(batch([4, 32], device)).detach()).sum().backward()
-                torch.optim.SGD(probe.parameters(), 0.1).step()
+                sgd(probe, 0.1).step()
                 copies.append(copy.deepcopy(model).requires_grad_(False))
                 rank_loss(copies[-1], 6)
                 torch.save([model, model.state_dict()], io.BytesIO())
@@ -112,11 +112,11 @@ def test_evaluating_on_one_rank_starts_no_collective(several_ranks):
 def on_rank_quiet(device):
     with transfers() as seen:
         model = fp8ext.convert(plain_mlp(device), fp8ext.Recipe("delayed"))
-        step(model, torch.optim.SGD(model.parameters(), 0.1), 0)
+        step(model, sgd(model, 0.1), 0)
     assert not seen
     model = converted(device, "current")
     with transfers() as seen:
-        step(model, torch.optim.SGD(model.parameters(), 0.1), 0)
+        step(model, sgd(model, 0.1), 0)
     assert not seen
 
 
@@ -126,13 +126,13 @@ def test_nothing_is_sent_without_a_group_or_without_state(ranks):
 
 def on_rank_resume(device):
     model = converted(device)
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    optimizer = sgd(model, 0.1)
     for number in range(3):
         step(model, optimizer, number)
     resumed = converted(device)
     if dist.get_rank() == 0:  # DDP then broadcasts the weights
         resumed.load_state_dict(model.state_dict())
-    step(DistributedDataParallel(resumed), torch.optim.SGD(resumed.parameters(), 0.1), 3)
+    step(DistributedDataParallel(resumed), sgd(resumed, 0.1), 3)
     return states(resumed)
 
 
@@ -175,14 +175,12 @@ def on_rank_mismatch(device, fault):
     if dist.get_rank() == 1:
         if fault == "size":
             model[2] = nn.Linear(48, 31).to(device)
-        options.update(
-            {
-                "scaling": {"recipe": fp8ext.Recipe()},
-                "history": {"recipe": fp8ext.Recipe("delayed", history=16)},
-                "filter": {"filter": lambda name, _: name == "0"},
-                "size": {},
-            }[fault]
-        )
+        options |= {
+            "scaling": {"recipe": fp8ext.Recipe()},
+            "history": {"recipe": fp8ext.Recipe("delayed", history=16)},
+            "filter": {"filter": lambda name, _: name == "0"},
+            "size": {},
+        }[fault]
     with pytest.raises(ValueError, match="convert must be the same on all ranks") as caught:
         fp8ext.convert(model, **options, group=dist.group.WORLD)
     assert not fp8ext.stats(model).layers
@@ -199,10 +197,8 @@ def on_rank_mismatch(device, fault):
     ],
 )
 def test_a_mismatch_is_an_error_on_every_rank(several_ranks, fault, words):
-    assert all(
-        words in message
-        for message in several_ranks.run(on_rank_mismatch, several_ranks.device, fault)
-    )
+    messages = several_ranks.run(on_rank_mismatch, several_ranks.device, fault)
+    assert all(words in message for message in messages)
 
 
 def on_rank_faulty(device, fault):
@@ -250,7 +246,7 @@ def on_rank_why_no_fsdp1(device, options):
     """It is tried on a model without FP8, so no fault of fp8ext can turn into a skip."""
     try:
         model = fsdp1(plain_mlp(device), device, **options)
-        step(model, torch.optim.SGD(model.parameters(), 0.1), 0)
+        step(model, sgd(model, 0.1), 0)
         model.state_dict()
     except Exception as error:
         return f"FSDP1 of PyTorch {torch.__version__} does not run like this: {error!r:.150}"

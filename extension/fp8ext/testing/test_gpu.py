@@ -5,7 +5,7 @@ import torch
 
 import fp8ext
 from fp8ext.testing import assert_dequantize_matches, assert_quantize_matches, large, mixed_values
-from fp8ext.testing.models import assert_same_state, mlp, train
+from fp8ext.testing.models import assert_same_state, mlp, sgd, train
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def test_a_tensor_on_another_gpu(x):
 
 def trained(scaling, device):
     model = mlp(scaling, device, cache_weights=True)
-    train(model, torch.optim.SGD(model.parameters(), lr=0.01), range(2))
+    train(model, sgd(model), range(2))
     return model
 
 

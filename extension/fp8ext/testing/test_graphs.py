@@ -6,7 +6,7 @@ import torch
 import fp8ext
 from fp8ext._scaling.amax_history import SCALE
 from fp8ext.testing import mixed_values
-from fp8ext.testing.models import assert_same_state, batch, mlp, warm_graph
+from fp8ext.testing.models import assert_same_state, batch, mlp, sgd, warm_graph
 
 
 def test_a_graph_captures_every_call(gpu):
@@ -32,7 +32,7 @@ def test_a_whole_step_replays_from_a_graph(gpu, scaling, cache_weights):
     x = batch([3, 64, 32], gpu)
 
     def stepper(model):
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        optimizer = sgd(model)
 
         def step():
             optimizer.zero_grad(set_to_none=True)
@@ -70,7 +70,7 @@ def test_a_micro_batch_replays_with_cached_weights(gpu, scaling):
 
 def test_a_captured_optimizer_ends_the_step_of_captured_layers(gpu):
     layer, x = mlp("delayed", gpu)[0], batch([16, 32], gpu)
-    optimizer = torch.optim.SGD(layer.parameters(), lr=0.01)
+    optimizer = sgd(layer)
     passes = warm_graph(lambda: layer(x).sum().backward())
     step = warm_graph(optimizer.step)
     x.fill_(7)

@@ -7,6 +7,7 @@ import torch
 
 import fp8ext
 from fp8ext.testing import assert_layer_matches, digest
+from fp8ext.testing.memory import saved_tensors
 from fp8ext.testing.models import Conv1D, batch, mlp
 
 # tokens, inputs, outputs
@@ -21,11 +22,8 @@ def layer_of(scaling, inputs, outputs, device, dtype=torch.float32, bias=True, *
 
 def check(layer, tokens, device, dtype, outputs):
     inputs = layer.weight.numel() // outputs
-    x, grad = (
-        batch([*tokens, inputs], device, 1, dtype),
-        batch([*tokens, outputs], device, 2, dtype),
-    )
-    return assert_layer_matches(layer, x, grad)
+    x = batch([*tokens, inputs], device, 1, dtype)
+    return assert_layer_matches(layer, x, batch([*tokens, outputs], device, 2, dtype))
 
 
 def test_any_shape(gemm, scaling, dtype):
@@ -112,12 +110,10 @@ def test_a_broadcast_gradient_and_a_strided_input(gemm, scaling):
 
 
 def saved_bytes(layer, x):
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+    with saved_tensors() as saved:
         layer(x)
-    return sum(
-        t.numel() * t.element_size() for t in saved if t.data_ptr() != layer.weight.data_ptr()
-    )
+    weight = layer.weight.data_ptr()
+    return sum(t.numel() * t.element_size() for t in saved if t.data_ptr() != weight)
 
 
 def test_only_fp8_is_saved_for_backward(device_type, scaling):
@@ -128,8 +124,7 @@ def test_only_fp8_is_saved_for_backward(device_type, scaling):
 
 
 def test_what_is_saved_is_the_same_everywhere(device_type, scaling, record_property):
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+    with saved_tensors() as saved:
         mlp(scaling, device_type)[0](batch([200, 32], device_type))
     # Tensor cores keep the same codes transposed.
     data, scales = (tensor.cpu().float().sort()[0] for tensor in saved[:2])

@@ -8,7 +8,7 @@ import torch
 import fp8ext
 from fp8ext._scaling.amax_history import SCALE
 from fp8ext.testing import mixed_values
-from fp8ext.testing.models import assert_same_state, batch, mlp, train
+from fp8ext.testing.models import assert_same_state, batch, mlp, sgd, train
 
 RECIPE = fp8ext.Recipe("delayed", history=4, cache_weights=True)
 TOKENS = torch.arange(32 * 16).view(32, 16) * 7 % 50
@@ -21,25 +21,21 @@ def test_codes_and_scales_equal_torchao_s(device_type, dtype, format, scaling):
     from torchao.float8.config import ScalingGranularity
     from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
 
-    recipe = fp8ext.Recipe(scaling)
+    power_of_two = fp8ext.Recipe(scaling).power_of_two
+    axes = [("row", -1), ("column", 0)] if scaling == "rowwise" else [("tensor", None)]
+    kind = ScalingGranularity("axiswise" if scaling == "rowwise" else "tensorwise")
     for seed in range(20):
         x = (torch.randn(96, 160) * 10.0 ** (seed % 6 - 3)).to(device_type, dtype)
         x = mixed_values([96, 160], dtype).to(device_type) if seed == 0 else x
-        for granularity, axis in (
-            [("row", -1), ("column", 0)] if scaling == "rowwise" else [("tensor", None)]
-        ):
-            ours = fp8ext.quantize(
-                x, format, granularity=granularity, power_of_two=recipe.power_of_two
-            )
+        for granularity, axis in axes:
+            ours = fp8ext.quantize(x, format, granularity=granularity, power_of_two=power_of_two)
             theirs = hp_tensor_to_float8_dynamic(
                 x,
                 ours.as_float8().dtype,
                 None,
-                scaling_granularity=ScalingGranularity(
-                    "tensorwise" if axis is None else "axiswise"
-                ),
+                scaling_granularity=kind,
                 axiswise_dim=axis,
-                round_scales_to_power_of_2=recipe.power_of_two,
+                round_scales_to_power_of_2=power_of_two,
             )
             assert torch.equal(ours.scale, theirs._scale)
             assert torch.equal(ours.codes, theirs._data.view(torch.uint8))
@@ -48,7 +44,7 @@ def test_codes_and_scales_equal_torchao_s(device_type, dtype, format, scaling):
 def test_resuming_from_safetensors(tmp_path):
     files = pytest.importorskip("safetensors.torch")
     model, resumed = mlp("delayed"), mlp("delayed")
-    train(model, torch.optim.SGD(model.parameters(), lr=0.01), range(3))
+    train(model, sgd(model), range(3))
     files.save_file(model.state_dict(), tmp_path / "model.safetensors")
     resumed.load_state_dict(files.load_file(tmp_path / "model.safetensors"))
     assert_same_state(model, resumed)
@@ -94,9 +90,8 @@ def test_the_trainer_trains_evaluates_saves_and_resumes(device_type, tmp_path):
     assert run.evaluate()["eval_loss"] < before - 0.5
 
     resumed = fp8ext.convert(gpt2(), RECIPE)
-    trainer(resumed, tmp_path, device_type).train(
-        resume_from_checkpoint=str(tmp_path / "checkpoint-4")
-    )
+    again = trainer(resumed, tmp_path, device_type)
+    again.train(resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
     assert resumed.transformer.h[0].mlp.c_fc.fp8_state[:, SCALE].all()
     if device_type == "cpu":  # on a GPU, torch's own backward passes need not repeat
         assert_same_state(model, resumed)
@@ -162,9 +157,8 @@ def test_transformers_reads_an_export(tmp_path, new, scaling):
 
     from transformers import FineGrainedFP8Config
 
-    theirs = type(model).from_pretrained(
-        tmp_path, quantization_config=FineGrainedFP8Config(dequantize=True)
-    )
+    config = FineGrainedFP8Config(dequantize=True)
+    theirs = type(model).from_pretrained(tmp_path, quantization_config=config)
     assert_same_state(theirs, fp8ext.revert(model))
 
 
@@ -178,9 +172,7 @@ def test_lora_trains_on_fp8_weights(device_type, order):
         model = fp8ext.convert(peft.get_peft_model(llama(), config), weights="fp8")
     tokens, losses = TOKENS[:8].to(device_type), []
     assert len(fp8ext.stats(model.to(device_type)).layers) == 7
-    optimizer = torch.optim.Adam(
-        [param for param in model.parameters() if param.requires_grad], 0.003
-    )
+    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 0.003)
     for _ in range(25):
         optimizer.zero_grad()
         losses.append(model(tokens, labels=tokens).loss)
@@ -190,9 +182,8 @@ def test_lora_trains_on_fp8_weights(device_type, order):
     trained = model(tokens).logits
     with pytest.raises(RuntimeError, match="cannot be merged"):
         copy.deepcopy(model).merge_and_unload(safe_merge=True)
-    assert torch.allclose(
-        fp8ext.revert(model).merge_and_unload()(tokens).logits, trained, atol=1e-4
-    )
+    merged = fp8ext.revert(model).merge_and_unload()
+    assert torch.allclose(merged(tokens).logits, trained, atol=1e-4)
 
 
 def test_dora_never_reads_codes():

@@ -33,11 +33,8 @@ def write_file(path, tensors, **metadata):
             words = (struct.pack("<f", value) for value in tensor.flatten().tolist())
             own = b"".join(word[-tensor.element_size() :] for word in words)
         offsets = [len(data), len(data := data + own)]
-        header[name] = {
-            "dtype": KINDS[tensor.dtype],
-            "shape": list(tensor.shape),
-            "data_offsets": offsets,
-        }
+        kind, shape = KINDS[tensor.dtype], list(tensor.shape)
+        header[name] = {"dtype": kind, "shape": shape, "data_offsets": offsets}
     text = json.dumps(header).encode()
     path.write_bytes(struct.pack("<Q", len(text)) + text + data)
 

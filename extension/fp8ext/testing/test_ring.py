@@ -68,9 +68,7 @@ def test_k_and_v_go_round_as_fp8_while_a_block_is_computed(several_ranks):
         hop = ("send", torch.uint8, elements, size)
         assert forward[0].name == backward[0].name == "all_reduce"
         assert forward[1:] == [hop] * (size - 1)
-        assert [transfer for transfer in backward if transfer.dtype == torch.uint8] == [hop] * (
-            size - 1
-        )
+        assert [call for call in backward if call.dtype == torch.uint8] == [hop] * (size - 1)
         assert [begun for _, begun in blocks] == [*range(1, size), size - 1]
 
 
@@ -113,16 +111,14 @@ def test_one_ranks_overflow_shows_on_all(several_ranks):
 def on_rank_mismatch(device, fault):
     arguments = dict(zip("qkv", attention_inputs(device, length=8)))
     if dist.get_rank() == 1:
-        arguments.update(
-            {
-                "length": dict(zip("qkv", attention_inputs(device, length=12))),
-                "recipe": {"recipe": fp8ext.Recipe(format="e4m3")},
-                "causal": {"causal": True},
-                "layout": {"layout": "balanced"},
-                "gradients": {"q": arguments["q"].clone().requires_grad_()},
-                "invalid": {"k": arguments["k"][0]},
-            }[fault]
-        )
+        arguments |= {
+            "length": dict(zip("qkv", attention_inputs(device, length=12))),
+            "recipe": {"recipe": fp8ext.Recipe(format="e4m3")},
+            "causal": {"causal": True},
+            "layout": {"layout": "balanced"},
+            "gradients": {"q": arguments["q"].clone().requires_grad_()},
+            "invalid": {"k": arguments["k"][0]},
+        }[fault]
     with pytest.raises(ValueError, match="must be the same on all ranks") as caught:
         fp8ext.attention(**arguments, group=dist.group.WORLD)
     on_rank_match(device, torch.float32, "hybrid", True, "contiguous")  # the group still works

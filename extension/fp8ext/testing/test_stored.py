@@ -22,9 +22,8 @@ def stored(inputs, outputs, device="cpu", dtype=torch.float32, scaling="current"
         layer.weight *= 1 + torch.arange(outputs, device=device)[:, None] / 16
         layer.weight[:, 128:] /= 8
     recipe = fp8ext.Recipe(scaling)
-    q = fp8ext.quantize(
-        layer.weight, granularity=SCALINGS[scaling], power_of_two=recipe.power_of_two
-    )
+    options = {"granularity": SCALINGS[scaling], "power_of_two": recipe.power_of_two}
+    q = fp8ext.quantize(layer.weight, **options)
     fp8ext.convert(layer, recipe, weights="fp8")
     assert torch.equal(layer.weight, q.codes)
     return layer, q.dequantize().double()
@@ -63,10 +62,8 @@ def test_every_code_is_decoded_exactly_and_a_nan_shows(device):
 @pytest.mark.parametrize("scaling", SCALINGS)
 def test_gradients_pass_through_a_weight_of_several_panels(device_type, scaling):
     layer, weight = stored(1300, 1700, device_type, scaling=scaling)
-    x, grad = (
-        batch([2, 10, 1300], device_type).requires_grad_(),
-        batch([2, 10, 1700], device_type, 1),
-    )
+    x = batch([2, 10, 1300], device_type).requires_grad_()
+    grad = batch([2, 10, 1700], device_type, 1)
     out = layer(x)
     out.backward(grad)
     assert_is_gemm(out, x, weight, layer.bias.double())
@@ -91,9 +88,7 @@ def test_a_conv1d_equals_its_linear(device_type, scaling):
     for tokens in (1, 40):
         x = batch([tokens, 160], device_type)
         assert torch.equal(conv(x), linear(x))
-        assert torch.equal(
-            copy.deepcopy(conv).half()(x.half()), copy.deepcopy(linear).half()(x.half())
-        )
+        assert torch.equal(*(copy.deepcopy(layer).half()(x.half()) for layer in (conv, linear)))
     assert torch.equal(fp8ext.revert(conv).weight.t(), fp8ext.revert(linear).weight)
 
 

@@ -11,12 +11,8 @@ from torch.utils.checkpoint import checkpoint
 import fp8ext
 from fp8ext._scaling import amax_history
 from fp8ext._scaling.amax_history import PENDING, RING, SCALE
-from fp8ext.testing import assert_layer_matches, digest, reference
-from fp8ext.testing.models import assert_same_state, batch, mlp, plain_mlp, train, warm_graph
-
-
-def sgd(model, lr=0.01):
-    return torch.optim.SGD(model.parameters(), lr=lr)
+from fp8ext.testing import assert_layer_matches, digest, models, reference
+from fp8ext.testing.models import assert_same_state, batch, mlp, plain_mlp, sgd, train
 
 
 def delayed(device, **options):
@@ -172,7 +168,7 @@ def test_cached_weights_change_no_result(device_type, captured, scaling):
     plain, cached = mlp(scaling, device_type), mlp(scaling, device_type, cache_weights=True)
     if captured:
         x = batch([24, 32], device_type)
-        warm_graph(torch.no_grad()(lambda: cached(x)))
+        models.warm_graph(torch.no_grad()(lambda: cached(x)))
     losses = [train(model, adamw(model), range(3), micro_batches=5) for model in (plain, cached)]
     assert losses[0] == losses[1]
     assert_same_state(plain, cached)
@@ -182,7 +178,7 @@ def test_five_micro_batches_cast_the_weight_once(device_type, scaling):
     model = mlp(scaling, device_type, cache_weights=True)
     train(model, adamw(model), range(2), micro_batches=5)
     # Row scales differ between the two products that read the weight.
-    assert model[0]._fp8.cache.casts == 2 * (2 if scaling == "rowwise" else 1)
+    assert model[0]._fp8.scaling.cache.casts == 2 * (2 if scaling == "rowwise" else 1)
 
 
 @CAPTURED
@@ -192,7 +188,7 @@ def test_what_drops_a_cached_weight(device_type, captured):
     with torch.inference_mode():
         first = layer(x).clone()
     if captured:
-        warm_graph(lambda: layer(x)).replay()
+        models.warm_graph(lambda: layer(x)).replay()
     layer.weight.data.mul_(2)
     assert torch.equal(layer(x), first)
     changes = [

@@ -7,14 +7,8 @@ import pytest
 import torch
 
 import fp8ext
-from fp8ext.testing import (
-    assert_dequantize_matches,
-    assert_quantize_matches,
-    digest,
-    from_bits,
-    mixed_values,
-)
-from fp8ext.testing.inputs import DTYPES, float32_boundaries
+from fp8ext.testing import assert_dequantize_matches, assert_quantize_matches, digest
+from fp8ext.testing.inputs import DTYPES, float32_boundaries, from_bits, mixed_values
 
 
 @pytest.mark.parametrize("name", ["float16", "bfloat16"])
@@ -121,19 +115,8 @@ def test_threads_that_flush_subnormals_get_the_same_bytes(device, format, option
 
 def test_dequantize_every_code(device, dtype, format, record_property):
     results = []
-    for scale_inv in (
-        1.0,
-        0.3,
-        1 / 448,
-        77.7,
-        2.0**-14,
-        2.0**-100,
-        2.0**-126,
-        2.0**119,
-        2.0**120,
-        math.inf,
-        math.nan,
-    ):
+    powers = [2.0**exponent for exponent in (-14, -100, -126, 119, 120)]
+    for scale_inv in (1.0, 0.3, 1 / 448, 77.7, *powers, math.inf, math.nan):
         scalar = torch.tensor(scale_inv, device=device)
         for count in (256, 1027):
             data = (torch.arange(count) % 256).to(torch.uint8).to(device)

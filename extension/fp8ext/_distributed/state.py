@@ -1,0 +1,138 @@
+"""Keeps a layer's scales equal on all data-parallel ranks."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from fp8ext._distributed import collectives
+from fp8ext._distributed.collectives import ProcessGroup
+from fp8ext._distributed.fsdp import Shard, ShardedWeight
+from fp8ext._distributed.reduction import AmaxReductionGroup
+from fp8ext._native import compat
+from fp8ext._quant.tensor import QuantizedTensor
+from fp8ext._scaling.state import ScalingState
+
+
+class DistributedScalingState(ScalingState):
+    """Adds the layer's reduction group and FSDP2 shard. Without them, nothing communicates."""
+
+    group: AmaxReductionGroup | None = None
+    index = 0  # in the group
+    all_gather = False  # in FP8, once FSDP2 shards the weight
+    shard: Shard | None = None
+    is_synced = False  # the ranks' histories have been made equal
+
+    def join(self, group: AmaxReductionGroup, index: int, all_gather: bool) -> None:
+        group.by_index[index] = self
+        self.group, self.index, self.all_gather, self.is_synced = group, index, all_gather, False
+        if self.process_groups:
+            group.activate()
+
+    @property
+    def process_groups(self) -> tuple[ProcessGroup, ...]:
+        """Those with which the layer ends its steps: mostly one, and none if it does so alone."""
+        if self.group is None or (self.history is None and not (self.shard and self.all_gather)):
+            return ()
+        if self.group.process_group is not None:
+            return (self.group.process_group,)
+        return self.shard.groups if self.shard else ()
+
+    def set_sharded_weight(self, parameter: Any) -> None:
+        """Take the DTensor that FSDP2 has put in the weight's place."""
+        if self.shard is None:
+            self.mark_fsdp_managed()
+            self.shard = Shard(parameter, all_gather=self.all_gather)
+            if self.group is not None:
+                self.group.check_ranks_agree(self.shard.groups, parameter.device)
+                if self.process_groups:
+                    self.group.activate()
+        elif parameter.device_mesh == self.shard.mesh:  # and not one for after the forward pass
+            self.shard.set_parameter(parameter)
+
+    def weight_version(self, weight: torch.Tensor) -> int:
+        return self.shard.version if self.shard else super().weight_version(weight)
+
+    def bind_history_to(self, weight: torch.Tensor) -> None:
+        super().bind_history_to(weight)
+        if self.shard:
+            self.shard.known_version = self.shard.version
+
+    def load(self, saved: object | None) -> bool:
+        is_within_step = super().load(saved)
+        if self.shard and self.history is not None:  # all ranks load, but perhaps only one has it
+            self.is_synced = self.shard.has_common_history = False
+        return is_within_step
+
+    def invalidate(self) -> None:
+        super().invalidate()
+        if self.shard:
+            self.shard.invalidate()
+
+    def end_step(self) -> None:
+        super().end_step()
+        if self.shard:
+            self.shard.known_version = None
+        if self.group:
+            self.group.ran_backward, self.group.has_stepped = False, True
+
+    def quantize_shard(self, x: torch.Tensor, mesh: Any) -> tuple[torch.Tensor, QuantizedTensor]:
+        """Return this rank's part `x` of the weight as FP8 data, and the whole weight's scales."""
+        assert self.shard is not None
+        assert self.group is not None
+        self.move_to(x.device)
+        if self.shard.needs_amax(has_stepped=self.group.has_stepped):
+            _reduce_weight_amaxes(self.group, self.shard, mesh, x.device)
+        return self.shard.quantize(x, self)
+
+
+def _reduce_weight_amaxes(
+    group: AmaxReductionGroup, gathered: Shard, mesh: Any, device: torch.device
+) -> None:
+    """Give all of the group's shards on the mesh of `gathered` the amax of their whole weight."""
+    if gathered.scales is None and compat.reshards_to_fewer_ranks(group.model, ShardedWeight):
+        raise ValueError(
+            "FSDP2 cannot gather in FP8 with a number for reshard_after_forward. "
+            "Use True or False, or convert without all_gather."
+        )
+    shards, histories = [], []
+    for state in group.members:
+        shard = state.shard
+        has_values = shard and not shard.parameter.is_meta
+        if has_values and shard.all_gather and shard.mesh == gathered.mesh:
+            shards.append(shard)
+            # Shards that were cast by different histories would make no weight together.
+            if state.history is not None and not shard.has_common_history:
+                histories.append(state.history)
+            shard.has_common_history = True
+    local = torch.stack([shard.local_amax().to(device) for shard in shards])
+    groups = gathered.groups if histories else [mesh.get_group()]
+    for shard, amax in zip(shards, collectives.all_reduce_max_each(local, histories, groups)):
+        shard.set_amax(amax)
+
+
+def reduce_amaxes(states: Iterable[DistributedScalingState]) -> None:
+    """Give every rank the largest amaxes of the step, by one all-reduce for a process group."""
+    buckets = collections.defaultdict(list)
+    for state in states:
+        if state.history is not None and state.process_groups:
+            buckets[state.process_groups].append(state)
+    for groups, bucket in buckets.items():
+        # At first the whole history goes, since a checkpoint may have been loaded on one rank only.
+        whole = [s.history for s in bucket if s.history is not None and not s.is_synced]
+        pending = [amax for state in bucket if state.is_synced for amax in state.pending]
+        # The step has changed the weights, so the next gather needs their amaxes too.
+        shards = [s.shard for s in bucket if s.shard and s.shard.can_reduce_over(groups)]
+        device = bucket[0].device
+        amaxes = [amax.to(device) for amax in (*pending, *map(Shard.local_amax, shards))]
+        local = torch.stack(amaxes) if amaxes else torch.empty(0, device=device).float()
+        reduced = collectives.all_reduce_max_each(local, whole, groups)
+        compat.copy_each(pending, reduced[: len(pending)])
+        for shard, amax in zip(shards, reduced[len(pending) :]):
+            shard.set_amax(amax)
+            shard.has_common_history = True
+        for state in bucket:
+            state.is_synced = True

@@ -1,0 +1,57 @@
+"""The names under which pickles find fp8ext's classes and functions, wherever the code lives.
+
+A new pickle names `fp8ext` for what is public, and this module for the rest. So only renaming this
+module, or something in `_LAYERS` or `_GUARDS`, needs a migration like the one here for format 1.
+"""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from fp8ext._distributed.reduction import AmaxReductionGroup
+from fp8ext._linear.converted import new_layer
+from fp8ext._linear.layer import Fp8Layer
+from fp8ext._linear.passes import LinearPasses
+from fp8ext._linear.weight_only import WeightOnlyLayer
+from fp8ext._model.guards import refuse_dora, refuse_merge, refuse_save
+
+_LAYERS = Fp8Layer, WeightOnlyLayer, new_layer, LinearPasses, AmaxReductionGroup
+_GUARDS = refuse_dora, refuse_merge, refuse_save
+
+
+class _Engine(LinearPasses):
+    """Turns into a `LinearPasses` as it is unpickled."""
+
+    def __setstate__(self, saved: Any) -> None:
+        super().__setstate__((saved["state"], saved["adapter"], saved["merged"], *saved["team"]))
+        self.__class__ = LinearPasses  # type: ignore[assignment]
+
+
+# What pickles of format 1 name, by module: the public objects, and the private ones.
+_FORMAT_1: dict[str, tuple[str, dict[str, object]]] = {
+    "_attention": ("attention", {}),
+    "_cast": ("amax dequantize quantize", {}),
+    "_classes": ("", {"_blank": new_layer}),
+    "_engine": ("", {"Engine": _Engine}),
+    "_guards": ("", dict(zip(("_refuse_dora", "_merge", "_save_pretrained"), _GUARDS))),
+    "_linear": ("Linear", {"Fp8Layer": Fp8Layer}),
+    "_recipe": ("Recipe", {}),
+    "_ring": ("sequence_slice", {}),
+    "_stats": ("LayerStats Stats TensorStats", {}),
+    "_stored": ("", {"StoredLayer": WeightOnlyLayer}),
+    "_team": ("", {"Team": AmaxReductionGroup}),
+    "_tensor": ("QuantizedTensor", {}),
+}
+
+
+def register(public: Mapping[str, Any]) -> None:
+    """Give everything its name for new pickles, and make the names of format 1 importable."""
+    for module, objects in (("fp8ext", public.values()), (__name__, (*_LAYERS, *_GUARDS))):
+        for obj in objects:
+            obj.__module__ = module
+    for old, (names, private) in _FORMAT_1.items():
+        found = sys.modules.setdefault(f"fp8ext.{old}", types.ModuleType(f"fp8ext.{old}"))
+        vars(found).update({name: public[name] for name in names.split()}, **private)

@@ -1,0 +1,142 @@
+"""The state that a layer's quantization reads and writes from pass to pass, on one rank."""
+
+from __future__ import annotations
+
+import collections
+import weakref
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from fp8ext._native.compat import CPU, version_of
+from fp8ext._native.library import ops
+from fp8ext._quant.casts import CastConfig, cast
+from fp8ext._quant.formats import format_number
+from fp8ext._quant.recipe import Recipe, Role
+from fp8ext._quant.tensor import QuantizedTensor
+from fp8ext._scaling import amax_history
+from fp8ext._scaling.weight_cache import WeightCache
+
+_STATISTICS = 4  # amax, smallest scale, saturated share, flushed share
+
+
+class ScalingState:
+    """A layer's amax history, its cached FP8 weight, and the statistics of its last casts."""
+
+    def __init__(self, recipe: Recipe, in_axis: int) -> None:
+        self.recipe = recipe
+        self.in_axis = in_axis  # the weight's axis of input features
+        self.is_stateful = recipe.scaling == "delayed" or recipe.cache_weights
+        self.cache: WeightCache | None = None
+        self.is_fsdp_managed = False  # the weight is FSDP's memory, which comes and goes
+        self.adapter: weakref.ref[torch.nn.Module] | None = None  # a PEFT layer around this one
+        self.merged_adapters: tuple[str, ...] = ()
+        # The version of the weight that the history describes; None for whichever comes next.
+        self._known_version: int | None = None
+        self._has_recorded_amax = False  # since it was made or copied
+        with torch.inference_mode(False):
+            self.history = amax_history.new(recipe) if recipe.scaling == "delayed" else None
+        self._allocate(CPU)
+
+    def move_to(self, device: torch.device) -> None:
+        """Move the state to `device`, unless that is the meta device, which would lose it."""
+        if device != self.device and device.type in ("cpu", "cuda"):
+            self._allocate(device)
+
+    def _allocate(self, device: torch.device) -> None:
+        self.device = device
+        self.pending: Sequence[torch.Tensor] = ()  # each role's amax in this step
+        weight_scale = None
+        with torch.inference_mode(False):
+            self.stats = torch.zeros(len(Role), _STATISTICS, dtype=torch.float32, device=device)
+            if self.history is not None:
+                self.history = self.history.to(device)
+                weight_scale = self.history[Role.WEIGHT, amax_history.SCALE]
+                self.pending = self.history[:, amax_history.PENDING].unbind()
+            if self.recipe.cache_weights and not self.is_fsdp_managed:
+                blocks = {self.recipe.block_of(Role.WEIGHT, axis) for axis in (0, 1)}
+                self.cache = WeightCache(blocks, device)
+        # How to cast the weight for a GEMM along each axis: by the history, if any, and without.
+        self.weight_configs, self.current_configs = (
+            [CastConfig.for_weight(self.recipe, axis, scale) for axis in (0, 1)]
+            for scale in (weight_scale, None)
+        )
+
+    def mark_fsdp_managed(self) -> None:
+        """Turn the weight cache off: FSDP reuses this storage without changing its version."""
+        self.is_fsdp_managed, self.cache = True, None
+
+    def weight_version(self, weight: torch.Tensor) -> int:
+        return 0 if self.is_fsdp_managed else version_of(weight)
+
+    def bind_history_to(self, weight: torch.Tensor) -> None:
+        """Record that the history describes `weight` as it is now."""
+        self._known_version = self.weight_version(weight)
+
+    def history_applies(self, weight: torch.Tensor, record_amax: bool) -> bool:
+        """Return whether this forward pass may take its scales from the history.
+
+        A weight that changes without ever recording, as in an averaged copy, outgrows its history.
+        """
+        version = self.weight_version(weight)
+        if record_amax or self._known_version is None:
+            self._known_version = version
+        self._has_recorded_amax |= record_amax
+        return self._known_version == version
+
+    def load(self, saved: object | None) -> bool:
+        """Take a saved history, or for None start anew. Return whether a step is under way."""
+        if self.history is None:
+            return False
+        restored = amax_history.restored(saved, self.recipe)
+        self.history.copy_(restored)  # in place, since a CUDA graph keeps its addresses
+        return bool(restored[:, amax_history.PENDING].any())
+
+    def invalidate(self) -> None:
+        """Drop what was derived from the weight's values."""
+        if self.cache:
+            self.cache.invalidate()
+
+    def end_step(self) -> None:
+        """End the step for all but the history, which `advance_histories` updates."""
+        self.invalidate()
+        if self._has_recorded_amax:
+            self._known_version = None  # a step may change the weight
+
+    def follow_merges(self) -> None:
+        """Forget the weight's cache and history if PEFT has merged, which it does by `.data`."""
+        if self.adapter is None:
+            return
+        adapter = self.adapter()
+        unloaded = self.merged_adapters or ("unloaded",)
+        merged = unloaded if adapter is None else tuple(getattr(adapter, "merged_adapters", ()))
+        if merged != self.merged_adapters:
+            self.merged_adapters = merged
+            self.invalidate()
+            if self.history is not None:
+                self.history[Role.WEIGHT, amax_history.CURSOR :] = 0
+
+    def record_weight_amax(self, weight: torch.Tensor, q: QuantizedTensor) -> None:
+        _observe(weight, q, self.pending[Role.WEIGHT], None)
+
+    def sample_weight(self, weight: torch.Tensor) -> None:
+        """Quantize `weight` as a pass would now, only to update its row of `stats`."""
+        self.move_to(weight.device)
+        self.follow_merges()
+        weight = weight.detach().contiguous()
+        q = cast(weight, self.weight_configs[self.in_axis])
+        _observe(weight, q, None, self.stats[Role.WEIGHT])
+
+
+def _observe(x: torch.Tensor, q: QuantizedTensor, *outputs: torch.Tensor | None) -> None:
+    ops.observe(x, format_number(q.format), q._block, q.scale, q.amax, *outputs)
+
+
+def advance_histories(states: Iterable[ScalingState]) -> None:
+    """Move the step's amaxes into the histories and update the scales, by one kernel a device."""
+    by_device = collections.defaultdict(list)
+    for state in states:
+        if state.history is not None:
+            by_device[state.device].append((state.history, state.recipe))
+    for histories in by_device.values():
+        amax_history.advance(histories)
