@@ -13,7 +13,7 @@ import torch
 import fp8ext
 from fp8ext._native.cast_paths import CAST_PATHS, why_unavailable
 
-# A value that all three input types hold, and its codes in E4M3 and E5M2 at scale 1.
+# A value that all three input types hold, and its FP8 bytes in E4M3 and E5M2 at scale 1.
 KNOWN = [
     (0.0, 0x00, 0x00),
     (-0.0, 0x80, 0x80),
@@ -48,7 +48,7 @@ def wrong_casts(device: str) -> list[str]:
 
 
 def known_gemm(device: str, dtype: torch.dtype) -> tuple[str, bool]:
-    """The back end, and whether it gives a product in which nothing needs rounding."""
+    """Return the back end, and whether it gets a GEMM right in which nothing needs rounding."""
     layer = fp8ext.Linear(32, 16, bias=False, recipe=fp8ext.Recipe(power_of_two=True))
     x = (torch.arange(48 * 32) % 5 - 2).view(48, 32).float()
     with torch.no_grad():
@@ -77,7 +77,7 @@ def main() -> int:
     for device in dict.fromkeys(devices):
         for dtype in (torch.float32, torch.bfloat16):
             backend, right = known_gemm(device, dtype)
-            print(f"{device:4} products of {dtype} through {backend}  {'ok' if right else 'WRONG'}")
+            print(f"{device:4} GEMM of {dtype} through {backend}  {'ok' if right else 'WRONG'}")
             failed |= not right
     return int(failed)
 

@@ -35,7 +35,7 @@ class Block(NamedTuple):
 
 
 def can_fuse(device: torch.device, dtype: torch.dtype, dim: int, value_dim: int) -> bool:
-    """Whether torch's flash attention takes such operands. Else they must be float32."""
+    """Return whether torch's flash attention takes such operands. Else they must be float32."""
     if dim != value_dim or not compat.has_fused_attention(device):
         return False
     on_gpu = dtype == torch.bfloat16 and dim % 8 == 0 and dim <= _MOST_GPU_DIM
@@ -50,7 +50,7 @@ def _is_fused(block: Block) -> bool:
 def _in_chunks(
     run: Callable[..., tuple[Tensor, ...]], block: Block, *rest: Tensor
 ) -> tuple[Tensor, ...]:
-    """Calls `run` on parts of the block that are short enough along N, and joins the results."""
+    """Call `run` on chunks of the block that are short enough along N, and join the results."""
     if len(block.q) <= _MOST_FUSED:
         return run(block, *rest)
     parts = zip(*(x.split(_MOST_FUSED) for x in (block.q, block.k, block.v, *rest)))
@@ -59,12 +59,12 @@ def _in_chunks(
 
 
 def forward(block: Block) -> tuple[Tensor, ...]:
-    """The output, and the float32 log-sum-exp of each query's scores."""
+    """Return the output, and the float32 log-sum-exp of each query's scores."""
     return _in_chunks(_fused_forward, block) if _is_fused(block) else _tiled_forward(block)
 
 
 def backward(block: Block, grad: Tensor, out: Tensor, lse: Tensor) -> tuple[Tensor, ...]:
-    """The block's part of the three gradients. `out` and `lse` are those over all the keys."""
+    """Return the block's part of dQ, dK and dV. `out` and `lse` are those over all the keys."""
     if _is_fused(block):
         return _in_chunks(_fused_backward, block, grad, out, lse)
     return _tiled_backward(block, grad, out, lse)
@@ -96,7 +96,7 @@ def _fused_backward(block: Block, grad: Tensor, out: Tensor, lse: Tensor) -> tup
 
 
 def _tiles(block: Block) -> Iterator[tuple[slice, slice, slice, Tensor]]:
-    """Heads, queries, keys, and their scores as (heads, G x queries, keys)."""
+    """Yield slices of heads, queries and keys, and their scores as (heads, G x queries, keys)."""
     count, shared, length, _ = block.q.shape
     kind, most_keys = block.q.device.type, block.k.shape[2]
     height = min(max(_TILE_ROWS[kind] // shared, 16), length)

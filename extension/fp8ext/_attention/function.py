@@ -32,7 +32,7 @@ def attention(
     layout: str = "contiguous",
     scale: float | None = None,
 ) -> Tensor:
-    """Exact attention on Q, K, V and the output's gradient as they are after a cast to FP8.
+    """Return exact attention on Q, K, V and the output's gradient, each quantized to FP8.
 
     Args:
         q: (batch, heads, queries, dim).
@@ -81,9 +81,15 @@ def _across_ranks(group: ProcessGroup, q: Tensor, k: Tensor, v: Tensor, *options
 
 
 def _settings(
-    q: Tensor, k: Tensor, v: Tensor, causal: bool, recipe: Any, layout: str, scale: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    recipe: Recipe | None,
+    layout: str,
+    scale: float | None,
 ) -> tuple[bool, float, torch.dtype, str, int, bool]:
-    """The first fields of `AttentionPasses`."""
+    """Check the arguments, and return the first fields of `AttentionPasses`."""
     _check_tensors(q, k, v)
     check_layout(layout)
     if not isinstance(causal, bool):

@@ -20,17 +20,18 @@ from fp8ext._quant.tensor import decode
 
 _Step = tuple[Optional[flash.Block], Optional[Span]]  # of the ring; None where all is masked
 _OPERAND_FORMAT = "e4m3"
-_ALIGNMENT = 16  # of V's codes in the block that goes round
+_ALIGNMENT = 16  # of V's FP8 data in the block that goes round
 
 
 def global_amaxes(lines: Sequence[str], ring: Ring, own: Tensor, device: torch.device) -> Tensor:
+    """Return the amaxes over the ring. Raise on all its ranks if their `lines` differ."""
     wire = collectives.comm_device(ring.group, device)
     found = collectives.check_same_on_all_ranks("fp8ext.attention", lines, [ring.group], wire, own)
     return found.to(device)
 
 
 def _without_autocast(method: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
-    """Both passes must compute the same scores, whichever of them runs under it."""
+    """Turn autocast off in `method`, so that both passes compute the same scores."""
 
     @functools.wraps(method)
     def plain(self: AttentionPasses, x: Tensor, *rest: Any) -> list[Tensor]:
@@ -41,6 +42,8 @@ def _without_autocast(method: Callable[..., list[Tensor]]) -> Callable[..., list
 
 
 class AttentionPasses(NamedTuple):
+    """The settings of one attention call, and its two passes."""
+
     causal: bool
     scale: float
     dtype: torch.dtype  # of the output
@@ -56,7 +59,7 @@ class AttentionPasses(NamedTuple):
 
     @_without_autocast
     def forward(self, q: Tensor, k: Tensor, v: Tensor, amaxes: Tensor | None) -> list[Tensor]:
-        """The output, its log-sum-exp, the three inverse scales, and the three sets of codes.
+        """Return the output, its log-sum-exp, the inverse scales, and Q, K and V in FP8.
 
         `amaxes` has those of the whole sequence, where the operands are slices of it.
         """
@@ -116,13 +119,13 @@ class AttentionPasses(NamedTuple):
         ]
 
     def formats_to_read(self) -> tuple[str, str]:
-        """In the backward pass: that of the saved Q, K and V, and that of the gradient."""
+        """Return the backward pass's formats: of the saved Q, K and V, and of the gradient."""
         return _OPERAND_FORMAT, self.gradient_format
 
     def _ring_backward(
         self, blocks: Iterator[_Step], given: Sequence[Tensor], data: Sequence[Tensor]
     ) -> list[Tensor]:
-        """The sums for dK and dV follow their block in float32, and a last hop takes them home."""
+        """Return dQ, dK and dV. The last two follow their block in float32, and then go home."""
         count = len(given[0])
         dq = _by_key_head(torch.zeros_like(data[0], dtype=torch.float32), count)
         sizes = [x.numel() for x in data[1:]]
@@ -141,7 +144,7 @@ class AttentionPasses(NamedTuple):
         return [dq, *arrival().split(sizes)]
 
     def _quantize(self, x: Tensor, format: str, whole_amax: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The codes and their inverse scale."""
+        """Return the FP8 data and its inverse scale."""
         method = CastConfig(format, TENSOR, self.margin, self.power_of_two)
         if whole_amax is None:
             whole = cast(x, method)
@@ -151,14 +154,14 @@ class AttentionPasses(NamedTuple):
 
     def _inner_dtype(self, data: Sequence[Tensor]) -> torch.dtype:
         device, dims = data[0].device, (data[0].shape[3], data[2].shape[3])
-        narrow = self.dtype != torch.float32 and backends.allows_bfloat16(device)
-        fused = narrow and flash.can_fuse(device, torch.bfloat16, *dims)
+        allowed = self.dtype != torch.float32 and backends.allows_bfloat16(device)
+        fused = allowed and flash.can_fuse(device, torch.bfloat16, *dims)
         return torch.bfloat16 if fused else torch.float32
 
     def _decoded_blocks(
         self, data: Sequence[Tensor], scales_inv: Tensor, format: str
     ) -> Iterator[_Step]:
-        """For each rank's K and V as they come by: what there is to compute on them, decoded."""
+        """Yield the dequantized operands for each rank's K and V, as they arrive."""
         inner, (q, k, v) = self._inner_dtype(data), data
         count, sent = math.prod(k.shape[:2]), k
         queries = _by_key_head(decode(q, format, TENSOR, scales_inv[0], inner), count)
@@ -180,12 +183,12 @@ class AttentionPasses(NamedTuple):
 
 
 def _by_key_head(x: Tensor, count: int) -> Tensor:
-    """From (batch, heads, ...) to the layout of `flash`."""
+    """View (batch, heads, ...) in the layout of `flash`."""
     return x.view(count, -1, *x.shape[2:])
 
 
 def _as_result(x: Tensor, shape: Sequence[int], dtype: torch.dtype, scales_inv: Tensor) -> Tensor:
-    """A tensor of its own, and NaN if an operand was not finite: torch's kernels may hide that."""
+    """Copy `x`, as NaN if an operand was not finite: torch's kernels may hide that."""
     out = x.new_empty(shape, dtype=dtype)
     one_or_nan = scales_inv.amax().mul_(0).add_(1)
     torch.mul(x, one_or_nan, out=out.view(x.shape))

@@ -25,7 +25,7 @@ def check_layout(layout: str) -> None:
 def sequence_slice(
     x: Tensor, group: ProcessGroup, *, layout: str = "contiguous", dim: int = -2
 ) -> Tensor:
-    """This rank's part of a whole sequence, as `attention` expects it. Nothing is sent.
+    """Return this rank's part of a whole sequence, as `attention` expects it. Nothing is sent.
 
     Of n ranks, rank r gets piece r of n. Under "balanced" it gets pieces r and 2n - 1 - r of 2n,
     which gives all ranks the same work in causal attention. Slice the positions in the same way.
@@ -67,7 +67,7 @@ class Ring(NamedTuple):
         return Ring(group, dist.get_rank(group), dist.get_world_size(group))
 
     def send_recv(self, x: Tensor, tag: int) -> Callable[[], Tensor]:
-        """Starts sending `x` to the next rank. The result waits for that of the rank before."""
+        """Start sending `x` to the next rank. Return a wait for the previous rank's tensor."""
         if self.size == 1:
             return lambda: x
         sent = x.to(collectives.comm_device(self.group, x.device))
@@ -91,7 +91,7 @@ class Ring(NamedTuple):
     def rotate(
         self, block: Tensor, length: int, *, causal: bool, layout: str
     ) -> Iterator[tuple[Tensor, Span | None]]:
-        """Each rank's `block` in turn, own first. The next one arrives while the caller works."""
+        """Yield each rank's `block`, own first. The next one arrives while the caller works."""
         for step in range(self.size):
             arrival = self.send_recv(block, tag=0) if step + 1 < self.size else None
             yield block, self._span((self.rank - step) % self.size, length, causal, layout)

@@ -18,7 +18,7 @@ Groups = Sequence[ProcessGroup]  # to reduce over, one after the other
 
 
 def checked_group(group: object) -> ProcessGroup:
-    """Takes None, a process group, or a DeviceMesh of one dimension."""
+    """Return the process group for None, a process group, or a DeviceMesh of one dimension."""
     if group is None:
         return None
     if not (dist.is_available() and dist.is_initialized()):
@@ -35,12 +35,12 @@ def checked_group(group: object) -> ProcessGroup:
 
 
 def global_ranks(group: ProcessGroup) -> list[int]:
-    """Its global ranks, in its own order."""
+    """Return the global ranks of `group`, in its own order."""
     return [compat.global_rank(group, rank) for rank in range(dist.get_world_size(group))]
 
 
 def comm_device(group: ProcessGroup, device: torch.device) -> torch.device:
-    """Where data from `device` must be for `group` to send it."""
+    """Return the device on which data from `device` must be for `group` to send it."""
     if compat.supports_send_recv(group, device.type) and device.type != "meta":
         return device
     if compat.supports_send_recv(group, "cpu"):
@@ -49,7 +49,7 @@ def comm_device(group: ProcessGroup, device: torch.device) -> torch.device:
 
 
 def all_reduce_max(numbers: Tensor, groups: Groups) -> Tensor:
-    """The largest of each int32 or float32 over the ranks. It may write over `numbers`.
+    """Return the maximum of each int32 or float32 over the ranks. It may write over `numbers`.
 
     Floats must not be negative. They are compared by their bits, so NaN is the largest.
     """
@@ -78,7 +78,7 @@ def check_same_on_all_ranks(
     device: torch.device,
     amaxes: Tensor | None = None,
 ) -> Tensor:
-    """Raises on every rank, unless all have the same `lines`.
+    """Raise on every rank, unless all have the same `lines`.
 
     Its one reduction has a size that does not depend on them. It also carries `amaxes`, and their
     maxima are returned.
@@ -93,8 +93,8 @@ def check_same_on_all_ranks(
     found = all_reduce_max(sent, groups)
     *stamps, longest = found[: len(stamp)].tolist()
     if stamps != stamp[:-1].tolist():
-        place = 0 if stamps[0] != -stamps[2] else 1
-        sides = [own[place] == stamps[place], own[place] == -stamps[place + 2]]
+        index = 0 if stamps[0] != -stamps[2] else 1
+        sides = [own[index] == stamps[index], own[index] == -stamps[index + 2]]
         difference = _difference(text, longest, sides, groups, device)
         raise ValueError(f"{what} must be the same on all ranks, but {difference}")
     return found[len(stamp) :].view(torch.float32)
@@ -103,7 +103,7 @@ def check_same_on_all_ranks(
 def _difference(
     text: bytes, longest: int, sides: Sequence[bool], groups: Groups, device: torch.device
 ) -> str:
-    """Shows two of the differing texts to all ranks. `sides` says which of them is this rank's."""
+    """Describe two differing texts, alike on all ranks. `sides` says which is this rank's."""
     size = dist.get_world_size()
     row = [size - dist.get_rank(), *text.ljust(longest, b"\0")]
     table = [row if is_mine else [0] * len(row) for is_mine in sides]

@@ -1,7 +1,7 @@
 """FSDP2: a weight's shard is cast before the all-gather, so that FP8 goes over the wire.
 
 The shard stays an ordinary tensor but for its two hooks. So optimizers run at their usual speed,
-and state dicts hold nothing of fp8ext's. The gathered weight holds the codes alone.
+and state dicts hold nothing of fp8ext's. The gathered weight holds only the FP8 data.
 """
 
 from __future__ import annotations
@@ -28,12 +28,12 @@ _aten = torch.ops.aten
 
 
 def is_sharded(weight: object) -> bool:
-    """Whether it is a DTensor, whose module takes seconds to import."""
+    """Return whether `weight` is a DTensor, without the seconds that importing it takes."""
     return isinstance(weight, Tensor) and hasattr(weight, "_local_tensor")
 
 
 class Shard:
-    """What a layer knows of a weight that FSDP2 has sharded. Only what all ranks do changes it."""
+    """The amax and scales of a weight that FSDP2 has sharded. Only what all ranks do changes it."""
 
     def __init__(self, parameter: Any, *, all_gather: bool) -> None:
         self.mesh = mesh = parameter.device_mesh
@@ -42,7 +42,7 @@ class Shard:
         if mesh.ndim > 1 and mesh.size() == dist.get_world_size():
             self.groups = (dist.group.WORLD,)
         self.known_version: int | None = None  # that the history describes; None for the next
-        self.scales: QuantizedTensor | None = None  # of the codes that were gathered last
+        self.scales: QuantizedTensor | None = None  # of the FP8 data that was gathered last
         self.has_common_history = False
         self._covered: dict[Sequence[ProcessGroup], bool] = {self.groups: True}
         self.set_parameter(parameter)
@@ -150,7 +150,7 @@ class ShardedWeight(Tensor):
     def fsdp_post_all_gather(
         self, outputs: Sequence[Tensor], notes: Any, dtype: torch.dtype, *, out: Any = None
     ) -> tuple[Tensor, tuple[()]] | None:
-        """FSDP2 fills the same memory each time, so after the first time only the scale is new."""
+        """Wrap the gathered data. FSDP2 reuses its memory, so later only the scale is new."""
         size, shard, scales = notes
         whole = outputs[0].view(-1)[: size.numel()].view(size)
         if scales is None:
@@ -166,9 +166,9 @@ class ShardedWeight(Tensor):
 
 
 class GatheredWeight(Tensor):
-    """E4M3 codes that pass for a weight of `dtype`, so that autograd gives it such a gradient.
+    """E4M3 data that passes for a weight of `dtype`, so that autograd gives it such a gradient.
 
-    An FP8 layer takes the codes. Anything else that reads it gets the dequantized values.
+    An FP8 layer takes the FP8 data. Anything else that reads it gets the dequantized values.
     """
 
     fp8: Tensor
@@ -203,7 +203,7 @@ class GatheredWeight(Tensor):
             whole = op is _aten.as_strided.default and tuple(args[1]) == first.shape
             if whole or op in (_aten.detach.default, _aten.alias.default):
                 return cls(first.fp8.detach(), first.scale_inv, first.dtype)
-            if op in (_aten.zeros_like.default, _aten.empty_like.default):  # the codes may be gone
+            if op in (_aten.zeros_like.default, _aten.empty_like.default):  # the data may be gone
                 return op(first.fp8, **{"dtype": first.dtype, **kwargs})
             if op._schema.is_mutable:
                 raise RuntimeError(
@@ -214,6 +214,7 @@ class GatheredWeight(Tensor):
 
 
 def fp8_data_of(weight: Tensor) -> Tensor:
+    """Return the FP8 data of a weight that was gathered as such, and any other as it is."""
     return weight.fp8 if type(weight) is GatheredWeight else weight
 
 

@@ -31,7 +31,7 @@ class Choice(NamedTuple):
 
 def _checked(name: str) -> str:
     if name not in BACKENDS:
-        raise ValueError(f"unknown matrix product {name!r}: choose from {', '.join(BACKENDS)}")
+        raise ValueError(f"unknown GEMM back end {name!r}: choose from {', '.join(BACKENDS)}")
     return name
 
 
@@ -48,7 +48,7 @@ FORCED = _forced = _forced_by_environment()
 
 @contextlib.contextmanager
 def force_gemm(name: str) -> Iterator[None]:
-    """Makes all threads use this back end. A product on a device that lacks it is an error."""
+    """Make all threads use this back end. A GEMM on a device that lacks it is an error."""
     global _forced
     before, _forced = _forced, _checked(name)
     try:
@@ -72,12 +72,12 @@ def why_unavailable(name: str, device: torch.device) -> str | None:
     # sums in bfloat16.
     enabled = device.type == "cuda" or torch.backends.mkldnn.enabled
     if name == "bfloat16" and not (_has_bfloat16(device) and enabled):
-        return f"{device} has no native bfloat16 products"
+        return f"{device} has no native bfloat16 GEMM"
     return None
 
 
 def allows_bfloat16(device: torch.device) -> bool:
-    """Whether work on 16-bit tensors may be done in bfloat16 rather than float32."""
+    """Return whether work on 16-bit tensors may be done in bfloat16 rather than float32."""
     return _forced != "float32" and not why_unavailable("bfloat16", device)
 
 
@@ -87,17 +87,17 @@ def _warn_once(reason: str) -> None:
 
 
 def switches() -> tuple[str | None, bool]:
-    """All that `choose` reads besides its arguments."""
+    """Return all that `choose` reads besides its arguments."""
     return _forced, torch._C._get_mkldnn_enabled()
 
 
 def choose(device: torch.device, dtype: torch.dtype, recipe: Recipe) -> Choice:
-    """Returns the back end for a layer that works in `dtype`."""
+    """Return the back end for a layer that works in `dtype`."""
     if _forced and (reason := why_unavailable(_forced, device)):
         raise _refusal(reason)
     # Block scales go into the decoded values, which bfloat16 holds only for powers of two.
     exact = recipe.power_of_two or recipe.scaling != "blockwise"
-    narrow = dtype != torch.float32 and exact and allows_bfloat16(device)
+    to_bfloat16 = dtype != torch.float32 and exact and allows_bfloat16(device)
     if _forced in (None, "cublaslt") and cublaslt.has_fp8_cores(device):
         reason = cublaslt.why_unavailable(device)
         no_modes = reason or cublaslt.why_no_scale_modes(device)
@@ -105,9 +105,9 @@ def choose(device: torch.device, dtype: torch.dtype, recipe: Recipe) -> Choice:
         if not reason and no_modes and recipe.scaling == "blockwise":
             reason = f"the recipe has block scales, but {no_modes}"
         if not reason:
-            return Choice(True, not no_modes, narrow)
+            return Choice(True, not no_modes, to_bfloat16)
         _report_fallback(reason)
-    return Choice(False, False, narrow)
+    return Choice(False, False, to_bfloat16)
 
 
 def checked_name(number: int, chose_cublaslt: bool) -> str | None:
@@ -119,11 +119,11 @@ def checked_name(number: int, chose_cublaslt: bool) -> str | None:
 
 
 def _report_fallback(reason: str) -> None:
-    """Warns once that FP8 tensor cores go unused, or raises if they were forced."""
+    """Warn once that FP8 tensor cores go unused, or raise if they were forced."""
     if _forced:
         raise _refusal(reason)
     _warn_once(reason)
 
 
 def _refusal(reason: str) -> RuntimeError:
-    return RuntimeError(f"the matrix product {_forced!r} cannot run here: {reason}")
+    return RuntimeError(f"the GEMM back end {_forced!r} cannot run here: {reason}")

@@ -26,22 +26,22 @@ def has_fp8_cores(device: torch.device) -> bool:
 
 
 def candidates() -> Iterator[str]:
-    """torch's own comes first. Wheels keep it where the system's loader does not look."""
+    """Yield paths to try, torch's own first. Wheels keep it where the loader does not look."""
     if chosen := os.environ.get("FP8EXT_CUBLASLT"):
         yield chosen
         return
     yield from re.findall(rf"/\S*/{re.escape(_NAME)}\S*", Path("/proc/self/maps").read_text())[:1]
-    places = [(folder, "nvidia/*/lib") for folder in sys.path if folder]
+    folders = [(folder, "nvidia/*/lib") for folder in sys.path if folder]
     if home := os.environ.get("CUDA_HOME"):
-        places += [(home, "lib64"), (home, "targets/*/lib")]
-    for folder, pattern in places:
+        folders += [(home, "lib64"), (home, "targets/*/lib")]
+    for folder, pattern in folders:
         yield from map(str, sorted(Path(folder).glob(f"{pattern}/{_NAME}.*"), reverse=True))
     yield from (f"{_NAME}.{major}" for major in (13, 12, 11))
 
 
 @functools.cache
 def _version() -> int | str:
-    """That of the first library that loads, or why none does."""
+    """Return the version of the first library that loads, or why none does."""
     refusals = []
     for path in candidates():
         answer: str = ops.load_cublaslt(path)
@@ -63,7 +63,7 @@ def why_unavailable(device: torch.device) -> str | None:
 
 
 def why_no_scale_modes(device: torch.device) -> str | None:
-    """Why a cuBLASLt that runs on `device` cannot apply row and block scales there."""
+    """Return why a cuBLASLt that runs on `device` cannot apply row and block scales there."""
     if capability(device) != (9, 0):
         major, minor = capability(device)
         return f"cuBLASLt has them only on capability 9.0, and this GPU has {major}.{minor}"

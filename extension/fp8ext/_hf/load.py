@@ -56,9 +56,9 @@ def load_pretrained(
     device: torch.device | str | None = None,
     dtype: torch.dtype | None = None,
 ) -> Any:
-    """Loads a folder of safetensors a tensor at a time, and returns the model.
+    """Load a folder of safetensors a tensor at a time, and return the model.
 
-    Linear layers that the folder has in FP8 keep those codes, as after `convert(weights="fp8")`.
+    Linear layers that the folder has in FP8 keep those bytes, as after `convert(weights="fp8")`.
     All the files are checked against the model before it is changed.
 
     Args:
@@ -119,7 +119,7 @@ def _fill(slots: Sequence[Slot], values: torch.Tensor) -> None:
 
 
 def _set_weight_dtypes(model: nn.Module, dtype: torch.dtype | None, *, is_given: bool) -> None:
-    """Tells the stored layers which type their weights stand for."""
+    """Tell the weight-only layers which type their weights stand for."""
     kinds = (param.dtype for param in model.parameters() if param.dtype in DTYPES)
     for layer in WeightOnlyLayer.all_in(model) if dtype or not is_given else ():
         layer._fp8_dtype = dtype = dtype or next(kinds, torch.float32)
@@ -157,7 +157,7 @@ def _tensor_infos(folder: Path) -> dict[str, TensorInfo]:
 
 
 def _configured_block(folder: Path) -> Block | None:
-    """As transformers' fp8 method or compressed-tensors states it."""
+    """Return the block shape in config.json, by transformers' fp8 method or compressed-tensors."""
     path = folder / "config.json"
     settings = (_read_json(path).get("quantization_config") if path.exists() else None) or {}
     groups = (settings.get("config_groups") or {}).values()
@@ -170,7 +170,7 @@ def _configured_block(folder: Path) -> Block | None:
 
 
 def tensor_slots(model: nn.Module) -> list[list[Slot]]:
-    """All that a checkpoint has of the model, but for the scales of stored layers."""
+    """Return the slots of each tensor in a checkpoint, but for the scales of FP8 weights."""
     by_tensor: dict[int, list[Slot]] = {}
     for name, module in model.named_modules(remove_duplicate=False):
         for key, tensor in [*module._parameters.items(), *module._buffers.items()]:
@@ -184,6 +184,7 @@ def tensor_slots(model: nn.Module) -> list[list[Slot]]:
 def _sources(
     folder: Path, model: nn.Module, infos: dict[str, TensorInfo], known: Block | None
 ) -> list[_Source]:
+    """Match the folder's tensors to the model's, and raise unless they fit."""
     prefix, left = f"{getattr(model, 'base_model_prefix', '')}.", dict(infos)
     sources, missing = [], []
     for slots in tensor_slots(model):

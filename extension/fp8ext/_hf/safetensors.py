@@ -1,6 +1,7 @@
-"""The safetensors format, one tensor at a time.
+"""Reads and writes the safetensors format, one tensor at a time.
 
-Its own library cannot give FP8 tensors to a PyTorch before 2.1, and a module need not have it.
+The safetensors library cannot serve: it gives and takes FP8 only as torch's float8 types, which
+came with 2.1, and a PyTorch module need not have it.
 """
 
 from __future__ import annotations
@@ -32,6 +33,8 @@ _MOST_HEADER_BYTES = 100_000_000
 
 
 class TensorInfo(NamedTuple):
+    """Where a tensor is in its file. `kind` is the format's name for its type."""
+
     path: Path
     name: str
     kind: str
@@ -93,7 +96,7 @@ def _parse_info(path: Path, name: str, record: Mapping[str, Any], base: int) -> 
 
 
 def write(path: Path, tensors: Mapping[str, tuple[torch.Tensor, bool]]) -> None:
-    """Each tensor comes with whether it holds E4M3 codes."""
+    """Write a file of `tensors`, each of which comes with whether it is E4M3 data."""
     kinds = {dtype: kind for kind, dtype in _DTYPES.items()}
     # The widest first, so that each is aligned.
     ordered = sorted(tensors.items(), key=lambda item: -item[1][0].element_size())

@@ -22,15 +22,15 @@ from fp8ext._model import conversion
 from fp8ext._quant.granularity import TENSOR, Block
 
 _Tensors = dict[str, tuple[torch.Tensor, bool]]
-_SMALL_BLOCK = 16  # codes, whose scale takes a quarter as many bytes as they do
+_SMALL_BLOCK = 16  # FP8 values, whose scale takes a quarter as many bytes as they do
 
 
 def save_pretrained(
     model: nn.Module, folder: str | os.PathLike[str], *, max_shard_bytes: int = 4 * 10**9
 ) -> None:
-    """Writes the weights and config.json into `folder`, which must hold no model yet.
+    """Write the weights and config.json into `folder`, which must hold no model yet.
 
-    The codes and scales are those that the model has after `convert(weights="fp8")`.
+    The FP8 data and scales are those that the model has after `convert(weights="fp8")`.
     """
     folder, model = Path(folder).expanduser(), _unwrapped(conversion.checked_model(model))
     slots = [slot._replace(name=_uncompiled(slot.name)) for slot, *_ in tensor_slots(model)]
@@ -95,7 +95,7 @@ def _bytes(tensors: _Tensors) -> int:
 
 
 def _common_block(weights: Sequence[Fp8Weight]) -> Block:
-    """The format has one block for all layers, and transformers misreads a ragged one."""
+    """Return a block shape that divides all layers: transformers misreads a ragged one."""
     if all(weight.block == TENSOR for weight in weights):
         return TENSOR
     rows, cols = (
@@ -106,7 +106,7 @@ def _common_block(weights: Sequence[Fp8Weight]) -> Block:
 
 
 def _regridded(weight: Fp8Weight, block: Block) -> torch.Tensor:
-    """Its scales, each repeated for the smaller blocks within its own."""
+    """Return the weight's scales, each repeated for the smaller blocks within its own."""
     scales = weight.scale_inv
     if block == TENSOR:
         return scales
@@ -123,7 +123,7 @@ def _configuration(model: nn.Module, stored: Sequence[nn.Module], block: Block) 
     for name in ("config", "generation_config"):
         if hasattr(own := getattr(model, name, None), "to_json_string"):
             documents[f"{name}.json"] = json.loads(own.to_json_string())  # type: ignore[union-attr]
-    wide = [  # besides linear layers, transformers converts fused experts
+    unconverted = [  # besides linear layers, transformers converts fused experts
         _uncompiled(name)
         for name, module in model.named_modules(remove_duplicate=False)
         if not isinstance(module, (WeightOnlyLayer, nn.Embedding))
@@ -133,7 +133,7 @@ def _configuration(model: nn.Module, stored: Sequence[nn.Module], block: Block) 
         "quant_method": "fp8",
         "activation_scheme": "dynamic",
         "weight_block_size": None if block == TENSOR else list(block),
-        "modules_to_not_convert": wide,
+        "modules_to_not_convert": unconverted,
     }
     if not all(isinstance(layer, nn.Linear) for layer in stored):
         settings["dequantize"] = True  # transformers has no FP8 Conv1D

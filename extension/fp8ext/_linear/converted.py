@@ -18,12 +18,15 @@ CLASSES: MutableMapping[tuple[type, type], type[Converted]] = weakref.WeakValueD
 
 
 class Converted(nn.Module):
+    """The base of the mixins. Pickles hold the names of a layer's `_fp8*` attributes."""
+
     weight: torch.Tensor
     bias: nn.Parameter
     _fp8_original: type[nn.Module]
 
     @classmethod
     def subclass_for(cls, original: type[nn.Module]) -> type[Converted]:
+        """Return the class that has this mixin and `original` as its bases."""
         if (found := CLASSES.get((cls, original))) is None:
             members = {"_fp8_original": original, "__module__": cls.__module__}
             found = CLASSES[cls, original] = type(original.__name__, (cls, original), members)
@@ -34,7 +37,7 @@ class Converted(nn.Module):
         return [module for module in model.modules() if isinstance(module, cls)]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Pickle cannot name a class that was made at run time, so it gets the bases."""
+        """Pickle the layer by its bases, since pickle cannot name a class made at run time."""
         reduced = super().__reduce_ex__(protocol)
         if not has_converted_class(self):
             return reduced
@@ -42,7 +45,7 @@ class Converted(nn.Module):
 
 
 def has_converted_class(layer: nn.Module) -> bool:
-    """And has not got yet another class since."""
+    """Return whether the layer's class is the one from its conversion, and no subclass."""
     return "_fp8_original" in vars(type(layer))
 
 
@@ -51,6 +54,7 @@ def set_class(layer: Any, kind: type) -> None:
 
 
 def new_layer(mixin: type[Converted], original: type[nn.Module]) -> Converted:
+    """Return an empty layer for pickle to fill."""
     return object.__new__(mixin.subclass_for(original))
 
 

@@ -1,4 +1,4 @@
-"""A layer's work for autograd, and for torch.compile.
+"""Connects a layer's passes to autograd, and to torch.compile.
 
 To the compiler the two passes are opaque ops that run the very code of eager mode. So the bytes
 are equal, and no layer's state has to be traced.
@@ -7,7 +7,7 @@ are equal, and no layer's state has to be traced.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,30 +22,28 @@ from fp8ext._quant.recipe import BLOCK
 def linear(
     passes: LinearPasses, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
-    """`x` is tokens x features."""
+    """Return the layer's output for `x`, which is tokens x features."""
     record_amax = torch.is_grad_enabled()
     keep_input = record_amax and weight.requires_grad
-    out: Tensor
     if compat.is_compiling():
         state = passes.scaling
         options = dtype, record_amax, keep_input, state.in_axis, state.recipe.scaling
-        out = _forward_op(x, weight, bias, passes.handle, *options)[0]
-    elif type(weight) is not torch.nn.Parameter and is_sharded(weight):
+        out: Tensor = _forward_op(x, weight, bias, passes.handle, *options)[0]
+        return out
+    if type(weight) is not torch.nn.Parameter and is_sharded(weight):
         raise RuntimeError(
             "the weight of this FP8 layer is a DTensor. Under FSDP2, call the module that "
             "fully_shard was given. Tensor parallelism is not supported."
         )
-    else:
-        out = _apply(x, weight, bias, (passes, dtype, record_amax, keep_input))
-    return out
+    return _apply(x, weight, bias, (passes, dtype, record_amax, keep_input))
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rest: Any) -> Tensor:
-        ctx.passes, ctx.x_dtype = rest[0], x.dtype
-        out: Tensor
-        out, saved = ctx.passes.forward(x, fp8_data_of(weight), bias, *rest[1:])
+        passes: LinearPasses = rest[0]
+        ctx.passes, ctx.x_dtype = passes, x.dtype
+        out, saved = passes.forward(x, fp8_data_of(weight), bias, *rest[1:])
         data, scale_inv, ctx.transposed = saved
         ctx.save_for_backward(data, scale_inv, weight)
         return out
@@ -63,13 +61,13 @@ class _Linear(torch.autograd.Function):
         return *ctx.passes.backward(grad, saved, fp8_data_of(weight), dtypes, wanted), None
 
 
-_apply = compat.direct_apply(_Linear)
+_apply: Callable[..., Tensor] = compat.direct_apply(_Linear)
 
 
 def _forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, handle: Tensor, *options: Any
 ) -> tuple[Tensor, ...]:
-    """The saved layout is a result, since the back end may change after a graph is traced."""
+    """Run the forward pass. It returns the saved layout, which may change after tracing."""
     out, saved = LinearPasses.from_handle(handle).forward(x, weight, bias, *options[:3])
     return out, saved.data, saved.scale_inv, handle.new_full((), saved.transposed)
 
@@ -130,7 +128,7 @@ def _differentiate(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, .
 if compat.CAN_COMPILE:
     # Inductor must not capture them: a cached weight would land in its graph's memory, and the
     # host would no longer see the passes that end a step.
-    _declare = functools.partial(compat.custom_op, **compat.OUTSIDE_CUDA_GRAPHS)
+    _declare: Any = functools.partial(compat.custom_op, **compat.OUTSIDE_CUDA_GRAPHS)
     _schema = (
         "(Tensor x, Tensor weight, Tensor? bias, Tensor handle, ScalarType dtype, bool record_amax,"
         " bool keep_input, int in_axis, str scaling) -> (Tensor, Tensor, Tensor, Tensor)"

@@ -23,7 +23,7 @@ STATE_KEY = "fp8_state"
 
 
 class Fp8Layer(Converted):
-    """What a layer gains by conversion."""
+    """The mixin that makes a linear layer train in FP8."""
 
     _fp8: LinearPasses
 
@@ -33,7 +33,7 @@ class Fp8Layer(Converted):
 
     @property
     def fp8_state(self) -> torch.Tensor:
-        """Under delayed scaling. It is no buffer, which .half() would round and DDP broadcast."""
+        """The amax history. It is no buffer, which .half() would round and DDP broadcast."""
         if self._fp8.scaling.history is None:
             raise AttributeError(STATE_KEY)
         return self._fp8.scaling.history
@@ -68,7 +68,7 @@ class Fp8Layer(Converted):
         return ", ".join(filter(None, [super().extra_repr(), f"fp8={self.recipe.scaling}"]))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """This is how a layer learns that FSDP has taken its weight."""
+        """Set the attribute, and notice if FSDP has taken the weight."""
         super().__setattr__(name, value)
         if "_fp8" not in vars(self):
             return
@@ -94,7 +94,7 @@ class Fp8Layer(Converted):
         self._fp8.scaling.invalidate()
 
     def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
-        """torch.distributed.checkpoint renames and broadcasts only what it finds here."""
+        """Add `fp8_state` for torch.distributed.checkpoint, which handles only what is here."""
         own, history = super().named_buffers(*args, **kwargs), self._fp8.scaling.history
         if history is None or not compat.is_called_by_dcp():
             return own
@@ -136,7 +136,7 @@ class Fp8Layer(Converted):
 
 
 class Linear(Fp8Layer, nn.Linear):
-    """`nn.Linear` with all three matrix products on FP8 operands."""
+    """`nn.Linear` with all three GEMMs on FP8 operands."""
 
     _fp8_original = nn.Linear
 

@@ -23,6 +23,7 @@ _kept_for_replay: dict[int, dict[int, torch.Tensor]] = {}
 
 
 def mark_run(state: DistributedScalingState) -> None:
+    """Have the next optimizer step end this layer's step."""
     _ran.add(state)
     if is_capturing(state.device):
         _captured.add(state)
@@ -65,4 +66,5 @@ def _after_optimizer_step(optimizer: torch.optim.Optimizer) -> None:
 
 @functools.cache
 def watch_optimizers() -> None:
+    """Hook all optimizers, once."""
     compat.on_optimizer_step(_after_optimizer_step)

@@ -31,7 +31,7 @@ class Fp8Weight(NamedTuple):
         return Fp8Weight(self.data.t(), self.scale_inv.t(), (self.block[1], self.block[0]))
 
     def deduplicated(self) -> Fp8Weight:
-        """Without the repeats among its scales that an export's one block size has needed."""
+        """Return it without the repeats among its scales that an export's one block size needs."""
         if self.block == TENSOR:
             return self
         scales, sides = self.scale_inv.reshape(grid_of(self.data.shape, self.block)), [*self.block]
@@ -39,9 +39,9 @@ class Fp8Weight(NamedTuple):
             count = scales.shape[axis]
             for wider in (0, BLOCK) if side and BLOCK % side == 0 else (0,):
                 step = wider // side if wider else count
-                places = torch.arange(count, device=scales.device)
-                if torch.equal(scales, scales.index_select(axis, places - places % step)):
-                    scales, sides[axis] = scales.index_select(axis, places[::step]), wider
+                indices = torch.arange(count, device=scales.device)
+                if torch.equal(scales, scales.index_select(axis, indices - indices % step)):
+                    scales, sides[axis] = scales.index_select(axis, indices[::step]), wider
                     break
         return Fp8Weight(self.data, scales, (sides[0], sides[1]))
 
@@ -52,13 +52,14 @@ class Fp8Weight(NamedTuple):
 
 
 def grid_of(shape: Sequence[int], block: Block) -> tuple[int, ...]:
+    """Return the shape of the scales of a weight of `shape`."""
     if block == TENSOR:
         return ()
     return tuple(-(-size // side) if side else min(size, 1) for size, side in zip(shape, block))
 
 
 def block_for(shape: Sequence[int], grid: Sequence[int], known: Block | None = None) -> Block:
-    """The blocks of a weight of `shape` that has such a grid of scales."""
+    """Return the block shape of a weight of `shape` that has such a grid of scales."""
     grid = (*grid, 1) if len(grid) == 1 else tuple(grid)
     if all(size == 1 for size in grid):
         return TENSOR
@@ -75,9 +76,9 @@ def block_for(shape: Sequence[int], grid: Sequence[int], known: Block | None = N
 
 
 class WeightOnlyLayer(Converted):
-    """`weight` holds the codes as uint8, in the shape that it had, and a buffer has their scales.
+    """The mixin whose `weight` is FP8 data as uint8, in its old shape. A buffer has the scales.
 
-    In memory, each output's codes lie together, so those of a Conv1D are a transposed view.
+    In memory, each output's weights lie together, so those of a Conv1D are a transposed view.
     """
 
     weight_scale_inv: Tensor
@@ -100,7 +101,7 @@ class WeightOnlyLayer(Converted):
         return ", ".join(filter(None, [super().extra_repr(), "weights=fp8"]))
 
     def _oriented(self, weight: Fp8Weight) -> Fp8Weight:
-        """From outputs x inputs to the layer's own shape, and back."""
+        """Turn a weight from outputs x inputs to the layer's own shape, or back."""
         return weight if isinstance(self, nn.Linear) else weight.t()
 
     def _fp8_weight(self) -> Fp8Weight:
@@ -129,7 +130,7 @@ class WeightOnlyLayer(Converted):
         self.register_buffer(SCALE_KEY, scale_inv)
 
     def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
-        """The scales move with the layer, but stay float32."""
+        """Move or cast the layer, and keep its scales in float32."""
         probe = torch.empty(0, dtype=self._fp8_dtype, device=self.weight.device)
         self._fp8_dtype = fn(probe).dtype
         self._buffers[SCALE_KEY] = self.weight_scale_inv.view(torch.int32)
@@ -144,7 +145,7 @@ class WeightOnlyLayer(Converted):
             destination[key] = destination[key].contiguous()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """torch would copy a weight in high precision into the codes as it is."""
+        """Load FP8 data, or quantize a weight in high precision, which torch would just copy."""
         key, errors = prefix + "weight", rest[-1]
         weight = state_dict.get(key)
         if isinstance(weight, Tensor) and weight.shape == self.weight.shape:
@@ -164,11 +165,9 @@ class WeightOnlyLayer(Converted):
         if weight.dtype in DTYPES and scale_inv is None:
             return self._quantize(weight)
         if weight.dtype not in (torch.uint8, getattr(torch, "float8_e4m3fn", None)):
-            raise ValueError(
-                f"expected E4M3 codes with scales, or plain values, not {weight.dtype}"
-            )
+            raise ValueError(f"expected E4M3 data with scales, or plain values, not {weight.dtype}")
         if scale_inv is None:
-            raise ValueError(f"its codes have no {SCALE_KEY}")
+            raise ValueError(f"its FP8 data has no {SCALE_KEY}")
         own = self._fp8_weight()
         is_own = scale_inv.shape == own.scale_inv.shape
         block = own.block if is_own else block_for(weight.shape, scale_inv.shape)
@@ -176,7 +175,7 @@ class WeightOnlyLayer(Converted):
 
 
 def to_weight_only(layer: Any, recipe: Recipe, given: Fp8Weight | None = None) -> None:
-    """Gives a plain or stored layer these codes, or else those of its own weight."""
+    """Make `layer` hold the `given` weight, or else its own weight quantized."""
     if not isinstance(layer, WeightOnlyLayer):
         layer._fp8_dtype = layer.weight.dtype
         set_class(layer, WeightOnlyLayer.subclass_for(type(layer)))

@@ -1,4 +1,4 @@
-"""Products with a weight that is stored as FP8. The other operand keeps its precision.
+"""GEMMs with a weight that is stored as FP8. The other operand keeps its precision.
 
 `data` is outputs x inputs here, and `block` and `scale_inv` are laid out in the same way.
 """
@@ -21,7 +21,7 @@ from fp8ext._quant.tensor import decode
 _Block = Sequence[int]
 FEW_TOKENS = 16  # up to here, the kernel that decodes while it multiplies is the faster way
 _PANEL = 1 << 21  # elements that the CPU decodes at a time, so that they stay in its cache
-_SMALL = 16**3  # up to here a product bypasses oneDNN, and old releases sum it in bfloat16
+_SMALL = 16**3  # up to here a GEMM bypasses oneDNN, and old releases sum it in bfloat16
 _MULTIPLY = compat.direct(ops.multiply)
 
 
@@ -38,8 +38,8 @@ def linear(
     return out
 
 
-def inner_dtype(x: Tensor) -> torch.dtype:
-    """That the weight is decoded to for torch's GEMM, scales and all."""
+def _inner_dtype(x: Tensor) -> torch.dtype:
+    """Return the type that the weight is dequantized to for torch's GEMM."""
     if x.dtype == torch.bfloat16:
         return x.dtype if backends.allows_bfloat16(x.device) else torch.float32
     return x.dtype if x.is_cuda else torch.float32
@@ -63,9 +63,9 @@ def _backward(grad: Tensor, data: Tensor, block: _Block, scale_inv: Tensor) -> T
 def _decoded_gemm(
     x: Tensor, data: Tensor, block: _Block, scale_inv: Tensor, bias: Tensor | None, axis: int
 ) -> Tensor:
-    """`axis` is the one of the weight that the result keeps."""
+    """Multiply by the dequantized weight, whose `axis` the result keeps."""
     tokens, kept = math.prod(x.shape[:-1]), data.shape[axis]
-    matrix = x.reshape(tokens, x.shape[-1]).to(inner_dtype(x))
+    matrix = x.reshape(tokens, x.shape[-1]).to(_inner_dtype(x))
     out = x.new_empty((*x.shape[:-1], kept))
     for start, panel, scales in _panels(data, block, scale_inv, axis):
         left = matrix if x.is_cuda or tokens * panel.numel() > _SMALL else matrix.float()
@@ -110,7 +110,7 @@ def _gradients(backward: Any, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ..
 
 
 def _save(ctx: Any, inputs: Sequence[Any], output: object = None) -> None:
-    """Nothing of the input: the weight gets no gradient."""
+    """Save the weight for backward, and nothing of the input: the weight gets no gradient."""
     _, data, ctx.block, scale_inv, bias = inputs
     ctx.bias_dtype = None if bias is None else bias.dtype
     ctx.save_for_backward(data, scale_inv)

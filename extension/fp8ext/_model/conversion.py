@@ -26,6 +26,7 @@ from fp8ext._quant.recipe import Recipe, checked_recipe
 
 Model = TypeVar("Model", bound=nn.Module)
 
+# Attributes, whose names pickles hold.
 LEFT_ALONE = "_fp8_left_alone"  # on a layer: why
 _SWITCHED_OFF = "_fp8_switched_off"  # on its ancestors: the attributes as they were
 # In inference these have a fused path that reads the weights and calls no layer.
@@ -46,7 +47,7 @@ def convert(
     all_gather: bool = False,
     weights: str | None = None,
 ) -> Model:
-    """Makes the `nn.Linear` and transformers `Conv1D` layers of `model` compute in FP8.
+    """Make the `nn.Linear` and transformers `Conv1D` layers of `model` compute in FP8.
 
     The layers stay the same objects, with their parameters, ties and hooks. `fp8ext.stats` shows
     which were left alone, and why.
@@ -119,7 +120,7 @@ def convert(
 
 
 def revert(model: Model) -> Model:
-    """Undoes `convert`, in place. A weight that was stored as FP8 is dequantized, and frozen."""
+    """Undo `convert`, in place. A weight that was stored as FP8 is dequantized, and frozen."""
     for name, module in checked_model(model).named_modules():
         if isinstance(module, Converted) and not has_converted_class(module):
             raise ValueError(
@@ -148,12 +149,12 @@ def _revert_layer(layer: Converted) -> None:
 
 
 def step(model: nn.Module) -> None:
-    """Ends a step, for a loop that has no torch optimizer to do so. All ranks call it."""
+    """End a step, for a loop that has no torch optimizer to do so. All ranks call it."""
     steps.end_step([layer._fp8.scaling for layer in Fp8Layer.all_in(checked_model(model))])
 
 
 def invalidate(model: nn.Module) -> None:
-    """Drops the cached weights, and under FP8 all-gather their amaxes. All ranks call it.
+    """Drop the cached weights, and under FP8 all-gather their amaxes. All ranks call it.
 
     It is needed after a write through `.data` or `to_local()`.
     """
@@ -170,7 +171,7 @@ def checked_model(model: Model) -> Model:
 def _reduction_group(
     model: nn.Module, chosen: dict[nn.Module, Recipe], group: ProcessGroup, gathered: set[nn.Module]
 ) -> tuple[AmaxReductionGroup, dict[Any, bool]]:
-    """The team, once all ranks agree on it, and its layers with whether each is gathered in FP8.
+    """Return the group, once all ranks agree, and for each layer whether it is gathered in FP8.
 
     Layers that an earlier call converted for the same group join it, so that one reduction serves.
     """
@@ -210,9 +211,10 @@ def _convert_layer(site: LayerSite, recipe: Recipe) -> None:
 
 
 def make_weight_only(site: LayerSite, recipe: Recipe, weight: Fp8Weight | None = None) -> None:
+    """Convert a layer to hold `weight`, or else its own weight quantized."""
     if isinstance(site.layer, Fp8Layer):
         _revert_layer(site.layer)
-    if weight or not isinstance(site.layer, WeightOnlyLayer):  # a shared layer has several places
+    if weight or not isinstance(site.layer, WeightOnlyLayer):  # a shared layer has several sites
         to_weight_only(site.layer, recipe, weight)
     guards.guard(site)
     _disable_fast_paths(site)

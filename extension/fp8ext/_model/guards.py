@@ -1,4 +1,4 @@
-"""Stops the methods of PEFT and transformers that would silently take stored codes for values."""
+"""Stops the methods of PEFT and transformers that would silently take FP8 data for values."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def refuse_save(*_: Any, **__: Any) -> NoReturn:
 def refuse_dora(adapter: nn.Module, _: object) -> None:
     if has_dora(adapter) and isinstance(adapter.base_layer, WeightOnlyLayer):
         raise RuntimeError(
-            "DoRA needs the weight's values, and this layer has only FP8 codes. Use plain LoRA, "
+            "DoRA needs the weight's values, and this layer has only FP8 data. Use plain LoRA, "
             "or add the adapter before fp8ext.convert, which then leaves its layers alone."
         )
 
@@ -46,6 +46,7 @@ def _watch_adapters() -> None:
 
 
 def guard(site: LayerSite) -> None:
+    """Make the modules around a weight-only layer refuse what would misread its weight."""
     _watch_adapters()
     if site.ancestors:
         _guard_adapter(site.ancestors[-1], site.name.rpartition(".")[2], site.layer)
@@ -55,6 +56,7 @@ def guard(site: LayerSite) -> None:
 
 
 def release(module: nn.Module) -> None:
+    """Undo `guard` for one module."""
     for name, refusal in (("merge", refuse_merge), ("save_pretrained", refuse_save)):
         if vars(module).get(name) is refusal:
             del vars(module)[name]

@@ -1,4 +1,4 @@
-"""Which layers of a model can take FP8, and which had better not."""
+"""Selects the layers of a model that can take FP8, and says why the others are left alone."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class LayerSite(NamedTuple):
 
 
 def _conv1d(layer: nn.Module) -> type[nn.Module] | None:
-    """transformers' Conv1D, if the layer is one: a linear layer with a transposed weight."""
+    """Return transformers' Conv1D if the layer is one: a linear layer with a transposed weight."""
     for kind in type(layer).__mro__:
         if kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers."):
             return kind
@@ -42,6 +42,7 @@ def in_axis(layer: nn.Module) -> int:
 def layer_sites(
     module: nn.Module, name: str = "", above: tuple[nn.Module, ...] = ()
 ) -> Iterator[LayerSite]:
+    """Yield every use of a linear layer under `module`."""
     if isinstance(module, nn.Linear) or _conv1d(module):
         yield LayerSite(name, module, above)
     for key, child in module._modules.items():
@@ -50,6 +51,7 @@ def layer_sites(
 
 
 def why_unconvertible(site: LayerSite, *, weight_only: bool) -> str | None:
+    """Return why no filter can have the layer converted, or None if one can."""
     layer = site.layer
     if isinstance(layer, WeightOnlyLayer):
         return "its weight is stored as FP8"
@@ -74,7 +76,7 @@ def why_unconvertible(site: LayerSite, *, weight_only: bool) -> str | None:
 
 
 def why_skipped_by_default(site: LayerSite) -> str | None:
-    """These layers are small, or lose too much accuracy in FP8."""
+    """Return why the layer needs a filter: such layers are small, or lose too much in FP8."""
     parts = site.name.split(".")
     if any(part.lower().startswith("lora_") for part in parts):
         return "LoRA adapter"
@@ -102,13 +104,13 @@ def has_dora(adapter: nn.Module) -> bool:
 
 
 def is_kept_in_float32(site: LayerSite) -> bool:
-    """transformers names such layers, as T5's wo, and their model reads their weight's type."""
+    """Return whether transformers keeps the layer in float32, as T5's wo, whose type is read."""
     names = (getattr(ancestor, "_keep_in_fp32_modules", None) or () for ancestor in site.ancestors)
     return any(set(own) & {*site.name.split(".")} for own in names)
 
 
 def _why_not_weight_only(site: LayerSite) -> str | None:
-    """Other code reads these weights, so they cannot be stored as codes."""
+    """Return which other code reads the weight, so that it cannot be stored as FP8."""
     if is_kept_in_float32(site):
         return "its model keeps it in high precision"
     parts = site.name.removesuffix(".base_layer").split(".")

@@ -15,7 +15,7 @@ from fp8ext._model.conversion import LEFT_ALONE, checked_model
 
 @dataclass(frozen=True)
 class TensorStats:
-    """The shares are those of a sample of 4096 elements, or of all if there are fewer."""
+    """A tensor's quantization. The shares come from a sample of at most 4096 elements."""
 
     amax: float
     scale: float  # the smallest, where there are several
@@ -35,7 +35,7 @@ class LayerStats:
 
 @dataclass(frozen=True, repr=False)
 class Stats:
-    """Prints as a table."""
+    """What `stats` returns. It prints as a table."""
 
     layers: list[LayerStats]
     left_alone: dict[str, str]  # why, for each name
@@ -55,7 +55,7 @@ class Stats:
 
 
 def stats(model: nn.Module) -> Stats:
-    """Casts each weight once, and waits for the device. It changes no state of the training."""
+    """Return each layer's amaxes and scales. It waits for the device, and changes no state."""
     layers, left_alone, seen = [], {}, set()
     for site in selection.layer_sites(checked_model(model)):
         layer = site.layer
@@ -87,7 +87,7 @@ def _numbers(row: TensorStats | None) -> list[str]:
 
 
 def _table(rows: Sequence[Sequence[str]], numbers: int = 0) -> str:
-    """The last `numbers` columns are aligned on the right."""
+    """Format `rows`, with the last `numbers` columns aligned on the right."""
     widths = [max(map(len, column)) for column in zip(*rows)]
     aligns = "<" * (len(widths) - numbers) + ">" * numbers
     lines = ("  ".join(f"{c:{a}{w}}" for c, a, w in zip(row, aligns, widths)) for row in rows)

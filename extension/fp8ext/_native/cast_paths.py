@@ -1,4 +1,4 @@
-"""Which kernels do the casts. All give the same bytes, so the choice is only one of speed."""
+"""Chooses the kernels for casts. All give the same bytes, so the choice is only one of speed."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _CPU = -1  # the binding's device index for it
 
 
 def why_unavailable(path: str) -> str | None:
-    """Why `path` cannot run here (on the current GPU, for a CUDA path), or None if it can."""
+    """Return why `path` cannot run here (on the current GPU, for a CUDA path), or None."""
     if path not in CAST_PATHS:
         raise ValueError(f"unknown cast path {path!r}: choose from {', '.join(CAST_PATHS)}")
     cuda = CAST_PATHS[path] == "cuda"
@@ -32,7 +32,7 @@ def why_unavailable(path: str) -> str | None:
 
 
 def cast_path(device: torch.device | str = "cpu") -> str:
-    """The name of the path that casts on `device` take."""
+    """Return the name of the path that casts on `device` take."""
     device = torch.device(device)
     if device.type == "cpu":
         return _NAMES[int(ops.current_path(_CPU))]
@@ -47,7 +47,7 @@ def cast_path(device: torch.device | str = "cpu") -> str:
 
 @contextlib.contextmanager
 def force_cast_path(path: str) -> Iterator[None]:
-    """Makes all threads use `path` for its kind of device. It is an error if it cannot run."""
+    """Make all threads use `path` for its kind of device. It is an error if it cannot run."""
     before = _force(path)
     try:
         yield

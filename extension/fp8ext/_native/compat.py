@@ -22,13 +22,13 @@ CAN_COMPILE = hasattr(_library, "register_fake")  # from 2.4
 
 # Options of a custom op that mode="reduce-overhead" must leave out of its graphs. Before 2.9, the
 # op's CPU tensor does that, by keeping the whole compiled function out of them.
-OUTSIDE_CUDA_GRAPHS = {"tags": (torch.Tag.cudagraph_unsafe,)} if RELEASE >= (2, 9) else {}
+OUTSIDE_CUDA_GRAPHS: Any = {"tags": (torch.Tag.cudagraph_unsafe,)} if RELEASE >= (2, 9) else {}
 
 is_compiling: Callable[[], bool] = torch.compiler.is_compiling if CAN_COMPILE else lambda: False
 
 
 def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
-    """None where autocast is off for that tensor's device."""
+    """Return autocast's type for the device of `x`, or None where it is off."""
     if CAN_COMPILE:
         kind = "cuda" if x.is_cuda else "cpu"  # a device takes long to name its type
         return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
@@ -49,7 +49,7 @@ def onednn_has_bfloat16() -> bool:
 
 
 def compiles_without_vectors() -> bool:
-    """Whether Inductor has given up on this processor's vectors, which it does without a word."""
+    """Return whether Inductor has silently given up on this processor's vector instructions."""
     module = "cpu_vec_isa" if RELEASE >= (2, 5) else "codecache"
     found = importlib.import_module(f"torch._inductor.{module}").pick_vec_isa()
     return not found and torch.backends.cpu.get_cpu_capability().startswith("AVX")
@@ -63,12 +63,12 @@ def custom_op(name: str, schema: str, function: Any, fake: Any, **options: Any) 
 
 
 def direct(op: Any) -> Any:
-    """An op of the binding, without the Python around it that picks an overload."""
+    """Return an op of the binding without the Python around it that picks an overload."""
     return getattr(getattr(op, "default", None), "_op", op)
 
 
 def direct_apply(function: Any) -> Any:
-    """That of an autograd function, without the Python around it that serves torch.func."""
+    """Return an autograd function's `apply` without the Python around it that serves torch.func."""
     return super(torch.autograd.Function, function).apply
 
 
@@ -78,7 +78,7 @@ def version_of(x: torch.Tensor) -> int:
 
 
 def bump_version(x: torch.Tensor) -> None:
-    """Tells autograd and the transpose cache of a write that torch has not made."""
+    """Tell autograd and the transpose cache of a write that torch has not made."""
     if x.is_inference():
         return
     if _increment_version:
@@ -112,22 +112,22 @@ def on_optimizer_step(callback: Callable[[Any], None]) -> None:
 
 
 def on_module_registration(callback: Callable[[torch.nn.Module, str, Any], None]) -> None:
-    """Calls back with parent, name and child when a module gets a child. Not before 2.0."""
+    """Call back with parent, name and child when a module gets a child. Not before 2.0."""
     register = getattr(torch.nn.modules.module, "register_module_module_registration_hook", None)
     if register:
         register(callback)
 
 
 def is_within_another_step() -> bool:
-    """Whether the optimizer that has just stepped was called by one around it, as in ZeRO."""
+    """Return whether the optimizer that has just stepped was called by another, as in ZeRO."""
     # 1.11 to 2.14 have no hook for a step() that raises, so a depth counter would go wrong.
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    places = [(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in frames]
-    return places.count(("torch.optim.optimizer", "wrapper")) > 1
+    callers = [(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame in frames]
+    return callers.count(("torch.optim.optimizer", "wrapper")) > 1
 
 
 def is_called_by_dcp() -> bool:
-    """Whether the caller's caller is the code that gets and sets distributed state dicts."""
+    """Return whether the caller's caller is torch.distributed.checkpoint's state dict code."""
     # Up to 2.14, it has no hook by which a module could name state that is no buffer.
     return sys._getframe(2).f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict"
 
@@ -138,7 +138,7 @@ def is_in_backward() -> bool:
 
 @contextlib.contextmanager
 def on_parameter_registration(replace: Callable[..., Any]) -> Iterator[None]:
-    """Not before 2.0."""
+    """Let `replace` exchange each parameter as a module registers it. Not before 2.0."""
     register = getattr(torch.nn.modules.module, "register_module_parameter_registration_hook", None)
     with register(replace) if register else contextlib.nullcontext():
         yield
@@ -160,7 +160,7 @@ def global_rank(group: Any, rank: int) -> int:
 
 
 def supports_send_recv(group: Any, device_type: str) -> bool:
-    """Whether `group` can send tensors on such a device to one other rank. gloo cannot on a GPU."""
+    """Return whether `group` can send such a device's tensors to one rank. gloo cannot on a GPU."""
     backends = str(getattr(dist, "get_backend_config", dist.get_backend)(group))
     if ":" not in backends:  # before 2.0 a group has one
         backends = f"{'cuda' if backends == 'nccl' else 'cpu'}:{backends}"
@@ -168,7 +168,7 @@ def supports_send_recv(group: Any, device_type: str) -> bool:
 
 
 def why_no_fp8_gather() -> str | None:
-    """The private FSDP2 of 2.4 and 2.5 does not tell its hooks which type it works in."""
+    """Return why FP8 all-gather cannot work: in 2.4 and 2.5, FSDP2 hides its param_dtype."""
     if RELEASE >= (2, 6):
         return None
     return f"FP8 all-gather needs FSDP2 of PyTorch 2.6 or newer, and this is {torch.__version__}"
@@ -187,7 +187,7 @@ def reshards_to_fewer_ranks(model: torch.nn.Module | None, shard_type: type) -> 
 
 
 def has_fused_attention(device: torch.device) -> bool:
-    """Whether torch's flash attention gives its log-sum-exp, and takes a scale."""
+    """Return whether torch's flash attention gives its log-sum-exp, and takes a scale."""
     if device.type == "cpu":
         return RELEASE >= (2, 3)
     built = getattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)

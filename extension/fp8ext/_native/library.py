@@ -63,5 +63,5 @@ if compat.CAN_COMPILE:
 
 
 def is_capturing(device: torch.device) -> bool:
-    """Whether work for `device` goes into a CUDA graph."""
+    """Return whether work for `device` goes into a CUDA graph."""
     return device.index is not None and device.type == "cuda" and ops.is_capturing(device.index)

@@ -52,7 +52,7 @@ def quantize(
     out: QuantizedTensor | None = None,
     skip: Tensor | None = None,
 ) -> QuantizedTensor:
-    """Casts `x` to FP8: `code = round_to_nearest_even(clamp(float32(x) * scale))`.
+    """Cast `x` to FP8: `code = round_to_nearest_even(clamp(float32(x) * scale))`.
 
     Args:
         x: float32, float16 or bfloat16, with any strides, on the CPU or a CUDA device.
@@ -64,7 +64,7 @@ def quantize(
             (1, 128). Rows run along the last dimension.
         power_of_two: Round the computed scale down to a power of two.
         margin: Binades of headroom in the computed scale, from 0 to 23.
-        transpose: Write the transposed codes of a matrix in the same pass, for `transposed()`.
+        transpose: Write the transposed FP8 data of a matrix in the same pass, for `transposed()`.
         out: An earlier result to write over. Its cached transpose is updated in place too.
         skip: With `out`, a float32 scalar beside `x`. While it is not zero, nothing is written.
             The device reads it, so it can differ between the replays of a CUDA graph.
@@ -86,6 +86,7 @@ def quantize(
 
 
 def cast(x: Tensor, config: CastConfig, *, transpose: bool = False) -> QuantizedTensor:
+    """Quantize `x` without the checks of `quantize`."""
     data, data_t, scale, scale_inv, amax = ops.quantize(x, *config.arguments(), transpose)
     shared = granularity_of(config.block)
     result = QuantizedTensor(data, scale, scale_inv, config.format, amax=amax, granularity=shared)
@@ -97,6 +98,7 @@ def cast(x: Tensor, config: CastConfig, *, transpose: bool = False) -> Quantized
 def cast_into(
     out: QuantizedTensor, x: Tensor, config: CastConfig, *, transpose: bool = False
 ) -> QuantizedTensor:
+    """Quantize `x` into `out` and its cached transpose, without the checks of `quantize`."""
     data_t = out.transposed().codes if transpose else out._cached_transpose()
     if out.amax is None:
         out.amax = torch.zeros_like(out.scale)
@@ -112,14 +114,14 @@ def cast_into(
 
 
 def dequantize(q: QuantizedTensor, *, dtype: torch.dtype = torch.float32) -> Tensor:
-    """The same as `q.dequantize(dtype=dtype)`."""
+    """Return the values of `q`, as `q.dequantize(dtype=dtype)` does."""
     if not isinstance(q, QuantizedTensor):
         raise TypeError(f"expected a QuantizedTensor, not {type(q).__name__}")
     return q.dequantize(dtype=dtype)
 
 
 def amax(x: Tensor) -> Tensor:
-    """The largest magnitude in `x` as a float32 scalar: NaN if `x` has one, 0 if it is empty."""
+    """Return the largest magnitude in `x` as a float32 scalar: NaN if it has one, 0 if empty."""
     largest: Tensor = ops.amax(_checked(x))
     return largest
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import torch
 
-# The values of fp8k_format.
-_NUMBERS = {"e4m3": 0, "e5m2": 1}
+_NUMBERS = {"e4m3": 0, "e5m2": 1}  # the values of fp8k_format
 _TORCH_NAMES = {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 
 

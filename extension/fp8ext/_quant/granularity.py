@@ -1,4 +1,4 @@
-"""What shares a scale. Inside fp8ext that is a block shape, in which 0 stands for "all"."""
+"""The granularity of scales. Inside fp8ext it is a block shape, in which 0 stands for all."""
 
 from __future__ import annotations
 

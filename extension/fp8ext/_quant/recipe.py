@@ -21,14 +21,15 @@ class Role(enum.IntEnum):
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Recipe:
-    """
+    """How a layer quantizes its input, its weight and its output's gradient.
+
     Args:
         scaling: "current" and "delayed" have one scale for a tensor, from its own amax or from
-            those of past steps. "rowwise" has one for each row or column along a product's
+            those of past steps. "rowwise" has one for each row or column along a GEMM's
             contracted axis, and "blockwise" one for each 1 x 128 (in weights, 128 x 128).
         margin: Binades of headroom in every scale.
         history: The steps that delayed scaling remembers.
-        cache_weights: Reuse a weight's cast until the step ends.
+        cache_weights: Reuse a quantized weight until the step ends.
         format: "hybrid" (E5M2 for gradients) or "e4m3". By default the first with one scale for a
             tensor, else the second.
         power_of_two: Round scales down to a power of two. By default for rows and blocks.
@@ -42,7 +43,7 @@ class Recipe:
     cache_weights: bool
     format: str
     power_of_two: bool
-    fast_accumulation: bool = False  # which a recipe from a pickle of format 1 gets
+    fast_accumulation: bool = False  # for a pickle of format 1, which lacks it
 
     def __init__(
         self,
@@ -79,7 +80,7 @@ class Recipe:
         return "e5m2" if role == Role.GRADIENT and self.format == "hybrid" else "e4m3"
 
     def block_of(self, role: Role, axis: int) -> Block:
-        """For a matrix that a product contracts along `axis`."""
+        """Return the block that shares a scale in a matrix that a GEMM contracts along `axis`."""
         if self.scaling in ("current", "delayed"):
             return TENSOR
         if self.scaling == "blockwise" and role == Role.WEIGHT:

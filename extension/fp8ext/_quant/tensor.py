@@ -1,4 +1,4 @@
-"""FP8 codes with their scale."""
+"""FP8 data with its scales."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from fp8ext._quant.granularity import Granularity, block_of, granularity_of
 
 
 class QuantizedTensor:
-    """The result of `quantize`.
+    """An FP8 tensor with its scales, as `quantize` returns it.
 
     Attributes:
         codes: The FP8 bytes as uint8, in the shape of the input.
@@ -43,7 +43,7 @@ class QuantizedTensor:
         self.format = format
         self.amax = amax
         self._block = block_of(granularity)
-        # The transposed codes, with the tensor and the version of it that they were made from.
+        # The transposed FP8 data, with the tensor that it was made from and both versions.
         self._transpose: tuple[Tensor, Tensor, tuple[int, int]] | None = None
 
     @property
@@ -59,13 +59,13 @@ class QuantizedTensor:
         return self.codes.device
 
     def dequantize(self, *, dtype: torch.dtype = torch.float32) -> Tensor:
-        """`float32(code) * scale_inv`, rounded once more if `dtype` is float16 or bfloat16."""
+        """Return `float32(code) * scale_inv`, rounded once more for a 16-bit `dtype`."""
         return decode(self.codes, self.format, self._block, self.scale_inv, dtype)
 
     def transposed(self) -> QuantizedTensor:
-        """The transposed matrix with contiguous codes.
+        """Return the transposed matrix, with contiguous FP8 data.
 
-        The bytes are moved, never cast again, and are kept until either side's codes change.
+        The bytes are moved, never cast again, and are kept until either side is written to.
         """
         data_t = self._cached_transpose()
         if data_t is None:
@@ -77,11 +77,11 @@ class QuantizedTensor:
         return other
 
     def as_float8(self) -> Tensor:
-        """The codes viewed as torch's float8 dtype, without a copy. Needs PyTorch 2.1."""
+        """Return the FP8 data as torch's float8 dtype, without a copy. Needs PyTorch 2.1."""
         return self.codes.view(torch_dtype(self.format))
 
     def _transposed_with(self, data_t: Tensor) -> QuantizedTensor:
-        """The transposed matrix, given its codes. The scales are views of these."""
+        """Return the transposed matrix around `data_t`. Its scales are views of these."""
         scale, scale_inv = self.scale.t(), self.scale_inv.t()
         amax = None if self.amax is None else self.amax.t()
         shared = granularity_of((self._block[1], self._block[0]))

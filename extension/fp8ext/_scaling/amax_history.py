@@ -1,4 +1,4 @@
-"""fp8_state: all that delayed scaling remembers of a layer, as one float32 tensor."""
+"""The amax history of delayed scaling: a layer's `fp8_state`, one float32 tensor."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def advance(histories: Sequence[tuple[torch.Tensor, Recipe]]) -> None:
 
 
 def restored(saved: object, recipe: Recipe) -> torch.Tensor:
-    """A state for `recipe` from one that was saved, perhaps with another history or margin."""
+    """Return a saved history fitted to the length and margin of `recipe`; for None, a new one."""
     if saved is not None and not isinstance(saved, torch.Tensor):
         raise ValueError(f"expected a tensor, not {type(saved).__name__}")
     state = new(recipe)

@@ -1,4 +1,4 @@
-"""A weight's casts, kept from one micro-batch to the next."""
+"""A quantized weight, kept from one micro-batch to the next."""
 
 from __future__ import annotations
 
@@ -19,10 +19,11 @@ class _Entry:
 
 
 class WeightCache:
-    """The host decides what to cast again, until a CUDA graph has captured the layer.
+    """Holds a weight's FP8 form for each block shape that its GEMMs need.
 
-    From then on, replays can end a step behind the host's back. So every cast is launched, and a
-    flag on the device turns those that are not needed into no-ops.
+    The host decides what to cast again, until a CUDA graph has captured the layer. From then on,
+    replays can end a step unseen by the host. So every cast is launched, and a flag on the device
+    turns those that are not needed into no-ops.
     """
 
     def __init__(self, blocks: set[Block], device: torch.device) -> None:
@@ -37,7 +38,7 @@ class WeightCache:
         return [entry.flag for entry in self._entries.values()]
 
     def get(self, weight: torch.Tensor, config: CastConfig, *, transposed: bool) -> QuantizedTensor:
-        """With `transposed`, a product may ask for the transpose."""
+        """Return the quantized weight. With `transposed`, a GEMM may ask for its transpose."""
         source = (weight.data_ptr(), version_of(weight), weight.dtype, weight.stride())
         if source != self._source:
             self.invalidate()

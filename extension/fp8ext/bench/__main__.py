@@ -53,7 +53,7 @@ def _device(text: str) -> torch.device:
 
 
 def _output(text: str) -> Path:
-    """Checked first, so that no run is lost to a mistyped folder."""
+    """Return the path if it can be written, so that no run is lost to a mistyped folder."""
     path = Path(text).expanduser()
     if text != "-" and (path.is_dir() or not os.access(path.parent, os.W_OK)):
         raise argparse.ArgumentTypeError(f"cannot write a file at {path}")

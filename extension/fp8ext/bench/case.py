@@ -16,7 +16,7 @@ FLOAT32, BFLOAT16 = "float32", "bfloat16"
 
 
 class Settings(NamedTuple):
-    """Each group has its own default for what is None or empty."""
+    """The sizes to measure. Each group has its own default for what is None or empty."""
 
     device: torch.device
     dtypes: Sequence[torch.dtype] = ()
@@ -63,7 +63,7 @@ class Target(NamedTuple):
 
 
 class Case(NamedTuple):
-    """Sides are made only when they are timed, so one that cannot run costs nothing."""
+    """Work that fp8ext and its peers do. Sides are made only when they are timed."""
 
     shape: str
     ours: Mapping[str, Callable[[], Side]]
@@ -73,7 +73,7 @@ class Case(NamedTuple):
 
 
 class UnavailableError(Exception):
-    """Why a peer cannot take part here."""
+    """A peer cannot run here; the message says why."""
 
 
 def name_of(dtype: torch.dtype) -> str:

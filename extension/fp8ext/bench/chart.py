@@ -11,7 +11,7 @@ _FASTER, _SLOWER = "#0072b2", "#d55e00"
 
 
 def chart(title: str, ratios: Mapping[str, float]) -> str:
-    """A bar for each ratio, from 1 on a logarithmic axis."""
+    """Return an SVG with a bar for each ratio, from 1 on a logarithmic axis."""
     powers = [math.log2(max(ratio, 1e-3)) for ratio in ratios.values()]
     first, last = math.floor(min([-1.0, *powers])), math.ceil(max([1.0, *powers]))
     width, height = _LABELS + _PLOT + _MARGIN, _TOP + _ROW * len(ratios) + 10

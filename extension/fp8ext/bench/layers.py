@@ -21,7 +21,7 @@ _TINY = 16
 
 
 def _saved_bytes(forward: Callable[[], object], layer: nn.Module) -> int:
-    """What backward holds on to, parameters aside."""
+    """Return the bytes that are saved for backward, parameters aside."""
     with saved_tensors() as saved:
         forward()
     own = {parameter.data_ptr() for parameter in layer.parameters()}
@@ -45,7 +45,7 @@ def _passes(
 
 
 def _torchao(settings: Settings, size: int) -> nn.Module:
-    """Without FP8 cores it can only emulate."""
+    """Return torchao's layer, which emulates FP8 where there are no FP8 tensor cores."""
     float8 = case.peer_module("torchao.float8")
     model = nn.Sequential(nn.Linear(size, size)).to(settings.device, settings.dtype)
     config = float8.Float8LinearConfig(emulate=not settings.has_fp8_cores)
@@ -112,7 +112,7 @@ def training(settings: Settings) -> Iterator[Case]:
 
 
 def host(settings: Settings) -> Iterator[Case]:
-    """A layer so small that only the host's time counts, and the scale update of many layers."""
+    """Yield a layer so small that only the host's time counts, and a scale update of many."""
     values, device = settings.random(2, _TINY, _TINY), settings.device
 
     def tiny(scaling: str | None) -> Side:

@@ -44,7 +44,7 @@ class Measured(NamedTuple):
     memory: str = ""
 
     def speed(self, side: str, peer: str) -> float:
-        """How many times as fast as the peer. Against a copy, in bytes per second."""
+        """Return how many times as fast as the peer it is; against a copy, in bytes a second."""
         ours, theirs = self.ours[side], self.peers[peer]
         ratio = theirs.timing.median / ours.timing.median
         return ratio * ours.moved / theirs.moved if peer == COPY else ratio
@@ -66,7 +66,7 @@ class Measured(NamedTuple):
 
 
 class Growth(NamedTuple):
-    """Of ten times the work, over that of the work."""
+    """The time and memory for ten times the work, over those for the work."""
 
     side: str
     time: float
@@ -74,7 +74,7 @@ class Growth(NamedTuple):
 
 
 def measure(case: Case, device: torch.device, rounds: int, wanted: Collection[str]) -> Measured:
-    """`wanted` names the peers, or is empty for all."""
+    """Time the case's sides. `wanted` names the peers, or is empty for all."""
     ours = {name: make() for name, make in case.ours.items()}
     peers, left_out = {}, {}
     for name, make in case.peers.items():
@@ -102,7 +102,7 @@ def measure(case: Case, device: torch.device, rounds: int, wanted: Collection[st
 def growth(
     small: Iterable[Case], large: Iterable[Case], device: torch.device, rounds: int
 ) -> Iterator[Growth]:
-    """Memory is what a side holds, and else its peak while it works."""
+    """Yield each side's growth. Memory is what it holds, and else its peak while it works."""
     makers = {name: make for case in small for name, make in case.ours.items()}
     for case in large:
         for name, make in case.ours.items():

@@ -12,7 +12,7 @@ FORMAT = 1
 
 
 def _table(rows: Sequence[Sequence[str]], words: int = 1) -> str:
-    """The columns after the first `words` are aligned on the right."""
+    """Format a Markdown table, whose columns after the first `words` are aligned on the right."""
     widths = [max(3, *map(len, column)) for column in zip(*rows)]
     rule = ["-" * w if n < words else "-" * (w - 1) + ":" for n, w in enumerate(widths)]
     lines = [
@@ -33,7 +33,7 @@ def _names(groups: Iterable[Iterable[str]]) -> list[str]:
 
 
 def times(results: Sequence[Measured]) -> str:
-    """A group's tables, and the peers that it had to leave out."""
+    """Format a group's tables, and name the peers that it had to leave out."""
     peers = _names(result.peers for result in results)
     rows = [["; ".join(_names([result.shape] for result in results)), "fp8ext", *peers]]
     for result in results:

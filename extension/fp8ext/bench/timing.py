@@ -40,7 +40,7 @@ def in_turns(
     rounds: int,
     seconds_each: float = 4,
 ) -> list[Timing]:
-    """A slow side sits out turns, to stay near `seconds_each`."""
+    """Time `works` in shuffled turns. A slow one sits out some, to stay near `seconds_each`."""
 
     def seconds(work: Callable[[], object], calls: int) -> float:
         if device.type == "cuda":

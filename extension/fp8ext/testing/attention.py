@@ -1,4 +1,4 @@
-"""Holds attention against its definition in float64, and a ring of ranks against one rank."""
+"""Checks attention against its definition in float64, and a ring of ranks against one rank."""
 
 from __future__ import annotations
 
@@ -31,11 +31,11 @@ def assert_attention_matches(
     layout: str = "contiguous",
     scale: float | None = None,
 ) -> list[Tensor]:
-    """Runs `fp8ext.attention` both ways, checks it, and returns the output and three gradients.
+    """Run and check both passes of `fp8ext.attention`. Return the output and gradients.
 
     The tensors are those of the whole sequence, and `grad` is the output's gradient. With `group`,
-    every rank passes the same ones, and its slice of the results is also held against the results
-    of one rank. The reference holds all the scores, so keep the sequence short.
+    every rank passes the same ones, and its slice of the results is also checked against those of
+    one rank. The reference holds all the scores, so keep the sequence short.
     """
     recipe = checked_recipe(recipe)
     options: dict[str, Any] = {"causal": causal, "recipe": recipe, "scale": scale}
@@ -78,7 +78,7 @@ def _faults(
 def _reference(
     q: Tensor, k: Tensor, v: Tensor, grad: Tensor, causal: bool, recipe: Recipe, scale: float
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """The four results by autograd in float64, and how far off each value may be."""
+    """Return the four results by autograd in float64, and how far off each value may be."""
     kind, narrow = torch.finfo(q.dtype), q.dtype != torch.float32
     in_bfloat16 = narrow and backends.allows_bfloat16(q.device)
     in_bfloat16 &= flash.can_fuse(q.device, torch.bfloat16, q.shape[3], v.shape[3])
@@ -106,8 +106,8 @@ def _reference(
     dk, dv = ((a.transpose(2, 3) @ b) for a, b in ((ds, q), (p, grad)))
     sizes = [out, ds @ keys, *(x.view(*by_head, x.shape[3]).sum(2) for x in (dk, dv))]
 
-    products = q @ keys.transpose(2, 3) * scale
-    largest = products.max().item() if products.numel() else 0.0
+    magnitudes = q @ keys.transpose(2, 3) * scale
+    largest = magnitudes.max().item() if magnitudes.numel() else 0.0
     terms = 2 * q.shape[3] * largest + v.shape[3] + k.shape[2] + shared * q.shape[2] + 32
     relative = terms * 2**-24 + kind.eps + (largest + 4) * 2**-8 * in_bfloat16
     floor = kind.tiny * kind.eps

@@ -15,7 +15,7 @@ from fp8ext.testing.ranks import Ranks
 
 @pytest.fixture(autouse=True)
 def _subnormals():
-    """The reference needs them, and torch.compile may have turned them off in an earlier test."""
+    """Turn subnormals on for the reference: torch.compile may have turned them off."""
     torch.set_flush_denormal(False)
 
 
@@ -69,7 +69,7 @@ def on_gemm(device, name, record_property):
     params=["cpu-float32", "cpu-bfloat16", "cuda-float32", "cuda-bfloat16", "cuda-cublaslt"]
 )
 def gemm(request, record_property):
-    """Each kind of device with each back end for products."""
+    """Each kind of device with each GEMM back end."""
     yield from on_gemm(*request.param.split("-"), record_property)
 
 
@@ -80,7 +80,7 @@ def tensor_cores(record_property):
 
 @pytest.fixture
 def triton(device_type):
-    """For a test that compiles with Inductor."""
+    """Skip a test that compiles with Inductor for a GPU, if Triton is missing."""
     if device_type == "cuda" and not importlib.util.find_spec("triton"):
         pytest.skip("cuda: Inductor needs Triton")
 
@@ -108,7 +108,7 @@ def _pools():
 
 @pytest.fixture
 def start_ranks(_pools, record_property):
-    """Gives processes that all tests share, since each takes seconds to import torch."""
+    """Give processes that all tests share, since each takes seconds to import torch."""
     running, stack = _pools
 
     def start(size, device):

@@ -1,7 +1,7 @@
-"""A layer's three products against the quantized computation in float64.
+"""Checks a layer's three GEMMs against the quantized computation in float64.
 
-Products of two FP8 values are exact in float32. With u = 2**-24, a depth of K, P the exact product
-and A the product of the operands' magnitudes, a result may be off by the sum of:
+Products of two FP8 values are exact in float32. With u = 2**-24, K terms in a sum, P the exact GEMM
+and A the GEMM of the operands' magnitudes, a result may be off by the sum of:
 
     (K + 6) u (A + |bias|)   float32 sums in any order, the scales and the bias. On tensor cores K
                              counts their instructions, whose results are all that float32 adds.
@@ -37,7 +37,7 @@ def _granularity(recipe: fp8ext.Recipe, role: str, axis: int) -> Granularity:
 def _operand(
     x: Tensor, recipe: fp8ext.Recipe, role: str, axis: int, scale: float | None
 ) -> Operand:
-    """`x` as a product along `axis` sees it, with that axis last."""
+    """Return `x` as a GEMM along `axis` sees it, with that axis last."""
     format = "e5m2" if (role, recipe.format) == ("gradient", "hybrid") else "e4m3"
     options: dict[str, Any] = {"margin": recipe.margin, "power_of_two": recipe.power_of_two}
     granularity = _granularity(recipe, role, axis)
@@ -59,7 +59,7 @@ def _assert_gemm(
     bias: Tensor | None = None,
     fast: bool = False,
 ) -> None:
-    """Checks that `found` is `a @ b.T + bias`."""
+    """Check that `found` is `a @ b.T + bias`."""
     x, y = a.values, b.values.t()
     exact, magnitude, additions = x @ y, x.abs() @ y.abs(), float(len(y))
     addend = exact.new_zeros(()) if bias is None else bias.detach().cpu().double()
@@ -86,7 +86,7 @@ def _assert_gemm(
 def assert_layer_matches(
     layer: Any, x: Tensor, grad: Tensor, *, scales: dict[str, float] | None = None
 ) -> Tensor:
-    """Runs a converted layer forward and backward, checks all results, and returns the output.
+    """Run a converted layer forward and backward, check all results, and return the output.
 
     `scales` holds the scales that delayed scaling should use for "input", "weight" and "gradient".
     """

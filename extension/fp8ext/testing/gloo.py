@@ -13,7 +13,7 @@ from fp8ext._native import compat
 
 
 def supply_events() -> None:
-    """The CPU's streams lack events in 2.6. In 2.7 they record None, which HSDP refuses."""
+    """Give the CPU's streams events: 2.6 has none, and 2.7 records None, which HSDP refuses."""
     cpu: Any = torch.cpu
     if not hasattr(cpu.Stream, "wait_event"):
         cpu.Stream.wait_event = lambda _, event: None
@@ -22,7 +22,7 @@ def supply_events() -> None:
 
 
 def keep_versions() -> None:
-    """On the CPU, 2.6 counts the gather for backward as a change to the weight that was saved."""
+    """Stop 2.6 from counting the CPU's gather for backward as a change to the saved weight."""
     split: Any = torch.split_with_sizes_copy
 
     def unseen(*args: Any, out: Any = None, **kwargs: Any) -> Any:
@@ -33,7 +33,7 @@ def keep_versions() -> None:
 
 
 def supply_the_mean() -> None:
-    """All ranks call it.
+    """Give gloo a mean, where it lacks one. All ranks call it.
 
     An older gloo refuses a mean in an all-reduce, and silently gives the sum in a reduce-scatter.
     """

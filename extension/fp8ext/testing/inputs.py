@@ -19,14 +19,14 @@ def integer_type(dtype: torch.dtype) -> torch.dtype:
 
 
 def from_bits(bits: Sequence[int] | torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """A CPU tensor whose elements have these unsigned bit patterns."""
+    """Return a CPU tensor whose elements have these unsigned bit patterns."""
     half = 2 ** (torch.finfo(dtype).bits - 1)
     signed: torch.Tensor = (torch.as_tensor(bits, dtype=torch.int64) + half) % (2 * half) - half
     return signed.to(integer_type(dtype)).view(dtype)
 
 
 def mixed_values(shape: Sequence[int], dtype: torch.dtype, *, seed: int = 0) -> torch.Tensor:
-    """Finite values of both signs over 16 binades, in no order. At most 4093 are distinct."""
+    """Return finite values of both signs over 16 binades, unordered; at most 4093 distinct."""
     position = torch.arange(math.prod(shape), dtype=torch.int64) + 7919 * seed
     pick = (position % 1000003) ** 2 % 999983 % 4093
     noise = (pick + 1) * 2654435761 % 2**32
@@ -38,7 +38,7 @@ def mixed_values(shape: Sequence[int], dtype: torch.dtype, *, seed: int = 0) -> 
 
 
 def float32_boundaries(format: str, scale: float = 1.0) -> torch.Tensor:
-    """Each FP8 value and each midpoint over `scale`, with its float32 neighbours, in both signs."""
+    """Return each FP8 value and midpoint over `scale`, and its neighbours, in both signs."""
     values = reference.VALUES[format]
     beyond = [*values[1:], 2 * values[-1] - values[-2]]
     points = [*values, beyond[-1], *((low + high) / 2 for low, high in zip(values, beyond))]

@@ -11,7 +11,7 @@ BYTES_NEEDED = 13 * 2**30
 
 
 def assert_marker_survives(zeros: torch.Tensor) -> None:
-    """Puts markers into the last row of `zeros`, bfloat16 of SHAPE, and follows them."""
+    """Put markers into the last row of `zeros`, bfloat16 of SHAPE, and check that they arrive."""
     zeros[-1, -1], zeros[-1, 0] = -7.0, 3.5
     assert fp8ext.amax(zeros).item() == 7.0
 

@@ -24,7 +24,7 @@ def saved_tensors() -> Iterator[list[torch.Tensor]]:
 
 
 def peak_bytes(work: Callable[[], object], device: str = "cpu") -> int:
-    """The most that the tensors which `work` makes on `device` take at one time."""
+    """Return the peak memory of the tensors that `work` makes on `device`."""
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         # The allocator hands out larger blocks than it is asked for, which old releases count.

@@ -33,7 +33,7 @@ class Conv1D(nn.Module):
 def batch(
     shape: Sequence[int], device: str = "cpu", seed: int = 0, dtype: torch.dtype = torch.float32
 ) -> Tensor:
-    """Values below 1 in magnitude, with the same bits on every release."""
+    """Return values below 1 in magnitude, with the same bits on every release."""
     return (mixed_values(shape, torch.float32, seed=seed) / 64).to(device, dtype)
 
 
@@ -65,7 +65,7 @@ def train(
     run: Callable[[Tensor], Tensor] | None = None,
     micro_batches: int = 1,
 ) -> list[float]:
-    """The losses, on inputs whose size changes from step to step."""
+    """Train on inputs whose magnitude changes from step to step, and return the losses."""
     device, losses = str(next(model.parameters()).device), []
     for step in steps:
         optimizer.zero_grad()
@@ -79,7 +79,7 @@ def train(
 
 
 def warm_graph(work: Callable[[], object]) -> torch.cuda.CUDAGraph:
-    """Runs `work` once on a stream of its own, as torch asks, and then captures it."""
+    """Run `work` once on a stream of its own, as torch asks, and then capture it."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -99,7 +99,7 @@ def assert_same_state(a: nn.Module, b: nn.Module) -> None:
 
 
 def rank_loss(model: nn.Module, step: int) -> Tensor:
-    """On a batch of this rank's own, whose size changes from step to step."""
+    """Return the loss on a batch of this rank's own, whose magnitude changes with the step."""
     rank, device = dist.get_rank(), "cuda" if dist.get_backend() == "nccl" else "cpu"
     x = batch([24, 32], device, 10 * step + rank) * (1 + (step * 7 + rank) % 5)
     loss: Tensor = model(x).float().square().mean()
@@ -109,7 +109,7 @@ def rank_loss(model: nn.Module, step: int) -> Tensor:
 def attention_inputs(
     device: str, dtype: torch.dtype = torch.float32, *, key_heads: int = 4, length: int = 24
 ) -> list[Tensor]:
-    """Q, K, V and the output's gradient. The scores are far from even, and the sizes differ."""
+    """Return Q, K, V and the output's gradient, of different magnitudes, with uneven scores."""
     return [
         (batch((2, heads, length, 16), device, seed) * size).to(dtype)
         for seed, (heads, size) in enumerate([(4, 5), (key_heads, 3), (key_heads, 11), (4, 0.1)])
@@ -118,7 +118,7 @@ def attention_inputs(
 
 @contextlib.contextmanager
 def swapped_formats(which: str, *, only_in_a_ring: bool = False) -> Iterator[None]:
-    """Plants a fault: attention's backward pass reads "operands", "gradient" or "both" amiss."""
+    """Plant a fault: attention's backward pass misreads "operands", "gradient" or "both"."""
     real = AttentionPasses.formats_to_read
 
     def swapped(passes: AttentionPasses) -> tuple[str, str]:

@@ -20,7 +20,7 @@ from fp8ext.testing.inputs import integer_type
 
 
 def block_numbers(shape: Sequence[int], granularity: Granularity) -> Tensor:
-    """For each element of a tensor of `shape`, the place of its scale among all the scales."""
+    """Return the index of each element's scale, for a tensor of `shape`."""
     cols = shape[-1] if shape else 1
     rows = math.prod(shape[:-1])
     named = {"tensor": (rows, cols), "row": (1, cols), "column": (rows, 1)}
@@ -31,13 +31,13 @@ def block_numbers(shape: Sequence[int], granularity: Granularity) -> Tensor:
 
 
 def _distinct(blocks: Tensor, numbers: Tensor) -> tuple[list[int], Tensor, Tensor]:
-    """The distinct pairs of block and number as two columns, and each element's row in them."""
+    """Return the distinct pairs of block and number as two columns, and each element's row."""
     pairs, where = torch.unique(blocks * 2**32 + numbers.long() + 2**31, return_inverse=True)
     return (pairs >> 32).tolist(), (pairs % 2**32 - 2**31).to(numbers.dtype), where
 
 
 def assert_quantize_matches(x: Tensor, format: str, **options: Any) -> fp8ext.QuantizedTensor:
-    """Calls `fp8ext.quantize`, checks every byte of the result, and returns it."""
+    """Call `fp8ext.quantize`, check every byte of the result, and return it."""
     q = fp8ext.quantize(x, format, **options)
 
     granularity = options.get("granularity", "tensor")
@@ -65,29 +65,29 @@ def assert_quantize_matches(x: Tensor, format: str, **options: Any) -> fp8ext.Qu
             raise AssertionError(f"{name} is {found[:20]}, not {expected[:20]}")
 
     scales = array("d", [wanted[block][1] for block in blocks]).tobytes()
-    codes = _reference_data(array("d", values).tobytes(), scales, format)[where].reshape(x.shape)
+    data = _reference_data(array("d", values).tobytes(), scales, format)[where].reshape(x.shape)
     _assert_kind("codes", q.codes, torch.uint8, x.shape, x.device)
-    _assert_equal(f"{format} codes", q.codes.cpu(), codes, x)
+    _assert_equal(f"{format} bytes", q.codes.cpu(), data, x)
     if options.get("transpose"):
-        _assert_equal("transposed codes", q.transposed().codes.cpu(), codes.t(), x.t())
+        _assert_equal("transposed bytes", q.transposed().codes.cpu(), data.t(), x.t())
     return q
 
 
 def assert_dequantize_matches(q: fp8ext.QuantizedTensor, dtype: torch.dtype) -> Tensor:
-    """Calls `q.dequantize`, checks every bit of the result (any NaN is one), and returns it."""
+    """Call `q.dequantize`, check every bit of the result (any NaN is one), and return it."""
     out = q.dequantize(dtype=dtype)
     _assert_kind("the result", out, dtype, q.shape, q.device)
-    blocks, codes, where = _distinct(block_numbers(q.shape, q.granularity), q.codes.cpu())
+    blocks, data, where = _distinct(block_numbers(q.shape, q.granularity), q.codes.cpu())
     grid = q.scale_inv.flatten().tolist()
     scales = array("d", [grid[block] for block in blocks]).tobytes()
-    table = _reference_values(bytes(codes.tolist()), scales, q.format, str(dtype).split(".")[-1])
+    table = _reference_values(bytes(data.tolist()), scales, q.format, str(dtype).split(".")[-1])
     wanted = table[where].reshape(q.shape)
     _assert_equal("float32 bits", _canonical_bits(out), _canonical_bits(wanted), q.codes)
     return out
 
 
 def digest(*results: fp8ext.QuantizedTensor | Tensor) -> str:
-    """A hash of codes, scales and values, for `record_property("digest:NAME", ...)`."""
+    """Return a hash of FP8 data, scales and values, for `record_property("digest:NAME", ...)`."""
     tensors: list[Tensor] = []
     for result in results:
         if isinstance(result, Tensor):
@@ -111,8 +111,8 @@ def _reference_data(values: bytes, scales: bytes, format: str) -> Tensor:
 
 
 @functools.lru_cache(maxsize=128)
-def _reference_values(codes: bytes, scales: bytes, format: str, dtype: str) -> Tensor:
-    pairs = zip(codes, array("d", scales))
+def _reference_values(data: bytes, scales: bytes, format: str, dtype: str) -> Tensor:
+    pairs = zip(data, array("d", scales))
     values = [reference.dequantize(*pair, format, dtype) for pair in pairs]
     return torch.tensor(values, dtype=torch.float32)
 

@@ -55,7 +55,7 @@ class Ranks:
         return None if dist.is_nccl_available() else "this PyTorch has no NCCL"
 
     def run(self, function: Callable[..., Any], *args: Any) -> list[Any]:
-        """Calls `function(*args)` on every rank, and returns the results in their order.
+        """Call `function(*args)` on every rank, and return the results in their order.
 
         The function must be one that pickle can name. If a rank raises, dies or hangs, this raises
         an AssertionError with what each rank said, and the next call starts new processes.
@@ -153,7 +153,7 @@ class Transfer(NamedTuple):
 
 @contextlib.contextmanager
 def transfers() -> Iterator[list[Transfer]]:
-    """Lists what is given to torch.distributed's all-reduce, all-gather and batched sends."""
+    """List what is given to torch.distributed's all-reduce, all-gather and batched sends."""
     seen: list[Transfer] = []
 
     def note(name: str, x: torch.Tensor, group: Any) -> None:

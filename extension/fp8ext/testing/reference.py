@@ -43,7 +43,7 @@ def decode(code: int, format: str) -> float:
 
 
 def encode(value: float, format: str) -> int:
-    """The nearest code, the even one on a tie, and the largest for anything beyond."""
+    """Return the nearest code, the even one on a tie, and the largest for anything beyond."""
     if math.isnan(value):
         return NAN_CODE
     values = VALUES[format]
@@ -57,7 +57,7 @@ def encode(value: float, format: str) -> int:
 
 
 def round_to(value: float, dtype: str) -> float:
-    """`value` rounded to "float32", "float16" or "bfloat16", to nearest even."""
+    """Return `value` rounded to "float32", "float16" or "bfloat16", to nearest even."""
     if not math.isfinite(value):
         return value
     if dtype == "bfloat16":
@@ -84,7 +84,7 @@ def scales(
     margin: int = 0,
     power_of_two: bool = False,
 ) -> tuple[float, float]:
-    """The scale and scale_inv for a tensor whose amax is `largest`."""
+    """Return the scale and scale_inv for a tensor whose amax is `largest`."""
     if scale is None:
         if not math.isfinite(largest):
             return 1.0, math.nan

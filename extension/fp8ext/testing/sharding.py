@@ -1,4 +1,4 @@
-"""Holds a model's run under DDP, FSDP1 or FSDP2 against its own run without them."""
+"""Checks a model's run under DDP, FSDP1 or FSDP2 against its own run without them."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def assert_sharded_matches(
     group: ProcessGroup = None,
     learning_rate: float = 0.01,
 ) -> list[float]:
-    """Trains two copies of `model` by plain SGD, one sharded, and returns this rank's losses.
+    """Train two copies of `model` by plain SGD, one sharded, and return this rank's losses.
 
     All ranks call it, and all raise an AssertionError if one finds a difference. In each step the
     losses and the FP8 states must be bit-equal, and the new weights may differ only by the order
@@ -73,13 +73,13 @@ def assert_sharded_matches(
 
 
 def full_state(model: nn.Module) -> dict[str, Tensor]:
-    """A copy of the state dict, with whole tensors in place of FSDP2's shards."""
+    """Return a copy of the state dict, with whole tensors in place of FSDP2's shards."""
     state = model.state_dict().items()
     return {_plain(name): _whole(tensor) for name, tensor in state if isinstance(tensor, Tensor)}
 
 
 def _full_gradients(model: nn.Module) -> dict[str, Tensor]:
-    """None of those that FSDP1 has flattened."""
+    """Return the whole gradients, but for those that FSDP1 has flattened."""
     return {
         _plain(name): _whole(param.grad)
         for name, param in model.named_parameters()
@@ -133,7 +133,7 @@ class _Unsharded:
     def step_to(
         self, state: dict[str, Tensor], gradients: dict[str, Tensor], rate: float
     ) -> list[str]:
-        """Checks the sharded model's `state` after a step, and takes its weights."""
+        """Check the sharded model's `state` after a step, take its weights, and list faults."""
         faults, count, is_blind = [], dist.get_world_size(self.group), True
         for name, parameter in self.model.named_parameters():
             master, found = self.masters[name], state[_plain(name)].to(self.device)

@@ -41,12 +41,12 @@ class Operand(NamedTuple):
 
 
 def group_size(device: torch.device) -> int:
-    """The products that one instruction adds. Cards after the H100 cut less, so its bound holds."""
+    """Return how many products one instruction adds. The H100's bound holds for later cards."""
     return 16 if torch.cuda.get_device_capability(device) == (8, 9) else 32
 
 
 def error_bounds(a: Operand, b: Operand, group: int, *, fast: bool) -> tuple[Tensor, Tensor]:
-    """How far each element of `a @ b.T` can be below its exact value, and how far above."""
+    """Return how far each element of `a @ b.T` can be below its exact value, and how far above."""
     height = max(_MOST_PRODUCTS // (group * max(len(b.unscaled), 1)), 1)
     parts = [
         _bounds(Operand(unscaled, scales, a.format), b, group, fast)
@@ -78,10 +78,10 @@ def _bounds(a: Operand, b: Operand, group: int, fast: bool) -> Tensor:
 
 
 def _power_of_two(x: Tensor) -> Tensor:
-    """The largest that is at most `x`, which is in float64 and not negative; 0 for 0."""
+    """Return the largest power of two up to `x`, which is float64 and not negative; 0 for 0."""
     return (x.contiguous().view(torch.int64) & 0x7FF << 52).view(torch.float64)
 
 
 def _exponents(x: Tensor, format: str) -> Tensor:
-    """As powers of two. A subnormal has that of the smallest normal value."""
+    """Return the exponents as powers of two. A subnormal has that of the smallest normal."""
     return _power_of_two(x.abs()).clamp_(min=2.0 ** (-6 if format == "e4m3" else -14)).float()

@@ -1,5 +1,7 @@
 """Long sums on FP8 tensor cores, whose accumulator has 14 bits."""
 
+import re
+
 import pytest
 import torch
 
@@ -11,6 +13,8 @@ from fp8ext.testing.models import batch
 SIGNS = pytest.mark.parametrize("signs", ["mixed", "positive"])
 LONG_K = pytest.mark.parametrize("k", [4096, 16384])
 FAST = pytest.mark.parametrize("fast", [False, True], ids=["promoted", "fast"])
+# How torch._scaled_mm refuses row or block scales that its release or the card lacks.
+NO_SUCH_SCALES = re.compile(r"\bscaling\b|scale_a must be", re.IGNORECASE)
 
 
 def problem(device, recipe, signs, tokens=16, inputs=16, outputs=16):
@@ -63,7 +67,7 @@ def test_fast_accumulation_leaves_the_gradients_alone(tensor_cores, scaling):
 @pytest.mark.skipif(not compat.CAN_COMPILE, reason="needs PyTorch 2.4")
 @pytest.mark.parametrize("scaling", ["current", "rowwise", "blockwise"])
 def test_scaled_mm_is_within_the_same_bound(tensor_cores, scaling):
-    """This holds the reference and the layouts of scales against code that is not ours."""
+    """This checks the reference and the layouts of scales against code that is not ours."""
     recipe = fp8ext.Recipe(scaling, power_of_two=True)
     layer, x, grad = problem(tensor_cores, recipe, "mixed", 256, 512, 384)
     layer, x, grad = layer.bfloat16(), x.bfloat16(), grad.bfloat16()
@@ -85,7 +89,7 @@ def test_scaled_mm_is_within_the_same_bound(tensor_cores, scaling):
             out_dtype=torch.bfloat16,
         )
     except (RuntimeError, ValueError, NotImplementedError) as error:
-        if scaling == "current":
+        if scaling == "current" or not NO_SUCH_SCALES.search(str(error)):
             raise
         pytest.skip(f"cuda: this torch._scaled_mm has no such scales: {str(error)[:80]}")
     assert_layer_matches(layer, x, grad)

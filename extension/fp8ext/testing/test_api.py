@@ -16,7 +16,7 @@ def x():
     return mixed_values([20, 30], torch.float32)
 
 
-def test_the_transpose_is_cached_until_the_codes_change(x):
+def test_the_transpose_is_cached_until_the_data_changes(x):
     q = fp8ext.quantize(x)
     assert q.transposed().codes is q.transposed().codes
     assert q.transposed().transposed().codes is q.codes

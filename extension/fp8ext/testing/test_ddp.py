@@ -243,13 +243,18 @@ def fsdp1(model, device, **options):
 
 
 def on_rank_why_no_fsdp1(device, options):
-    """It is tried on a model without FP8, so no fault of fp8ext can turn into a skip."""
+    """Older releases lack an option, or run FSDP1 only on a GPU. The CPU is tried without FP8."""
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    if set(options) - set(inspect.signature(FullyShardedDataParallel).parameters):
+        return f"FSDP1 of PyTorch {torch.__version__} has no {', '.join(options)}"
     try:
-        model = fsdp1(plain_mlp(device), device, **options)
-        step(model, sgd(model, 0.1), 0)
-        model.state_dict()
-    except Exception as error:
-        return f"FSDP1 of PyTorch {torch.__version__} does not run like this: {error!r:.150}"
+        if device == "cpu":
+            model = fsdp1(plain_mlp(device), device, **options)
+            step(model, sgd(model, 0.1), 0)
+            model.state_dict()
+    except Exception as error:  # each release fails in a way of its own
+        return f"FSDP1 of PyTorch {torch.__version__} does not run on the CPU: {error!r:.150}"
     return None
 
 
@@ -257,7 +262,7 @@ def on_rank_fsdp1(device, scaling, options):
     model = converted(device, scaling, cache_weights=True)
     assert_sharded_matches(model, lambda net: fsdp1(net, device, **options), rank_loss)
 
-    # New weights without a step must not meet an old cast.
+    # New weights without a step must not meet a stale FP8 weight.
     wrapped = fsdp1(copy.deepcopy(model), device, **options)
     rank_loss(wrapped, 0).backward()
     for param in [*wrapped.parameters(), *model.parameters()]:

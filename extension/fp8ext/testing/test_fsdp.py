@@ -32,7 +32,7 @@ def network(device, scaling, all_gather=True, **options):
 
 
 def mesh_of(device, shape=(-1,), names=("shard",)):
-    """One for each shape, since every new one would make new process groups."""
+    """Return one mesh for each shape, since a new one would make new process groups."""
     from torch.distributed.device_mesh import DeviceMesh
 
     if shape not in _meshes:
@@ -53,7 +53,7 @@ def shard(model, mesh, dtype=None, **options):
 
 
 def train(model, steps, optimizer=None):
-    """The losses. Step 1 has two micro-batches, and an evaluation follows it."""
+    """Return the losses. Step 1 has two micro-batches, and an evaluation follows it."""
     optimizer, losses = optimizer or torch.optim.SGD(model.parameters(), 0.002), []
     for step in steps:
         for part in range(1 + (step == 1)):
@@ -112,7 +112,7 @@ def test_gathering_fp8_equals_casting_after_the_gather(ranks, scaling, dtype):
 
 
 @pytest.mark.parametrize("variant", ["hsdp", "kept", "offload", "columns", "cache"])
-def test_the_same_with_other_options(four_ranks, variant):
+def test_gathering_fp8_matches_under_other_options(four_ranks, variant):
     arguments = four_ranks.device, "delayed", torch.bfloat16, variant
     first, *others = four_ranks.run(on_rank_equal, *arguments)
     assert others == [first] * len(others)
@@ -193,7 +193,7 @@ def on_rank_wrapped(device, scaling, how):
 
 @GATHERED
 @pytest.mark.parametrize("how", ["compiled", "checkpointed"])
-def test_blocks_that_are(few_ranks, scaling, how):
+def test_compiled_and_checkpointed_blocks_match(few_ranks, scaling, how):
     few_ranks.run(on_rank_wrapped, few_ranks.device, scaling, how)
 
 

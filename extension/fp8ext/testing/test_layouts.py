@@ -58,7 +58,7 @@ def test_any_strides(device, dtype):
             assert_quantize_matches(view(x), "e5m2", scale=3.0, transpose=True)
 
 
-def test_codes_with_any_strides(device):
+def test_fp8_data_with_any_strides(device):
     whole = fp8ext.quantize(mixed_values([130, 150], torch.float32).to(device))
     for name, view in VIEWS.items():
         q = fp8ext.QuantizedTensor(view(whole.codes), whole.scale, whole.scale_inv, "e4m3")

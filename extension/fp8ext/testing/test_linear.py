@@ -1,4 +1,4 @@
-"""The three products of a layer, on each back end."""
+"""The three GEMMs of a layer, on each back end."""
 
 import math
 
@@ -126,7 +126,7 @@ def test_only_fp8_is_saved_for_backward(device_type, scaling):
 def test_what_is_saved_is_the_same_everywhere(device_type, scaling, record_property):
     with saved_tensors() as saved:
         mlp(scaling, device_type)[0](batch([200, 32], device_type))
-    # Tensor cores keep the same codes transposed.
+    # Tensor cores keep the same FP8 data transposed.
     data, scales = (tensor.cpu().float().sort()[0] for tensor in saved[:2])
     assert len(data) == 200 * 32
     record_property(f"digest:saved-{scaling}", digest(data, scales))
@@ -157,7 +157,7 @@ def test_bad_inputs():
 def test_a_back_end_that_cannot_run_is_refused():
     with pytest.raises(RuntimeError, match="cpu has no FP8 tensor"), fp8ext.force_gemm("cublaslt"):
         layer_of("current", 8, 4, "cpu")(torch.ones(2, 8))
-    with pytest.raises(ValueError, match="unknown matrix product 'x'"), fp8ext.force_gemm("x"):
+    with pytest.raises(ValueError, match="unknown GEMM back end 'x'"), fp8ext.force_gemm("x"):
         pass
 
 

@@ -16,7 +16,7 @@ DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
 
 
 @pytest.mark.parametrize("scaling", ["current", "rowwise"])
-def test_codes_and_scales_equal_torchao_s(device_type, dtype, format, scaling):
+def test_data_and_scales_equal_torchao_s(device_type, dtype, format, scaling):
     pytest.importorskip("torchao")
     from torchao.float8.config import ScalingGranularity
     from torchao.float8.float8_scaling_utils import hp_tensor_to_float8_dynamic
@@ -186,7 +186,7 @@ def test_lora_trains_on_fp8_weights(device_type, order):
     assert torch.allclose(merged(tokens).logits, trained, atol=1e-4)
 
 
-def test_dora_never_reads_codes():
+def test_dora_never_reads_fp8_data():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=["q_proj"], use_dora=True)
     model = fp8ext.convert(peft.get_peft_model(llama(), config), weights="fp8")

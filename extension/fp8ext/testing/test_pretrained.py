@@ -40,7 +40,7 @@ def write_file(path, tensors, **metadata):
 
 
 def write_folder(folder, layout="row", scale_type=torch.float32, change=lambda tensors: None):
-    """Two shards, with the scales apart from their codes. Returns the weight that they mean."""
+    """Two shards, with the scales apart from their data. Returns the weight that they mean."""
     key, granularity, shape = LAYOUTS[layout]
     tensors = {name: -tensor for name, tensor in new_model().state_dict().items()}
     q = fp8ext.quantize(tensors["0.weight"], granularity=granularity)
@@ -61,7 +61,7 @@ def write_folder(folder, layout="row", scale_type=torch.float32, change=lambda t
 
 @pytest.mark.parametrize("scale_type", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_each_layout_keeps_its_codes(device_type, tmp_path, layout, scale_type):
+def test_each_layout_keeps_its_fp8_data(device_type, tmp_path, layout, scale_type):
     q = write_folder(tmp_path, layout, scale_type)
     model = fp8ext.load_pretrained(tmp_path, new_model("meta"), device=device_type)
     assert torch.equal(model[0].weight.cpu(), q.codes)

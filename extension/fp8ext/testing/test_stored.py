@@ -16,7 +16,7 @@ SCALINGS = {"current": "tensor", "rowwise": "row", "blockwise": (128, 128)}
 
 
 def stored(inputs, outputs, device="cpu", dtype=torch.float32, scaling="current"):
-    """The layer, and in float64 the weight that its codes stand for."""
+    """The layer, and in float64 the weight that its FP8 data stands for."""
     layer = filled(nn.Sequential(nn.Linear(inputs, outputs)))[0].to(device, dtype)
     with torch.no_grad():  # so that no two rows or blocks have one scale
         layer.weight *= 1 + torch.arange(outputs, device=device)[:, None] / 16
@@ -39,7 +39,7 @@ def assert_is_gemm(out, x, weight, bias=0.0):
 
 
 @pytest.mark.parametrize("scaling", SCALINGS)
-def test_any_number_of_tokens_gives_the_product(device, dtype, scaling):
+def test_any_number_of_tokens_gives_the_gemm(device, dtype, scaling):
     for inputs, outputs in [(1, 1), (37, 5), (64, 8), (272, 131), (1200, 7)]:
         layer, weight = stored(inputs, outputs, device, dtype, scaling)
         for tokens in [0, 1, 2, 3, 4, 7, FEW_TOKENS, FEW_TOKENS + 1]:
@@ -99,7 +99,7 @@ def test_it_holds_half_the_bytes_and_nothing_else():
     assert sum(tensor.numel() * tensor.element_size() for tensor in held) <= 0.52 * 2 * 256 * 256
 
 
-def test_casts_of_the_model_leave_codes_and_scales_alone(device_type):
+def test_casts_of_the_model_leave_data_and_scales_alone(device_type):
     layer, weight = stored(32, 48, device_type, scaling="rowwise")
     before = layer.weight_scale_inv.clone()
     assert torch.equal(layer.half().weight_scale_inv, before)
@@ -120,7 +120,7 @@ def test_state_dicts_and_pickles(device_type):
     other.load_state_dict(plain_mlp().state_dict())  # in high precision, so it is cast
     assert_same_state(other, new("current"))
     without = {key: value for key, value in model.state_dict().items() if "scale" not in key}
-    with pytest.raises(RuntimeError, match=r"0\.weight: its codes have no weight_scale_inv"):
+    with pytest.raises(RuntimeError, match=r"0\.weight: its FP8 data has no weight_scale_inv"):
         other.load_state_dict(without, strict=False)
 
 

@@ -177,7 +177,7 @@ def test_cached_weights_change_no_result(device_type, captured, scaling):
 def test_five_micro_batches_cast_the_weight_once(device_type, scaling):
     model = mlp(scaling, device_type, cache_weights=True)
     train(model, adamw(model), range(2), micro_batches=5)
-    # Row scales differ between the two products that read the weight.
+    # Row scales differ between the two GEMMs that read the weight.
     assert model[0]._fp8.scaling.cache.casts == 2 * (2 if scaling == "rowwise" else 1)
 
 
@@ -214,7 +214,7 @@ def test_a_copy_trains_on_its_own(device_type):
     assert_same_state(model, twin)
 
 
-def test_a_copy_that_moves_without_learning_does_not_saturate(device_type):
+def test_a_copy_that_changes_without_training_does_not_saturate(device_type):
     model, x = mlp("delayed", device_type), batch([24, 32], device_type)
     optimizer = sgd(model)
     train(model, optimizer, range(2))

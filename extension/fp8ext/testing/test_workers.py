@@ -25,7 +25,7 @@ def test_one_rank_that_raises_fails_the_run(start_ranks):
     [((os._exit, 7), "it ended with exit code 7"), ((time.sleep, 99), "no answer in time")],
     ids=["dies", "hangs"],
 )
-def test_so_does_one_that(call, words):
+def test_a_rank_that_dies_or_hangs_fails_the_run(call, words):
     if reason := Ranks.why_unavailable(1, "cpu"):
         pytest.skip(reason)
     with Ranks(1) as ranks:
