@@ -28,7 +28,7 @@ MODELS = [
 
 
 def errors(layer: Any, x: torch.Tensor) -> list[float]:
-    """Without and with fast accumulation, and that of rounding the operands to FP8."""
+    """Return the errors without and with fast accumulation, and that of rounding to FP8."""
     weight = layer.weight if isinstance(layer, nn.Linear) else layer.weight.t()
     a, b = (fp8ext.quantize(operand).dequantize().double() for operand in (x, weight))
     exact, results = a @ b.t(), []

@@ -21,7 +21,7 @@ RECIPES = ["current", "delayed", "rowwise", "blockwise"]
 
 
 def load_text(tokenizer: Any, length: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Sequences to train on and to hold out. The topics repeat each other, so repeats go first."""
+    """Return sequences to train on and to hold out, without the repeats among the topics."""
     paragraphs = dict.fromkeys(part for topic in topics.values() for part in topic.split("\n\n"))
     text = "\n\n".join(" ".join(paragraph.split()) for paragraph in paragraphs)
     tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
@@ -33,7 +33,7 @@ def load_text(tokenizer: Any, length: int) -> tuple[torch.Tensor, torch.Tensor]:
 def finetune(
     model: Any, data: torch.Tensor, held_out: torch.Tensor, args: argparse.Namespace
 ) -> list[float]:
-    """The held-out loss at the start and after every `args.every` steps. Nothing here is FP8's."""
+    """Return the held-out loss at the start and every `args.every` steps. Nothing here is FP8's."""
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, args.steps)
 

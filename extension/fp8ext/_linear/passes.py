@@ -166,7 +166,7 @@ class LinearPasses:
 
 
 def link_adapter(parent: torch.nn.Module, name: str, child: object) -> None:
-    """If `parent` is a PEFT layer around an FP8 one, let that one notice its merges."""
+    """Let an FP8 layer notice the merges of `parent`, if that is a PEFT layer around it."""
     if name == "base_layer" and (passes := getattr(child, "_fp8", None)) is not None:
         passes.scaling.adapter = weakref.ref(parent)
 

@@ -18,7 +18,7 @@ NO_SUCH_SCALES = re.compile(r"\bscaling\b|scale_a must be", re.IGNORECASE)
 
 
 def problem(device, recipe, signs, tokens=16, inputs=16, outputs=16):
-    """A float32 layer without a bias, its input, and its output's gradient, all about normal."""
+    """Return a float32 layer without a bias, an input and a gradient, all about normal."""
 
     def values(*shape, seed):
         x = sum(batch(shape, seed=seed + 3 * term) for term in range(16))

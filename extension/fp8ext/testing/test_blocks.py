@@ -17,7 +17,7 @@ def granularity(request):
 
 
 def uneven(shape, dtype):
-    """Rows and columns of different sizes, so that a wrong neighbour's scale shows."""
+    """Return rows and columns of different magnitudes, so that a neighbour's scale shows."""
     rows, cols = (2.0 ** (torch.arange(size) * 5 % 7 - 3) for size in shape)
     return (mixed_values(shape, dtype).float() * rows[:, None] * cols).to(dtype)
 

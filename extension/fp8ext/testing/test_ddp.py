@@ -243,7 +243,7 @@ def fsdp1(model, device, **options):
 
 
 def on_rank_why_no_fsdp1(device, options):
-    """Older releases lack an option, or run FSDP1 only on a GPU. The CPU is tried without FP8."""
+    """Return why FSDP1 cannot run: it lacks an option, or fails on the CPU even without FP8."""
     from torch.distributed.fsdp import FullyShardedDataParallel
 
     if set(options) - set(inspect.signature(FullyShardedDataParallel).parameters):

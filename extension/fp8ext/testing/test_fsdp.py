@@ -21,7 +21,7 @@ PRECISIONS = pytest.mark.parametrize("dtype", [None, torch.bfloat16], ids=["plai
 
 
 def network(device, scaling, all_gather=True, **options):
-    """On 4 ranks, 45 rows make uneven shards, and 1 row and 5 rows make empty ones."""
+    """Return an MLP whose shards on 4 ranks are uneven (45 rows) or empty (1 and 5 rows)."""
     sizes = [32, 48, 45, 5, 1]
     model = nn.Sequential(*(nn.Linear(*pair, device=device) for pair in zip(sizes, sizes[1:])))
     model.insert(1, nn.LayerNorm(48, device=device))

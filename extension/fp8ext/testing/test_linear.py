@@ -53,7 +53,7 @@ def test_autocast(gemm, scaling):
 
 
 def under_autocast(layer, device):
-    """The layer runs under autocast, while the reference does not."""
+    """Make the layer run under autocast, while the reference does not."""
     layer.forward = torch.autocast(device, dtype=torch.bfloat16)(layer.forward)
     return layer
 

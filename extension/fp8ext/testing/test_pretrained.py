@@ -40,7 +40,7 @@ def write_file(path, tensors, **metadata):
 
 
 def write_folder(folder, layout="row", scale_type=torch.float32, change=lambda tensors: None):
-    """Two shards, with the scales apart from their data. Returns the weight that they mean."""
+    """Write two shards, with the scales apart from their data. Return the quantized weight."""
     key, granularity, shape = LAYOUTS[layout]
     tensors = {name: -tensor for name, tensor in new_model().state_dict().items()}
     q = fp8ext.quantize(tensors["0.weight"], granularity=granularity)

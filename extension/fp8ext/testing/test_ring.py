@@ -41,7 +41,7 @@ def test_the_check_fails_if_a_ring_mixes_the_formats_up(several_ranks, swap):
 
 
 def on_rank_trace(device, layout):
-    """What is sent, and for each block computed: its scores, and the sends begun until then."""
+    """Return what is sent, and for each block its scores and the sends begun until then."""
     group = dist.group.WORLD
     whole = attention_inputs(device, key_heads=2, length=48)
     *leaves, grad = (fp8ext.sequence_slice(x, group, layout=layout) for x in whole)

@@ -16,7 +16,7 @@ SCALINGS = {"current": "tensor", "rowwise": "row", "blockwise": (128, 128)}
 
 
 def stored(inputs, outputs, device="cpu", dtype=torch.float32, scaling="current"):
-    """The layer, and in float64 the weight that its FP8 data stands for."""
+    """Return a weight-only layer, and its dequantized weight in float64."""
     layer = filled(nn.Sequential(nn.Linear(inputs, outputs)))[0].to(device, dtype)
     with torch.no_grad():  # so that no two rows or blocks have one scale
         layer.weight *= 1 + torch.arange(outputs, device=device)[:, None] / 16
@@ -30,7 +30,7 @@ def stored(inputs, outputs, device="cpu", dtype=torch.float32, scaling="current"
 
 
 def assert_is_gemm(out, x, weight, bias=0.0):
-    """Up to one rounding of each weight and of the result, and float32's sums."""
+    """Check `out`, up to one rounding of each weight and of the result, and float32's sums."""
     x, exact = x.double(), x.double() @ weight.t() + bias
     rounding = torch.finfo(out.dtype).eps / 2
     slack = (rounding + len(weight.t()) * 2.0**-24) * (x.abs() @ weight.abs().t() + abs(bias))

@@ -148,7 +148,7 @@ def test_a_grad_scaler_skips_the_overflowed_step(device_type, scaling):
 
 
 def adamw(model):
-    """Fused where torch has that for the device, since it then bumps no version counter."""
+    """Return AdamW, fused where torch has that, since it then bumps no version counter."""
     device = next(model.parameters()).device.type
     fused = "fused" in inspect.signature(torch.optim.AdamW).parameters
     fused = fused and (device == "cuda" or hasattr(torch, "_fused_adagrad_"))

@@ -93,7 +93,7 @@ class EventBase:
             call("synchronize_event", self.cuda_event)
 
     def elapsed_time(self, end: EventBase) -> float:
-        """The host's milliseconds, which say nothing of a real card."""
+        """Return the host's milliseconds, which say nothing of a real card."""
         return 1e3 * (end._time - self._time)
 
 
@@ -113,7 +113,7 @@ class GraphBase:
         call("end_capture")
 
     def instantiate(self) -> None:
-        """A captured graph is ready as it is."""
+        """Do nothing: a captured graph is ready as it is."""
 
     def replay(self) -> None:
         if not self._graph:
@@ -142,7 +142,7 @@ def _exchange_device(device: int) -> int:
 
 
 def _memory(device: int) -> Any:
-    """The bytes in use, and their peak."""
+    """Return the bytes in use, and their peak."""
     return (ctypes.c_int64 * 2).from_address(call("memory_stats", _device_or_current(device)))
 
 

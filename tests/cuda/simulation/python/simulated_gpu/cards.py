@@ -29,7 +29,7 @@ def card() -> Card:
 
 
 def device_count() -> int:
-    """None without $SIMULATED_GPU, as on a login node. $CUDA_VISIBLE_DEVICES can hide some."""
+    """Return the number of devices: 0 without $SIMULATED_GPU, less under $CUDA_VISIBLE_DEVICES."""
     count = int(os.environ.get("SIMULATED_GPU_COUNT", 2)) if "SIMULATED_GPU" in os.environ else 0
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         count = min(count, sum(index.strip().isdigit() for index in visible.split(",")))

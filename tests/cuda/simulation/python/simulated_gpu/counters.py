@@ -32,7 +32,7 @@ def _totals() -> list[int]:
 
 @contextlib.contextmanager
 def counting() -> Iterator[Counts]:
-    """Gives counts that are filled in when the block ends."""
+    """Give counts that are filled in when the block ends."""
     counts, before = Counts(), _totals()
     yield counts
     for field, start, end in zip(dataclasses.fields(Counts), before, _totals()):
@@ -41,7 +41,7 @@ def counting() -> Iterator[Counts]:
 
 @contextlib.contextmanager
 def idle() -> Iterator[None]:
-    """Our kernels and cuBLASLt's GEMMs are counted and not run, which leaves the host's time."""
+    """Count our kernels and cuBLASLt's GEMMs without running them, to leave the host's time."""
     device.call("set_idle", True)
     try:
         yield
@@ -50,7 +50,7 @@ def idle() -> Iterator[None]:
 
 
 def kernel_launches() -> collections.Counter[str]:
-    """How often this process has launched each kernel, by the name in its .cu file."""
+    """Return how often this process has launched each kernel, by the name in its .cu file."""
     launches: dict[int, int] = {}
     visit = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(launches.__setitem__)
     device.library.simulated_each_kernel(visit)

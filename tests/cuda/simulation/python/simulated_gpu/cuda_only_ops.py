@@ -38,7 +38,7 @@ def _check_flash(q: Tensor, k: Tensor, v: Tensor) -> None:
 
 
 def key_splits(q: Tensor, k: Tensor) -> int:
-    """How many ways flash attention splits the keys, when the queries alone do not fill the GPU."""
+    """Return how many ways flash attention splits the keys, if the queries leave the GPU idle."""
     batch, heads, queries, dim = q.shape
     blocks = batch * heads * math.ceil(queries / 64)
     key_blocks = math.ceil(k.shape[2] / (256 if dim <= 64 else 128 if dim <= 128 else 64))

@@ -11,7 +11,7 @@ library: ctypes.CDLL
 
 
 def load(path: str) -> None:
-    """Loads the simulation's part of torch, and with it the device and cuBLASLt's double."""
+    """Load the simulation's part of torch, and with it the device and cuBLASLt's double."""
     global library
     library, card = ctypes.CDLL(path), cards.card()
     library.simulated_configure(10 * card.major + card.minor, cards.device_count())
@@ -19,7 +19,7 @@ def load(path: str) -> None:
 
 
 def call(name: str, *arguments: int) -> Any:
-    """Returns an integer or an address, if the function has a result."""
+    """Call a function of the device, and return its integer or address, if any."""
     function = getattr(library, f"simulated_{name}")
     function.restype = ctypes.c_int64
     result = function(*map(ctypes.c_int64, arguments))

@@ -42,6 +42,6 @@ class _Finder(importlib.abc.MetaPathFinder):
 
 
 def activate(library: str) -> None:
-    """Gives a torch that this process imports from now on the GPU in build.py's `library`."""
+    """Give a torch that this process imports from now on the GPU in build.py's `library`."""
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder(library))

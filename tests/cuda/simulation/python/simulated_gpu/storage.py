@@ -36,7 +36,7 @@ def _allow_storages() -> None:
 
 
 def _do_without_storages() -> None:
-    """In PyTorch 1.11 each device has a class of storage, so a CUDA tensor travels by the CPU."""
+    """Send CUDA tensors by the CPU: in PyTorch 1.11 each device has a class of storage."""
     tensor: Any = torch.Tensor
     deep_copy, reduce = tensor.__deepcopy__, tensor._reduce_ex_internal
 
