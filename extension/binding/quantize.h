@@ -71,8 +71,8 @@ std::vector<Tensor> quantize(const Tensor& x, int64_t format, at::IntArrayRef bl
   return out;
 }
 
-void dequantize_into(const Tensor& input, int64_t format, at::IntArrayRef block,
-                     const MaybeTensor& scale_inv, const Tensor& out) {
+Tensor dequantize(const Tensor& input, int64_t format, at::IntArrayRef block,
+                  const MaybeTensor& scale_inv, at::ScalarType dtype) {
   check_fp8_data(input);
   const Layout layout(input.sizes(), block);
   const Context context(input.device());
@@ -82,15 +82,10 @@ void dequantize_into(const Tensor& input, int64_t format, at::IntArrayRef block,
                                layout.cols};
   args.block = layout.block;
   args.scale_inv = floats("scale_inv", scales, layout.scale_count, input);
-  args.dtype = kernel_dtype(out.scalar_type());
-  args.out = checked("out", out, out.scalar_type(), data.numel(), data);
-  context.call(fp8k_dequantize, &args);
-}
-
-Tensor dequantize(const Tensor& data, int64_t format, at::IntArrayRef block,
-                  const MaybeTensor& scale_inv, at::ScalarType dtype) {
+  args.dtype = kernel_dtype(dtype);
   Tensor out = allocate(data.sizes(), dtype, data);
-  dequantize_into(data, format, block, scale_inv, out);
+  args.out = out.data_ptr();
+  context.call(fp8k_dequantize, &args);
   return out;
 }
 
@@ -113,14 +108,14 @@ void define_quantize_ops(torch::Library& m) {
   const std::string quantize_prefix =
       "(Tensor x, int format, int[] block, int margin, bool power_of_two, Tensor? scale,"
       " bool delayed, Tensor? skip, ";
-  const std::string dequantize_prefix =
-      "(Tensor codes, int format, int[] block, Tensor? scale_inv, ";
   define(m, "amax(Tensor x) -> Tensor", amax);
   define(m, "quantize" + quantize_prefix + "bool transpose) -> Tensor[]", quantize);
   define(m, "quantize_into" + quantize_prefix + "Tensor(a!)[] out) -> ()", quantize_into);
-  define(m, "dequantize" + dequantize_prefix + "ScalarType dtype) -> Tensor", dequantize);
-  define(m, "dequantize_into" + dequantize_prefix + "Tensor(a!) out) -> ()", dequantize_into);
-  define(m, "transpose(Tensor codes) -> Tensor", transpose);
+  define(m,
+         "dequantize(Tensor data, int format, int[] block, Tensor? scale_inv, ScalarType dtype)"
+         " -> Tensor",
+         dequantize);
+  define(m, "transpose(Tensor data) -> Tensor", transpose);
 }
 
 }  // namespace

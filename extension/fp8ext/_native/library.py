@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 
-from fp8ext._native import compat, fakes
-
 _HERE = Path(__file__).parents[1]
 
 
@@ -58,8 +56,6 @@ def _load() -> dict[str, Any]:
 
 BUILD = _load()
 ops = torch.ops.fp8ext
-if compat.CAN_COMPILE:
-    fakes.register()
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import numbers
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fp8ext._native.compat import bump_version, is_compiling
+from fp8ext._native.compat import CAN_COMPILE, bump_version, is_compiling
 from fp8ext._native.library import ops
 from fp8ext._quant.formats import format_number
 from fp8ext._quant.granularity import TENSOR, Block, Granularity, block_of, granularity_of
@@ -164,3 +166,33 @@ def _scale_tensor(scale: float | Tensor, x: Tensor, block: Block) -> Tensor:
 def _check_scale(value: float) -> None:
     if not _FLOAT32.tiny <= value <= _FLOAT32.max:
         raise ValueError(f"scale must be positive and within float32's normal range, not {value}")
+
+
+def _scale_shape(x: Tensor, block: Sequence[int]) -> list[int]:
+    if not any(block):
+        return []
+    leading, cols = list(x.shape[:-1]), x.shape[-1] if x.dim() else 1
+    down, across = (
+        (size + side - 1) // side if side else int(bool(size > 0))
+        for size, side in zip((math.prod(leading), cols), block)
+    )
+    return [*leading, across] if block[0] == 1 else [down, across]
+
+
+def _fake_quantize(x: Tensor, format: int, block: Sequence[int], *rest: Any) -> list[Tensor]:
+    shapes = [x.shape, x.shape[::-1] if rest[-1] else [0]]
+    return [
+        *(x.new_empty(shape, dtype=torch.uint8) for shape in shapes),
+        *(x.new_empty(_scale_shape(x, block), dtype=torch.float32) for _ in range(3)),
+    ]
+
+
+_FAKES: dict[str, Any] = {  # the shapes that the ops return, for torch.compile
+    "amax": lambda x: x.new_empty((), dtype=torch.float32),
+    "quantize": _fake_quantize,
+    "quantize_into": lambda *_: None,
+    "dequantize": lambda data, *rest: data.new_empty(data.shape, dtype=rest[-1]),
+    "transpose": lambda data: data.new_empty(data.shape[::-1]),
+}
+for _name in _FAKES if CAN_COMPILE else ():
+    torch.library.register_fake(f"fp8ext::{_name}", _FAKES[_name])
