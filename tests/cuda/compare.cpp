@@ -154,5 +154,5 @@ int main(int argc, char** argv) {
       for (const auto& s : shapes) compare_layouts({dtype, format, s[0], s[1], int(s[2])});
     }
   }
-  std::printf("%d comparisons agree\n", comparisons);
+  for (const std::string& what : compared) std::puts(what.c_str());
 }

@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -20,7 +21,7 @@ struct CUstream_st {
 
 inline CUstream_st stream;
 inline fp8k_context cpu = {FP8K_CPU_PORTABLE, nullptr, 0, nullptr}, gpu;
-inline int comparisons = 0;
+inline std::set<std::string> compared;  // the first word of each comparison
 
 inline void require(bool holds, const std::string& what) {
   if (holds) return;
@@ -57,7 +58,7 @@ void compare(const std::string& what, Run run) {
   const Bytes wanted = run(cpu);
   cudaSetDevice(1 - gpu.device);  // the kernels must select their own
   require(run(gpu) == wanted, what);
-  ++comparisons;
+  compared.insert(what.substr(0, what.find(' ')));
 }
 
 inline size_t size_of(fp8k_dtype dtype) { return dtype == FP8K_FLOAT32 ? 4 : 2; }

@@ -1,7 +1,6 @@
 """The kernels' own .cu files on an emulator (a mock of CUDA), under the sanitizers."""
 
 import os
-import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -49,7 +48,8 @@ def compare(tmp_path_factory):
 def test_the_cuda_kernels_give_the_cpu_s_bytes(compare, path, order):
     result = compare(path, order)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert int(re.match(r"(\d+) comparisons agree", result.stdout)[1]) > 500
+    compared = ["dequantize", "histories", "linear", "quantize", "rescale", "transpose"]
+    assert result.stdout.split() == compared
 
 
 @pytest.mark.parametrize("barrier", BARRIERS)
