@@ -14,14 +14,12 @@ from fp8build.lock import Lock
 from fp8build.matrix import load_matrix
 from fp8build.patches import debian
 from fp8build.patches.remote import Index
-from fp8build.prefix import user_folder
 from gitea import Gitea
 from lab import Lab, is_gone
 from simulated import Simulation
-from support import ROOT, Release, fp8build
+from support import PREFIX, ROOT, Release, fp8build
 
 MATRIX = load_matrix(ROOT / "matrix.toml")
-PREFIX = Path(os.environ.get("FP8BUILD_PREFIX") or user_folder()).resolve()
 
 
 def pytest_collection_modifyitems(items):

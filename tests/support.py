@@ -11,7 +11,10 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
+from fp8build.prefix import user_folder
+
 ROOT = Path(__file__).resolve().parent.parent
+PREFIX = Path(os.environ.get("FP8BUILD_PREFIX") or user_folder()).resolve()
 SAMPLES = ROOT / "tests" / "samples"
 PATCHES = ROOT / "patches" / "PyTorch"
 FP16 = PATCHES / "PyTorch-1.11.0_fix-fp16-prepack-without-fbgemm.patch"

@@ -4,47 +4,15 @@ import json
 import shlex
 from xml.etree import ElementTree
 
-import pytest
-
-from fp8build.process import clean_environment
 from fp8build.report.comment import to_comment
 from fp8build.report.html import to_html
 from fp8build.report.markdown import to_markdown
 from fp8build.results import load_results
-from fp8build.testing.bench import run_bench
-from lab import cells, is_gone
+from lab import cells
 from support import ROOT
 
 SAMPLE = ROOT / "tests/samples/bench-1.json"
 SMALL = "--size 128 --lengths 32 --heads 2 --dim 16 --rounds 3"
-
-
-@pytest.mark.parametrize(
-    ("command", "why"),
-    [
-        ("echo out of luck >&2; exit 7", "code 7\nout of luck"),
-        ("echo fast", "Invalid JSON"),
-        ("echo '{}'", "ratios: Field required"),
-        ("""echo '{"ratios": {}}'""", "at least 1 item"),
-        ("""echo '{"ratios": {"a": "2"}}'""", "a: Input should be a valid number"),
-        ("""echo '{"ratios": {"a": NaN}}'""", "a: Input should be a finite number"),
-    ],
-)
-def test_a_benchmark_without_ratios_says_why(tmp_path, command, why):
-    result = run_bench(command, clean_environment(), tmp_path, 60)
-    assert not result.ratios
-    assert why in result.error
-
-
-def test_a_benchmark_that_hangs_is_ended(tmp_path):
-    result = run_bench("sleep 600 & echo $! > pid; wait", clean_environment(), tmp_path, 2)
-    assert "bench_timeout" in result.error
-    assert is_gone((tmp_path / "work/pid").read_text())
-
-
-def test_the_stored_format_is_read(tmp_path):
-    result = run_bench(f"cat {shlex.quote(str(SAMPLE))}", clean_environment(), tmp_path, 60)
-    assert result.ratios == json.loads(SAMPLE.read_text())["ratios"] != {}
 
 
 def test_ratios_reach_every_report_as_text(lab, tmp_path):

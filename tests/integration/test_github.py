@@ -6,15 +6,14 @@ import subprocess
 import tarfile
 
 import pytest
+from github import HEAD, TOKEN, GitHub
 
-from conftest import PREFIX
 from fp8build.errors import Unavailable
 from fp8build.pulls import forge
 from fp8build.pulls.forge import Forge, Target
 from fp8build.pulls.post import Reporter
 from fp8build.results import CaseResult, CellResult, Results
-from github import HEAD, TOKEN, GitHub
-from support import fp8build
+from support import PREFIX, fp8build
 
 TARGET = Target("owner/repo", 1)
 ADD, EDIT, STATUS = "issues/create-comment", "issues/update-comment", "repos/create-commit-status"

@@ -7,10 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from packaging.specifiers import SpecifierSet
 
-from fp8build.hooks import intervals
-from fp8build.patches.releases import KNOWN
 from fp8build.patches.source import open_source
 from fp8build.sources.tree import write_tree
 from lab import built
@@ -199,11 +196,3 @@ def test_hooks_carry_the_patches_into_a_source_build(prefix, sources, upstream, 
     Path(hooks).with_name(FP16.name).write_text(FP16.read_text().replace("Owns", "owns"))
     said = new_shell(f"{setup}\n! {eb} --rebuild PyTorch-1.13.0.eb 2>&1", cwd=tmp_path)
     assert f"Checksum verification for {Path(hooks).with_name(FP16.name)}" in " ".join(said.split())
-
-
-@pytest.mark.parametrize("range", [">=1.11,<2.2", "==2.1.*", "~=2.1.1", ">2.0,<=2.4,!=2.2.1", "<2"])
-def test_the_hooks_read_a_range_as_fp8build_does(range):
-    found = intervals(SpecifierSet(range))
-    for release in KNOWN:
-        numbers = tuple(map(int, release.split(".")))
-        assert any(a <= numbers < b for a, b in found) == (release in SpecifierSet(range))

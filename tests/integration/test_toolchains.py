@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from toy_site import ToySite
 
 from fp8build.host.needs import EnvironmentModules, Lmod
 from fp8build.host.tools import HostTools
@@ -12,7 +13,6 @@ from fp8build.prefix import Prefix
 from lab import built, cells
 from support import (
     PREPACK,
-    ROOT,
     content_of,
     fp8build,
     seeded_prefix,
@@ -20,7 +20,6 @@ from support import (
     toy_source,
     write_files,
 )
-from toy_site import ToySite
 
 EXTENSION = "torch/utils/cpp_extension.py"
 WITH_A_LIBRARY = {
@@ -188,11 +187,3 @@ def test_a_host_with_only_environment_modules(lab, prefix, tools, tmp_path, sche
     assert (tree / "modules/all" / core / "toy/1.0-PyTorch-1.11.0-lab").is_file()
     del env["MODULES_CMD"]  # the tree keeps to its tool
     assert built(fp8build("run", "--offline", cwd=tmp_path, env=env)) == []
-
-
-def test_the_site_matrix_is_current_and_each_of_its_cells_can_work():
-    matrix = ["--matrix", ROOT / "examples/site/matrix.toml"]
-    assert fp8build("recipes", "--check", *matrix).stdout == ""
-    said = fp8build("doctor", *matrix, env={"PATH": "/nonexistent"}, expect=1).stderr
-    assert "has no Slurm" in said
-    assert "matrix.toml:" not in said

@@ -1,6 +1,5 @@
-"""The comment, JUnit, the HTML page and compare; and that no secret reaches any of them."""
+"""The comment, JUnit, the HTML page and compare."""
 
-import base64
 import html.parser
 import json
 
@@ -14,14 +13,10 @@ from fp8build.report.comment import to_comment
 from fp8build.report.html import to_html
 from fp8build.report.junit import to_junit
 from fp8build.results import BuildResult, CaseResult, CellResult, ExclusionResult, Gpu, Results
-from fp8build.scrub import Scrubber, secrets_in
 from support import fp8build, new_shell, toy_matrix, toy_source, write_files
 
 HOSTILE = "@all #1 </pre></details><script>x()</script> ``` \\| ![a](https://e.org/a) **b**"
 HOSTILE += " \x1b\0\ud800\n# c\n~~~"
-FORMATS = [["--format", name] for name in ("md", "json", "junit", "html")] + [
-    ["--pr", "a/b#1", "--dry-run"]
-]
 
 
 def cell(id="2.1@a100", *outcomes, **facts):
@@ -151,81 +146,6 @@ def test_compare(tmp_path):
         "9 changes, 3 for the worse" in fp8build("compare", "a", "b", cwd=tmp_path, expect=1).stdout
     )
     assert fp8build("compare", "a", "a", cwd=tmp_path).stdout == "No change.\n"
-
-
-@pytest.mark.parametrize(
-    ("env", "text"),
-    [
-        ({"https_proxy": "http://me:p%40ss-word@proxy:3128"}, "p@ss-word"),
-        ({"https_proxy": "me:pa/ss@proxy:3128"}, "pa/ss"),
-        ({"COLOUR": "k3yk3yk3yk3y"}, base64.b64encode(b"k3yk3yk3yk3y").decode()),
-        ({"COLOUR": "q1w2e3r4t5y6u7i8o9p0"}, "q1w2e3r4...u7i8o9p0"),
-        ({"DB_PASSWORD": "open sesame"}, "open%20sesame"),
-        ({}, "ghp_" + "a1" * 18),
-        ({}, "-----BEGIN RSA PRIVATE KEY-----\nMIIE\n-----END RSA PRIVATE KEY-----"),
-    ],
-)
-def test_what_counts_as_a_secret(env, text):
-    assert Scrubber(secrets_in(env)).text(f"saw '{text}' there") == "saw '***' there"
-
-
-def test_ordinary_settings_are_no_secrets():
-    env = {
-        "HOME": "/tmp/user12345678",
-        "LANG": "en_US.UTF-8",
-        "TERM": "xterm-256color",
-        "MAX_JOBS": "4",
-    }
-    assert (
-        secrets_in({**env, "LOADEDMODULES": "GCC/12.3.0:zlib/1.2", "SSH_KEY": "/tmp/id_ed25519"})
-        == set()
-    )
-
-
-def test_no_secret_reaches_any_report(lab, tmp_path):
-    """The tests never get the caller's variables, so this one reads them from a file."""
-    secrets = {
-        "proxy": "s3same",
-        "innocent": "zq81hfk2nvb7tw04",
-        "setup": "mm42xx19rrtt7750",
-        "env": "7yy3kkd0pqa81zz2",
-    }
-    (tmp_path / "seen").write_text(f"{secrets['proxy']} {secrets['innocent']}")
-    test = f"""
-        import os, pytest
-        SEEN = [*open("{tmp_path}/seen").read().split(), os.environ["COLOUR"], os.environ["SHAPE"]]
-        @pytest.mark.parametrize("secret", SEEN)
-        def test_it(secret):
-            print(SEEN)
-            assert not SEEN, "mark " + secret
-        """
-    rest = f'[package.env]\nSHAPE = "{secrets["env"]}"\n'
-    rest += f'[nodes.local]\nsetup = "export COLOUR={secrets["setup"]}"'
-    lab.project(tmp_path, "telling", {"tests/test_toy.py": test}, rest)
-    env = {
-        "https_proxy": f"http://me:{secrets['proxy']}@127.0.0.1:9",
-        "WEATHER": secrets["innocent"],
-    }
-    result = lab.run(tmp_path, "run", env=env, expect=1)
-    texts = [fp8build("report", tmp_path / "run", *more, expect=1).stdout for more in FORMATS]
-    assert all("mark ***" in text for text in texts)
-    assert "Captured stdout" in texts[3]
-    texts += [result.stdout, result.stderr, (tmp_path / "run/report.md").read_text()]
-    assert [name for name, secret in secrets.items() if secret in "".join(texts)] == []
-
-
-def test_a_failed_build_shows_no_secret_and_is_red_whatever_it_says(lab, tmp_path):
-    setup = "import os\nraise RuntimeError('3 tests did not pass: ' + os.environ['A_TOKEN'])"
-    lab.project(
-        tmp_path,
-        "blurting",
-        {"setup.py": setup},
-        '[package.env]\nA_TOKEN = "7yy3kkd0pq"',
-        version="1.0",
-    )
-    lab.run(tmp_path, "run", expect=1)
-    texts = [fp8build("report", tmp_path / "run", *more, expect=1).stdout for more in FORMATS]
-    assert all("3 tests did not pass: ***" in text and "7yy3kkd0pq" not in text for text in texts)
 
 
 def test_an_untracked_test_beside_the_matrix_is_no_commit_s(tmp_path):

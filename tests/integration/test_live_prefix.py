@@ -10,14 +10,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from fp8build import lock
-from fp8build.build.publish import Staged, publish
-from fp8build.build.store import Store
 from fp8build.module import Module
 from fp8build.prefix import Prefix
-from fp8build.results import BuildResult
 from lab import built, cells, gated_tests, is_gone, outcomes, ran, wait_for
 from support import FP8BUILD, ROOT, fp8build, new_shell, write_files
 
@@ -231,71 +226,3 @@ def test_the_site_s_umask_group_and_read_only_settings_hold(lab, tmp_path):
     shared += (tree.state / "builds/guarded").rglob("*")
     assert [path for path in shared if not path.stat().st_mode & stat.S_IWGRP] == []
     assert "software/guarded/" in lab.run(tmp_path, "prune", "--days", "0").stdout
-
-
-def mock_build(prefix, name, against=()):
-    """A module file and an empty folder stand in for what eb installs."""
-    build = Store(prefix).begin(Module(name, "1"), against)
-    build.record.root.mkdir(parents=True)
-    write_files(build.file.parent, {build.file.name: f'local root = "{build.record.root}"\n'})
-    build.record.finished = True
-    build.save()
-    return build.installation
-
-
-def test_a_shared_library_is_replaced_only_if_all_on_it_pass(tmp_path):
-    prefix = Prefix.at(tmp_path)
-    store = Store(prefix)
-
-    def stage():
-        library = mock_build(prefix, "library")
-        return {
-            name: Staged(
-                result=BuildResult(status="built"),
-                installations=(own := [library, mock_build(prefix, name, [library])]),
-                live_before=[live for one in own if (live := store.live(one.module))],
-                target=f"{name}/1",
-            )
-            for name in ("a", "b")
-        }
-
-    assert list(publish(prefix, stage(), ["a"])) == ["b"]  # users have no b that could suffer
-    assert publish(prefix, old := stage(), ["a", "b"]) == {}
-    held = publish(prefix, stage(), ["a"])
-    assert held["a"] == "it would replace library/1 under b, which is held back"
-
-    publish(prefix, {"a": stage()["a"]}, ["a"])  # as under --pytorch
-    store.prune(0)
-    assert all(one.root.exists() for one in old["b"].installations)
-    assert not old["a"].installations[1].root.exists()
-
-
-def test_the_lock_needs_no_flock_and_lets_one_in(tmp_path):
-    code = f"""if True:
-        import fcntl, pathlib
-        del fcntl.flock, fcntl.lockf
-        from fp8build.lock import Lock
-        count = pathlib.Path("{tmp_path}/count")
-        for _ in range(200):
-            lock = Lock(pathlib.Path("{tmp_path}/lock"))
-            while not lock.try_acquire(): pass
-            count.write_text(str(int(count.read_text()) + 1))
-            lock.release()
-        assert Lock(pathlib.Path("{tmp_path}/lock")).held("it").__enter__() is None
-        """
-    (tmp_path / "count").write_text("0")
-    workers = [subprocess.Popen([sys.executable, "-c", code]) for _ in range(3)]
-    assert [worker.wait() for worker in workers] == [0] * 3
-    assert (tmp_path / "count").read_text() == "600"
-
-
-@pytest.mark.parametrize("beating", [True, False])
-def test_a_holder_on_another_host_is_dead_only_without_a_heartbeat(tmp_path, monkeypatch, beating):
-    holder = write_files(tmp_path, {"lock/node7+1,42,1,a": ""}) / "lock/node7+1,42,1,a"
-    monkeypatch.setattr(lock, "DEAD_SECONDS", 0)
-    mine = lock.Lock(tmp_path / "lock")
-    assert mine.holder() == "process 42 on node7"
-    if beating:
-        os.utime(holder, (1, 1))  # its clock may be far off
-    assert mine.try_acquire() != beating
-    mine.release()

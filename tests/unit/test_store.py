@@ -1,0 +1,45 @@
+"""Publishing and pruning builds. Mock module files stand in for what eb installs."""
+
+from fp8build.build.publish import Staged, publish
+from fp8build.build.store import Store
+from fp8build.module import Module
+from fp8build.prefix import Prefix
+from fp8build.results import BuildResult
+from support import write_files
+
+
+def mock_build(prefix, name, against=()):
+    """A module file and an empty folder stand in for what eb installs."""
+    build = Store(prefix).begin(Module(name, "1"), against)
+    build.record.root.mkdir(parents=True)
+    write_files(build.file.parent, {build.file.name: f'local root = "{build.record.root}"\n'})
+    build.record.finished = True
+    build.save()
+    return build.installation
+
+
+def test_a_shared_library_is_replaced_only_if_all_on_it_pass(tmp_path):
+    prefix = Prefix.at(tmp_path)
+    store = Store(prefix)
+
+    def stage():
+        library = mock_build(prefix, "library")
+        return {
+            name: Staged(
+                result=BuildResult(status="built"),
+                installations=(own := [library, mock_build(prefix, name, [library])]),
+                live_before=[live for one in own if (live := store.live(one.module))],
+                target=f"{name}/1",
+            )
+            for name in ("a", "b")
+        }
+
+    assert list(publish(prefix, stage(), ["a"])) == ["b"]  # users have no b that could suffer
+    assert publish(prefix, old := stage(), ["a", "b"]) == {}
+    held = publish(prefix, stage(), ["a"])
+    assert held["a"] == "it would replace library/1 under b, which is held back"
+
+    publish(prefix, {"a": stage()["a"]}, ["a"])  # as under --pytorch
+    store.prune(0)
+    assert all(one.root.exists() for one in old["b"].installations)
+    assert not old["a"].installations[1].root.exists()
