@@ -14,10 +14,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from fp8build import easybuild
-from fp8build.lmod import loaded_environment
-from fp8build.matrix import load_matrix
-from fp8build.prefix import Prefix
+from fp8build.host import easybuild
+from fp8build.host.module_load import loaded_environment
+from fp8build.host.prefix import Prefix
+from fp8build.matrix.load import load_matrix
 from fp8build.testing.cell import processor
 from fp8build.workspace import Workspace
 

@@ -9,10 +9,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from fp8build.process import clean_environment
 from fp8build.results import CellResult, Results
 from fp8build.testing.cell import processor
 from fp8build.testing.supervisor import Job, Supervisor
+from fp8build.util.process import clean_environment
 
 TESTS, FILES, REPEATS = 20_000, 100, 3
 

@@ -1,3 +1,3 @@
-from fp8build.cli import main
+from fp8build.cli.main import main
 
 main()

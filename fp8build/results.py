@@ -13,8 +13,8 @@ from typing import Annotated, Any, Literal, Optional
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from fp8build.errors import BadInput
-from fp8build.files import write_atomically
+from fp8build.util.errors import BadInput
+from fp8build.util.files import write_atomically
 
 FORMAT = 1
 FILENAME = "results.json"

@@ -9,17 +9,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from fp8build import data
-from fp8build.errors import BadInput, Unavailable
-from fp8build.files import write_atomically
-from fp8build.host.needs import Need, Python, Tool, module_tool
+from fp8build.build.site_modules import Base
+from fp8build.host.prefix import Prefix
+from fp8build.host.requirements import Need, Python, Tool, module_tool
 from fp8build.host.tools import HostTools
-from fp8build.matrix import Cell, Entry, Matrix, Node
+from fp8build.matrix.cells import Cell, Entry, Matrix, Node
 from fp8build.patches.package import require_fit
 from fp8build.patches.releases import Releases
-from fp8build.prefix import Prefix
 from fp8build.recipes.stack import Stack
-from fp8build.site.base import Base
 from fp8build.sources import conda, pypi, wheels
 from fp8build.sources.locks import (
     BaseLock,
@@ -31,6 +28,9 @@ from fp8build.sources.locks import (
     read_lock_as,
 )
 from fp8build.sources.tree import Tree
+from fp8build.util import data
+from fp8build.util.errors import BadInput, Unavailable
+from fp8build.util.files import write_atomically
 
 
 @dataclass(frozen=True)

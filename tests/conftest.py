@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from fp8build.files import write_atomically
 from fp8build.host import conda
-from fp8build.lock import Lock
-from fp8build.matrix import load_matrix
+from fp8build.matrix.load import load_matrix
 from fp8build.patches import debian
 from fp8build.patches.remote import Index
+from fp8build.util.files import write_atomically
+from fp8build.util.lock import Lock
 from gitea import Gitea
 from lab import Lab, is_gone
 from simulated import Simulation

@@ -10,7 +10,7 @@ import time
 
 import psutil
 
-from fp8build.lock import Lock
+from fp8build.util.lock import Lock
 from support import FP8BUILD, fp8build, new_shell, seeded_prefix, toy_matrix, toy_source
 
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from pygments.lexers import CppLexer
 from pygments.token import Comment
 
-from fp8build.patches.diff import parse_patch
-from fp8build.patches.port import port
-from fp8build.patches.source import of_tree
+from fp8build.patches.port.patch import port
+from fp8build.patches.snapshot import of_tree
+from fp8build.sources.diff import parse_patch
 from fp8build.sources.tree import File
 from support import (
     diff,

@@ -9,7 +9,7 @@ import textwrap
 from pathlib import Path
 
 from fp8build.host import conda
-from fp8build.lock import Lock
+from fp8build.util.lock import Lock
 from support import ROOT, new_shell
 
 SPECS = {

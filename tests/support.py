@@ -11,7 +11,7 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
-from fp8build.prefix import user_folder
+from fp8build.host.prefix import user_folder
 
 ROOT = Path(__file__).resolve().parent.parent
 PREFIX = Path(os.environ.get("FP8BUILD_PREFIX") or user_folder()).resolve()

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import click
 
-from fp8build.errors import Error
-from fp8build.files import write_atomically
-from fp8build.matrix import load_matrix
-from fp8build.prefix import Prefix
+from fp8build.host.prefix import Prefix
+from fp8build.matrix.load import load_matrix
 from fp8build.report.terminal import print_table
+from fp8build.util.errors import Error
+from fp8build.util.files import write_atomically
 from fp8build.workspace import Workspace, entries_of
 from sweep import processors, recipes, releases, table
 from sweep.ledger import HERE, ROOT, Ledger

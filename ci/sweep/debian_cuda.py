@@ -7,10 +7,10 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from fp8build import progress
-from fp8build.errors import Unavailable
-from fp8build.files import remove_tree
 from fp8build.patches import debian
+from fp8build.util import progress
+from fp8build.util.errors import Unavailable
+from fp8build.util.files import remove_tree
 
 VERSION = "11.8"
 _PACKAGES = ("nvidia-cuda-toolkit", "nvidia-cuda-dev")

@@ -11,10 +11,10 @@ from typing import Literal, Optional
 
 from pydantic import BaseModel
 
-from fp8build import progress
-from fp8build.errors import Error
 from fp8build.jobs.job import read, write
 from fp8build.results import CellResult
+from fp8build.util import progress
+from fp8build.util.errors import Error
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent

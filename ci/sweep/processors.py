@@ -9,9 +9,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from fp8build.errors import Failed, Unavailable
-from fp8build.host.needs import CMake
-from fp8build.process import Command, capture, last_words
+from fp8build.host.requirements import CMake
+from fp8build.util.errors import Failed, Unavailable
+from fp8build.util.process import Command, capture, last_words
 from fp8build.workspace import Workspace
 from sweep.ledger import HERE, ROOT, Finding, Step
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 
-from fp8build import easybuild
-from fp8build.errors import Failed
-from fp8build.files import read_text
-from fp8build.host.needs import module_tool
-from fp8build.matrix import Entry
-from fp8build.recipes import committed
+from fp8build.build import committed
+from fp8build.host import easybuild
+from fp8build.host.requirements import module_tool
+from fp8build.matrix.cells import Entry
+from fp8build.util.errors import Failed
+from fp8build.util.files import read_text
 from fp8build.workspace import Workspace
 from sweep.ledger import Finding, Step
 

@@ -8,11 +8,11 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from fp8build.build.store import Store
-from fp8build.files import remove_tree
-from fp8build.host.needs import Cuda
-from fp8build.matrix import Entry
+from fp8build.host.requirements import Cuda
+from fp8build.matrix.cells import Entry
 from fp8build.results import load_results
+from fp8build.store.builds import Store
+from fp8build.util.files import remove_tree
 from fp8build.workspace import Workspace
 from sweep import debian_cuda
 from sweep.ledger import Finding, Step

@@ -10,9 +10,9 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from fp8build.files import remove_tree
-from fp8build.module import Module
-from fp8build.prefix import Prefix
+from fp8build.host.module import Module
+from fp8build.host.prefix import Prefix
+from fp8build.util.files import remove_tree
 
 
 def _beside(prefix: Prefix, module: Module, kind: str) -> Path:

@@ -10,9 +10,9 @@ from elftools.common.exceptions import ELFError
 from elftools.elf.dynamic import DynamicSection
 from elftools.elf.elffile import ELFFile
 
-from fp8build.cuda import Capability
-from fp8build.errors import Failed
-from fp8build.process import capture, last_words
+from fp8build.host.cuda import Capability
+from fp8build.util.errors import Failed
+from fp8build.util.process import capture, last_words
 
 
 def _libraries(folders: Sequence[Path]) -> Iterator[tuple[Path, ELFFile]]:

@@ -8,25 +8,25 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from fp8build import easybuild, progress
-from fp8build.build import backup, binaries, installed
-from fp8build.build.installed import Chosen
+from fp8build.build import backup, binaries
+from fp8build.build.fetch import fetch_sources, missing_of_site, prepare
 from fp8build.build.log import BuildFailed, failure_in
-from fp8build.build.publish import Staged, publish
-from fp8build.build.store import Build, Installation, Store
-from fp8build.errors import Error, Failed, Unavailable
-from fp8build.fetch import fetch_sources, missing_of_site, prepare
-from fp8build.files import tail
-from fp8build.matrix import Entry
-from fp8build.module import Module
-from fp8build.recipes import tree
+from fp8build.host import easybuild
+from fp8build.host.module import Module
+from fp8build.matrix.cells import Entry
+from fp8build.recipes import layout
 from fp8build.recipes.render import Recipe
 from fp8build.recipes.stack import Stack
 from fp8build.recipes.wrappers import wraps_another
 from fp8build.results import BuildResult
+from fp8build.store import installed
+from fp8build.store.builds import Build, Installation, Store
+from fp8build.store.installed import Chosen
+from fp8build.store.publish import Staged, publish
+from fp8build.util import progress
+from fp8build.util.errors import Error, Failed, Unavailable
+from fp8build.util.files import tail
 from fp8build.workspace import Workspace
-
-__all__ = ["BuildFailed", "Builder", "as_installed", "verify"]
 
 
 class Builder:
@@ -172,7 +172,7 @@ class Builder:
         module, prefix = recipe.module, self._prefix
         staged = prefix.state / "recipes"
         root = prefix.host_recipes if recipe.of_host else staged
-        tree.write(tree.files_for([recipe], root))
+        layout.write(layout.files_for([recipe], root))
         logs = self._logs() / module.stem
         on_site = any(one.of_site for one in recipe.dependencies)
         robot, release = self._workspace.base(stack.entry).prepare() if on_site else ([], None)

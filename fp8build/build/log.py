@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from fp8build.errors import Failed
-from fp8build.files import read_text
-from fp8build.module import Module
+from fp8build.host.module import Module
+from fp8build.util.errors import Failed
+from fp8build.util.files import read_text
 
 # The most telling kind comes first. With each, the number of lines that belong to it.
 _KINDS = [

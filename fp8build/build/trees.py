@@ -12,16 +12,17 @@ from typing import Literal, Optional
 
 from pydantic import BaseModel
 
-from fp8build import fetch
+from fp8build.build import fetch
 from fp8build.build.builder import Builder
-from fp8build.build.publish import Staged
-from fp8build.build.store import Store
-from fp8build.errors import Unavailable
-from fp8build.matrix import Cell, Entry, Matrix, Node, load_matrix
+from fp8build.host.permissions import adopt_permissions
+from fp8build.host.prefix import Prefix
+from fp8build.matrix.cells import Cell, Entry, Matrix, Node
+from fp8build.matrix.load import load_matrix
 from fp8build.patches.catalog import load_catalog
-from fp8build.permissions import adopt_permissions
-from fp8build.prefix import Prefix
 from fp8build.results import BuildResult
+from fp8build.store.builds import Store
+from fp8build.store.publish import Staged
+from fp8build.util.errors import Unavailable
 from fp8build.workspace import Workspace, entries_of
 
 

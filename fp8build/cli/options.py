@@ -10,12 +10,13 @@ from typing import Any, TypeVar
 
 import click
 
-from fp8build.errors import BadInput
-from fp8build.matrix import Cell, Matrix, load_matrix
-from fp8build.prefix import Prefix
-from fp8build.run.session import refuse_if_busy
-from fp8build.rundir import RunDir, is_finished, latest_run, set_aside
-from fp8build.site.settings import open_tree
+from fp8build.host.prefix import Prefix
+from fp8build.host.site_prefix import open_tree
+from fp8build.matrix.cells import Cell, Matrix
+from fp8build.matrix.load import load_matrix
+from fp8build.run.attach import refuse_if_busy
+from fp8build.run.rundir import RunDir, is_finished, latest_run, set_aside
+from fp8build.util.errors import BadInput
 from fp8build.workspace import Workspace
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -9,20 +9,22 @@ from typing import Any
 
 import click
 
-from fp8build import easybuild, pipeline, progress
 from fp8build.cli.options import PATH, Options, shared_options
-from fp8build.errors import BadInput
+from fp8build.host import easybuild
 from fp8build.host.interpreter import inspect_interpreter
 from fp8build.host.tools import HostTools
-from fp8build.patches import catalog, prove, survey
-from fp8build.patches.diff import read_patch
+from fp8build.patches import catalog, overview, prove
 from fp8build.patches.easyconfig import find_easyconfig
-from fp8build.patches.port import port_file
+from fp8build.patches.port.patch import port_file
 from fp8build.patches.releases import Releases, matching
 from fp8build.patches.series import Series
-from fp8build.patches.source import open_source
+from fp8build.patches.snapshot import open_source
 from fp8build.report.terminal import print_fits, print_table
 from fp8build.results import EXIT_CODES, worst
+from fp8build.run import pipeline
+from fp8build.sources.diff import read_patch
+from fp8build.util import progress
+from fp8build.util.errors import BadInput
 from fp8build.workspace import Workspace, entries_of
 
 _files = click.argument("files", metavar="[FILE]...", nargs=-1, type=PATH)
@@ -65,15 +67,15 @@ def check_command(
         rows = [row for source in named for row in series.check(source, releases)]
         warnings = [f"{recipe.path.name} {lack}" for lack in recipe.shortcomings(fixes)]
     elif sources:
-        rows = survey.on_sources(
-            survey.subjects(files, fixes), list(map(open_source, sources)), fixes
+        rows = overview.on_sources(
+            overview.subjects(files, fixes), list(map(open_source, sources)), fixes
         )
     else:
-        subjects, matrix = survey.subjects(files, fixes), options.matrix_if_any()
+        subjects, matrix = overview.subjects(files, fixes), options.matrix_if_any()
         own = {entry.id: entry.release for entry in matrix.entries} if matrix else {}
         releases = Releases(options.tree(), offline=options.offline)
         asked = matching(options.pytorch, own)
-        rows = survey.on_releases(subjects, releases, fixes, list(own.values()), asked)
+        rows = overview.on_releases(subjects, releases, fixes, list(own.values()), asked)
     if not files and not easyconfig:
         unlisted = catalog.unlisted(options.folder, fixes)
         warnings = [
@@ -85,7 +87,7 @@ def check_command(
         print_fits(rows)
     for text in [*(f"{row.patch}: {row.warning}" for row in rows if row.warning), *warnings]:
         progress.say(f"warning: {text}.", "yellow")
-    return survey.exit_code(rows)
+    return overview.exit_code(rows)
 
 
 @patches_group.command("port")

@@ -14,21 +14,21 @@ from typing import Any
 
 import click
 
-from fp8build import progress, scrub
 from fp8build.cli.options import PATH, Function, Options, PassesOn, shared_options
-from fp8build.errors import BadInput, Unavailable
 from fp8build.pulls import post
 from fp8build.pulls.bot import Bot
-from fp8build.pulls.forge import GITHUB, Forge, Target, parse_repo
-from fp8build.pulls.trial import Trial
+from fp8build.pulls.github import GITHUB, Forge, Target, parse_repo
+from fp8build.pulls.pull_run import Trial
 from fp8build.report.compare import compare
 from fp8build.report.html import to_html
 from fp8build.report.junit import to_junit
 from fp8build.report.markdown import to_markdown
 from fp8build.report.terminal import print_table
 from fp8build.results import EXIT_CODES, Results
-from fp8build.run.cells import current_results
-from fp8build.rundir import runs_folder
+from fp8build.run.collect import current_results
+from fp8build.run.rundir import runs_folder
+from fp8build.util import progress, scrub
+from fp8build.util.errors import BadInput, Unavailable
 
 _FORMATS: dict[str, Callable[[Results], Iterable[str]]] = {
     "md": lambda results: [to_markdown(results)],

@@ -8,10 +8,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from fp8build import progress
-from fp8build.errors import Unavailable
-from fp8build.files import remove_tree
-from fp8build.process import capture, last_words
+from fp8build.util import progress
+from fp8build.util.errors import Unavailable
+from fp8build.util.files import remove_tree
+from fp8build.util.process import capture, last_words
 
 CHANNEL_VARIABLE = "FP8BUILD_CONDA_CHANNEL"
 _COMPLETE = ".complete"

@@ -10,9 +10,9 @@ from typing import Any
 
 from packaging.version import Version
 
-from fp8build.files import read_text
-from fp8build.process import capture, last_words
-from fp8build.sources.torch_build import TorchBuild, read_torch_build, version_field
+from fp8build.host.torch_build import TorchBuild, read_torch_build, version_field
+from fp8build.util.files import read_text
+from fp8build.util.process import capture, last_words
 
 _PROBE = """
 import importlib.util, json, os, site, sys, sysconfig

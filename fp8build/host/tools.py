@@ -7,12 +7,12 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from fp8build.errors import Unavailable
-from fp8build.files import read_text, write_atomically
 from fp8build.host import conda
-from fp8build.host.needs import Cuda, CudaReaders, Need, Tool
-from fp8build.prefix import Prefix
-from fp8build.style import module_path_here, top_of
+from fp8build.host.naming import module_path_here, top_of
+from fp8build.host.prefix import Prefix
+from fp8build.host.requirements import Cuda, CudaReaders, Need, Tool
+from fp8build.util.errors import Unavailable
+from fp8build.util.files import read_text, write_atomically
 
 
 class HostTools:

@@ -8,13 +8,13 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from fp8build import progress
-from fp8build.files import read_text
-from fp8build.jobs import slurm
 from fp8build.jobs.job import Job
-from fp8build.jobs.remote import RemoteJob
-from fp8build.matrix import Node
-from fp8build.process import clean_environment, started
+from fp8build.jobs.schedulers import slurm
+from fp8build.jobs.schedulers.batch import RemoteJob
+from fp8build.matrix.cells import Node
+from fp8build.util import progress
+from fp8build.util.files import read_text
+from fp8build.util.process import clean_environment, started
 
 _TICK_SECONDS = 0.1
 _LONGEST_PAUSE = 30  # between two calls of squeue, which everybody on a cluster shares

@@ -13,8 +13,8 @@ from typing import Optional, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from fp8build.files import write_atomically
-from fp8build.process import own_python
+from fp8build.util.files import write_atomically
+from fp8build.util.process import own_python
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -81,7 +81,7 @@ class Job:
                 f"eval {shlex.quote(line)} || {{ printf '%s\\n' {complaint} >&2; exit 1; }}"
             )
         lines.append("unset GITHUB_TOKEN GH_TOKEN")  # a profile that the setup reads may set them
-        lines.append(f"exec {shlex.join(own_python('fp8build.jobs.main', str(self.folder)))}")
+        lines.append(f"exec {shlex.join(own_python('fp8build.run.job', str(self.folder)))}")
         write_atomically(self.script, "\n".join(lines) + "\n")
         write(self.order, order)
 

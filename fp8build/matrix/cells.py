@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fp8build.cuda import Capability
-from fp8build.errors import BadInput
+from fp8build.host.cuda import Capability
 from fp8build.host.interpreter import Interpreter
-from fp8build.matrix.parse import Key, mistake
+from fp8build.host.module import Module, Toolchain
 from fp8build.matrix.schema import (
     DRAIN_SECONDS,
     QUEUE_SECONDS,
@@ -20,8 +19,9 @@ from fp8build.matrix.schema import (
     PackageTable,
     parse_range,
 )
-from fp8build.module import Module, Toolchain
 from fp8build.sources.package import PackageSource
+from fp8build.util.errors import BadInput
+from fp8build.util.toml import Key, mistake
 
 
 @dataclass(frozen=True)

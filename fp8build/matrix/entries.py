@@ -9,14 +9,14 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from fp8build.cuda import DEFAULT_CAPABILITIES, Capability
-from fp8build.errors import BadInput
+from fp8build.host.cuda import DEFAULT_CAPABILITIES, Capability
 from fp8build.host.interpreter import inspect_interpreter
+from fp8build.host.module import Module
 from fp8build.matrix.cells import Entry
-from fp8build.matrix.parse import mistake
 from fp8build.matrix.schema import MatrixFile, Origin, PyTorchTable
-from fp8build.module import Module
-from fp8build.versions import last_of
+from fp8build.util.errors import BadInput
+from fp8build.util.toml import mistake
+from fp8build.util.versions import last_of
 
 # The keys that only some origins take.
 _KEYS: dict[str, tuple[Origin, ...]] = {

@@ -6,14 +6,14 @@ import os
 import re
 from pathlib import Path
 
-from fp8build.errors import BadInput
+from fp8build.host.prefix import Prefix
 from fp8build.matrix.cells import Cell, Matrix, Node, spelled_as_in
 from fp8build.matrix.entries import load_entry
-from fp8build.matrix.parse import mistake, parse
 from fp8build.matrix.schema import MOST_CELLS, MatrixFile, NodeTable
 from fp8build.patches.package import patched, with_dependency_patches
-from fp8build.prefix import Prefix
 from fp8build.sources.package import PackageSource, SourceError, open_source
+from fp8build.util.errors import BadInput
+from fp8build.util.toml import mistake, parse
 
 # Modules that fp8build makes besides the package's own.
 _RESERVED = {"cmake", "cuda", "fp8build-tools", "gcc", "python", "pytorch", "pytorch-hotfix"}

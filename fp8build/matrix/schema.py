@@ -11,8 +11,8 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
 
-from fp8build.cuda import Capability
-from fp8build.module import Toolchain
+from fp8build.host.cuda import Capability
+from fp8build.host.module import Toolchain
 
 FORMAT = 1
 QUEUE_SECONDS = 48 * 3600.0

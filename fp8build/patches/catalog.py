@@ -10,14 +10,14 @@ from typing import Optional
 
 from packaging.specifiers import SpecifierSet
 
-from fp8build import data
-from fp8build.errors import BadInput
-from fp8build.matrix.parse import mistake, parse_as
 from fp8build.matrix.schema import Range, Table, Text, Texts, key
 from fp8build.patches import levels
 from fp8build.patches.check import Fit, check
-from fp8build.patches.diff import Applied, Patch, read_for_recipe, read_patch
-from fp8build.patches.source import Snapshot, is_python
+from fp8build.patches.snapshot import Snapshot, is_python
+from fp8build.sources.diff import Applied, Patch, read_for_recipe, read_patch
+from fp8build.util import data
+from fp8build.util.errors import BadInput
+from fp8build.util.toml import mistake, parse_as
 
 FORMAT = 1
 FILENAME = "patches.toml"

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from fp8build.errors import Error, Failed
 from fp8build.patches import gnu, levels
-from fp8build.patches.diff import Patch, decode, strip
-from fp8build.patches.port import port
-from fp8build.patches.source import Snapshot
-from fp8build.patches.splice import is_applied, remains
-from fp8build.patches.tokens import Code, holds, language_of
+from fp8build.patches.port.patch import port
+from fp8build.patches.port.splice import is_applied, remains
+from fp8build.patches.port.tokens import Code, holds, language_of
+from fp8build.patches.snapshot import Snapshot
+from fp8build.sources.diff import Patch, decode, strip
 from fp8build.sources.tree import File
+from fp8build.util.errors import Error, Failed
 
 Status = Literal["applies", "offset", "fuzz", "fails", "upstream", "no-source"]
 FITTING: tuple[Status, ...] = ("applies", "offset", "fuzz")

@@ -7,10 +7,10 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from fp8build import progress
-from fp8build.errors import Unavailable
-from fp8build.files import is_writable
-from fp8build.process import capture, last_words
+from fp8build.util import progress
+from fp8build.util.errors import Unavailable
+from fp8build.util.files import is_writable
+from fp8build.util.process import capture, last_words
 
 SUITES = {"1.13.1": "bookworm", "2.6.0": "trixie"}
 _KEYS = "/usr/share/keyrings/debian-archive-keyring.gpg"

@@ -11,9 +11,9 @@ from typing import Any, Optional
 
 from pydantic import BaseModel
 
-from fp8build.errors import BadInput
 from fp8build.patches.catalog import Fix, covering
-from fp8build.process import capture, last_words
+from fp8build.util.errors import BadInput
+from fp8build.util.process import capture, last_words
 
 
 class Listed(BaseModel):

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fp8build.errors import Unavailable
-from fp8build.patches.diff import Patch
-from fp8build.process import capture
+from fp8build.sources.diff import Patch
 from fp8build.sources.tree import File, Tree, write_tree
+from fp8build.util.errors import Unavailable
+from fp8build.util.process import capture
 
 # With these, patch takes the answers that it takes under EasyBuild, and leaves no other files.
 _OPTIONS = ["--batch", "--forward", "--no-backup-if-mismatch", "--reject-file=-", "--get=0"]

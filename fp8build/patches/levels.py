@@ -6,8 +6,8 @@ import posixpath
 import re
 from collections.abc import Container
 
-from fp8build.patches.diff import Patch, Section, strip
-from fp8build.patches.source import Snapshot
+from fp8build.patches.snapshot import Snapshot
+from fp8build.sources.diff import Patch, Section, strip
 
 _PYTORCH_FOLDERS = {
     *("aten", "benchmarks", "c10", "caffe2", "cmake", "functorch", "test", "third_party"),

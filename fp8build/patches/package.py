@@ -8,13 +8,13 @@ import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
-from fp8build.errors import BadInput
 from fp8build.patches import levels
 from fp8build.patches.check import check
-from fp8build.patches.diff import Applied, Patch, read_for_recipe
-from fp8build.patches.source import of_tree
+from fp8build.patches.snapshot import of_tree
+from fp8build.sources.diff import Applied, Patch, read_for_recipe
 from fp8build.sources.package import PackageSource, SourceError, Tar
 from fp8build.sources.tree import File, Tree
+from fp8build.util.errors import BadInput
 
 
 def patched(

@@ -11,20 +11,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from fp8build import progress
-from fp8build.errors import Error, Unavailable
 from fp8build.host.interpreter import Interpreter
-from fp8build.host.needs import Gcc, Python
+from fp8build.host.requirements import Gcc, Python
 from fp8build.host.tools import HostTools
-from fp8build.matrix import Entry
-from fp8build.patches import hotfix
+from fp8build.matrix.cells import Entry
 from fp8build.patches.catalog import Fix, covering
+from fp8build.patches.hotfix import pack as hotfix
 from fp8build.patches.releases import Releases
 from fp8build.patches.reproducer import Result, Torch
-from fp8build.process import capture, clean_environment, last_words
 from fp8build.recipes.stack import oldest_gcc
 from fp8build.sources import wheels
 from fp8build.sources.tree import write_tree
+from fp8build.util import progress
+from fp8build.util.errors import Error, Unavailable
+from fp8build.util.process import capture, clean_environment, last_words
 from fp8build.workspace import Workspace
 
 

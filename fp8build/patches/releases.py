@@ -10,16 +10,14 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from fp8build.errors import BadInput, Unavailable
-from fp8build.files import is_writable, write_atomically
+from fp8build.host.module import Module
+from fp8build.host.prefix import Prefix
 from fp8build.matrix.schema import parse_range
-from fp8build.module import Module
 from fp8build.patches import debian, remote
-from fp8build.patches.source import Archive, Folder, Snapshot, is_python, open_source
-from fp8build.prefix import Prefix
-from fp8build.versions import KNOWN
-
-__all__ = ["KNOWN", "Releases", "matching", "of_same_minor", "to_try"]
+from fp8build.patches.snapshot import Archive, Folder, Snapshot, is_python, open_source
+from fp8build.util.errors import BadInput, Unavailable
+from fp8build.util.files import is_writable, write_atomically
+from fp8build.util.versions import KNOWN
 
 
 def to_try(range: SpecifierSet, more: Iterable[str] = ()) -> list[str]:

@@ -14,10 +14,10 @@ from urllib.parse import quote
 
 import requests
 
-from fp8build.errors import Unavailable
-from fp8build.patches.source import Snapshot, of_tree, read_zip
-from fp8build.process import capture
+from fp8build.patches.snapshot import Snapshot, of_tree, read_zip
 from fp8build.sources.tree import File
+from fp8build.util.errors import Unavailable
+from fp8build.util.process import capture
 
 REPOSITORY_VARIABLE = "FP8BUILD_PYTORCH_FILES"
 _REPOSITORY = "https://raw.githubusercontent.com/pytorch/pytorch/v{version}/{path}"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from fp8build.process import capture, clean_environment, last_words
+from fp8build.util.process import capture, clean_environment, last_words
 
 _NOT_AFFECTED = 77  # as automake's tests say "skipped"
 _SECONDS = 300

@@ -8,18 +8,18 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from fp8build.errors import BadInput, Failed, Unavailable
-from fp8build.files import sha256
-from fp8build.module import Module
+from fp8build.host.module import Module
 from fp8build.patches import levels
 from fp8build.patches.catalog import Fix
 from fp8build.patches.check import Fit, check
-from fp8build.patches.diff import Patch, read_patch
 from fp8build.patches.easyconfig import Easyconfig, Listed
+from fp8build.patches.overview import Row
 from fp8build.patches.releases import Releases
-from fp8build.patches.source import Snapshot, open_source
-from fp8build.patches.survey import Row
+from fp8build.patches.snapshot import Snapshot, open_source
+from fp8build.sources.diff import Patch, read_patch
 from fp8build.sources.tree import File
+from fp8build.util.errors import BadInput, Failed, Unavailable
+from fp8build.util.files import sha256
 
 # Those that change how a hunk matches. Others could write anywhere.
 _HARMLESS = re.compile(

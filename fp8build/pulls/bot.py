@@ -7,14 +7,14 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from fp8build import progress
-from fp8build.errors import Error
-from fp8build.lock import Lock
-from fp8build.pulls.forge import Comment, Pull, Target
+from fp8build.pulls.github import Comment, Pull, Target
 from fp8build.pulls.post import Reporter
-from fp8build.pulls.trial import Trial
+from fp8build.pulls.pull_run import Trial
 from fp8build.results import EXIT_CODES, load_results
-from fp8build.rundir import RunDir, RunState
+from fp8build.run.rundir import RunDir, RunState
+from fp8build.util import progress
+from fp8build.util.errors import Error
+from fp8build.util.lock import Lock
 
 _COMMAND = re.compile(r"/fp8-ci(?:[ \t]+([0-9a-f]{12,64}))?[ \t]*(?:\r?\n|\Z)")
 _ANSWERED, _HEAD = "answered", "head"

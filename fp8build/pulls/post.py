@@ -9,13 +9,13 @@ import textwrap
 import time
 from dataclasses import dataclass
 
-from fp8build import progress
-from fp8build.errors import Unavailable
-from fp8build.pulls import forge as forges
-from fp8build.pulls.forge import Comment, Forge, Refused, Target, Uncertain
+from fp8build.pulls import github as forges
+from fp8build.pulls.github import Comment, Forge, Refused, Target, Uncertain
 from fp8build.report import summary
 from fp8build.report.comment import to_comment
 from fp8build.results import Results
+from fp8build.util import progress
+from fp8build.util.errors import Unavailable
 
 _STATES = {"passed": "success", "failed": "failure", "incomplete": "error"}
 _MARK = re.compile(r"<!-- fp8build site=(\S+) commit=(\S*) request=(\d+) -->\r?\n")

@@ -6,8 +6,8 @@ import shlex
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from fp8build.easybuild import is_before_5
-from fp8build.module import Module
+from fp8build.host.easybuild import is_before_5
+from fp8build.host.module import Module
 from fp8build.recipes.render import Recipe, render
 from fp8build.sources.package import import_name
 

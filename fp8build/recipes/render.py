@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import jinja2
 
-from fp8build.module import Module
-from fp8build.patches.diff import Applied
+from fp8build.host.module import Module
+from fp8build.sources.diff import Applied
 from fp8build.sources.locks import CondaPackage, Sdist, Wheel
 from fp8build.sources.package import Tar
 

@@ -9,18 +9,18 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from fp8build.cuda import newest_gcc
-from fp8build.easybuild import is_before_5
-from fp8build.host.needs import CMake, Cuda, Gcc, Need, Python, Tool
-from fp8build.matrix import Entry, Matrix
-from fp8build.module import Module, Toolchain
-from fp8build.patches import hotfix
+from fp8build.host.cuda import newest_gcc
+from fp8build.host.easybuild import is_before_5
+from fp8build.host.module import Module, Toolchain
+from fp8build.host.requirements import CMake, Cuda, Gcc, Need, Python, Tool
+from fp8build.host.torch_build import TorchBuild
+from fp8build.matrix.cells import Entry, Matrix
 from fp8build.patches.catalog import Fix, covering, load_catalog
+from fp8build.patches.hotfix import pack as hotfix
 from fp8build.patches.releases import Releases
 from fp8build.recipes import package, wrappers
 from fp8build.recipes.render import Recipe, render
 from fp8build.sources.locks import BaseLock, CondaLock, Lock, PackageLock, tools_lock
-from fp8build.sources.torch_build import TorchBuild
 
 # The oldest GCC that compiles torch's headers under each C++ standard.
 _OLDEST_GCC = {14: 8, 17: 9, 20: 11}

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path, PurePosixPath
 
-from fp8build.files import read_text
 from fp8build.host.interpreter import Interpreter
-from fp8build.host.needs import Cuda, Gcc, Need, Python, Tool
-from fp8build.module import Module
+from fp8build.host.module import Module
+from fp8build.host.requirements import Cuda, Gcc, Need, Python, Tool
 from fp8build.recipes.render import Recipe, render
+from fp8build.util.files import read_text
 
 
 def wrap_tool(need: Need, tool: Tool) -> Recipe:

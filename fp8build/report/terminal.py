@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fp8build.patches.check import FITTING
-from fp8build.patches.survey import Row
+from fp8build.patches.overview import Row
 from fp8build.report import summary
 from fp8build.results import FAILING, Results
 

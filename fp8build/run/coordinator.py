@@ -6,23 +6,25 @@ import contextlib
 import signal
 from collections.abc import Iterator, Sequence
 
-from fp8build import easybuild, exclusions, progress
 from fp8build.build import trees
 from fp8build.build.builder import as_installed
-from fp8build.build.publish import publish
 from fp8build.build.trees import Built, Tree
-from fp8build.errors import BadInput
-from fp8build.files import is_writable
+from fp8build.host import easybuild
 from fp8build.jobs.dispatcher import Dispatcher
 from fp8build.jobs.job import Job, read, write
-from fp8build.matrix import Cell, Entry
+from fp8build.matrix import exclusions
+from fp8build.matrix.cells import Cell, Entry
 from fp8build.results import BuildResult, Results
-from fp8build.run.cells import collect
+from fp8build.run.collect import collect
 from fp8build.run.plan import Plan
 from fp8build.run.rerun import Earlier
-from fp8build.rundir import RunDir
-from fp8build.scrub import Scrubber
-from fp8build.testing.order import prepare
+from fp8build.run.rundir import RunDir
+from fp8build.store.publish import publish
+from fp8build.testing.spec import prepare
+from fp8build.util import progress
+from fp8build.util.errors import BadInput
+from fp8build.util.files import is_writable
+from fp8build.util.scrub import Scrubber
 from fp8build.workspace import Workspace
 
 

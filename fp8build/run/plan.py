@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Literal
 
 from fp8build.build.trees import inputs_of
-from fp8build.checkout import commit_of
-from fp8build.matrix import Cell, Node
+from fp8build.matrix.cells import Cell, Node
+from fp8build.matrix.pytest_paths import gather_tests
 from fp8build.results import CellResult, ExclusionResult, Results
-from fp8build.scrub import secrets_in, secrets_in_shell
-from fp8build.testing.paths import gather_tests
-from fp8build.testing.recipe import RecipeOrder
+from fp8build.run.checkout import commit_of
+from fp8build.testing.easyconfig import RecipeOrder
+from fp8build.util.scrub import secrets_in, secrets_in_shell
 from fp8build.workspace import Workspace
 
 Mode = Literal["run", "test", "audit"]

@@ -6,12 +6,12 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
-from fp8build import progress
 from fp8build.jobs.job import Job, read, write
 from fp8build.results import FAILING, CellResult
-from fp8build.run.cells import current_results
-from fp8build.testing.ledger import Ledger
-from fp8build.testing.order import CellOrder
+from fp8build.run.collect import current_results
+from fp8build.testing.events import Ledger
+from fp8build.testing.spec import CellOrder
+from fp8build.util import progress
 
 
 class Earlier:

@@ -15,13 +15,13 @@ from typing import Any
 
 import requests
 
-from fp8build import progress
-from fp8build.errors import Failed, Unavailable
 from fp8build.host.conda import CHANNEL_VARIABLE, channel, subdir
-from fp8build.process import capture, last_words
+from fp8build.host.torch_build import TorchBuild, read_torch_build
 from fp8build.sources.download import download, lacking
 from fp8build.sources.locks import GLIBC_MINOR, CondaLock, CondaPackage, numpy_for
-from fp8build.sources.torch_build import TorchBuild, read_torch_build
+from fp8build.util import progress
+from fp8build.util.errors import Failed, Unavailable
+from fp8build.util.process import capture, last_words
 
 # A lock must serve other hosts than the one that made it.
 _HOST = {"__unix": "0", "__linux": "4.18", "__glibc": f"2.{GLIBC_MINOR}"}

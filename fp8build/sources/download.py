@@ -11,8 +11,8 @@ from typing import Protocol
 import requests
 from requests.adapters import HTTPAdapter, Retry
 
-from fp8build.errors import Failed, Unavailable
-from fp8build.files import sha256
+from fp8build.util.errors import Failed, Unavailable
+from fp8build.util.files import sha256
 
 _SECONDS = 120
 

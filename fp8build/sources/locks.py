@@ -15,11 +15,11 @@ from typing import Annotated, Literal, Optional, TypeVar
 from packaging.version import Version
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from fp8build import data
-from fp8build.errors import BadInput
-from fp8build.files import sha256
-from fp8build.module import Module
-from fp8build.sources.torch_build import TorchBuild, read_torch_build
+from fp8build.host.module import Module
+from fp8build.host.torch_build import TorchBuild, read_torch_build
+from fp8build.util import data
+from fp8build.util.errors import BadInput
+from fp8build.util.files import sha256
 
 GLIBC_MINOR = 28  # a lock must serve other hosts than the one that made it, down to RHEL 8
 

@@ -18,10 +18,10 @@ from pathlib import Path, PurePosixPath
 import tomli
 from packaging.version import InvalidVersion, Version
 
-from fp8build import data
-from fp8build.errors import BadInput
-from fp8build.patches.diff import Applied
+from fp8build.sources.diff import Applied
 from fp8build.sources.tree import File, Tree, read_archive, read_folder
+from fp8build.util import data
+from fp8build.util.errors import BadInput
 
 
 class SourceError(ValueError):

@@ -13,11 +13,11 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from fp8build import progress
-from fp8build.errors import Failed, Unavailable
-from fp8build.process import Command, capture, last_words
 from fp8build.sources.download import lacking
 from fp8build.sources.locks import GLIBC_MINOR, Lock, Wheel, lock_of, numpy_for
+from fp8build.util import progress
+from fp8build.util.errors import Failed, Unavailable
+from fp8build.util.process import Command, capture, last_words
 
 
 def resolve(version: str, python: Path, folder: Path) -> Lock:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field, ValidationError
 
-from fp8build.files import read_text
-from fp8build.process import no_orphans, started
 from fp8build.results import BenchResult, Ratio
+from fp8build.util.files import read_text
+from fp8build.util.process import no_orphans, started
 
 MOST_RATIOS = 1000
 

@@ -11,21 +11,21 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from fp8build.build.builder import as_installed
-from fp8build.build.store import Store
-from fp8build.errors import Failed, Unavailable
-from fp8build.files import read_text
-from fp8build.host.needs import module_tool
+from fp8build.host.module_load import loaded_environment
+from fp8build.host.naming import root_in
+from fp8build.host.requirements import module_tool
 from fp8build.host.tools import HostTools
-from fp8build.lmod import loaded_environment
-from fp8build.matrix import Cell
-from fp8build.prefix import root_in
-from fp8build.process import capture, last_words
+from fp8build.matrix.cells import Cell
+from fp8build.matrix.globs import matcher
 from fp8build.report.summary import backends
 from fp8build.results import CaseResult, CellResult, Gpu
+from fp8build.store.builds import Store
 from fp8build.testing.bench import run_bench
-from fp8build.testing.globs import matcher
-from fp8build.testing.order import CellOrder, prepare
+from fp8build.testing.spec import CellOrder, prepare
 from fp8build.testing.supervisor import Job, Supervisor
+from fp8build.util.errors import Failed, Unavailable
+from fp8build.util.files import read_text
+from fp8build.util.process import capture, last_words
 from fp8build.workspace import Workspace
 
 _PROBE = Path(__file__).with_name("probe.py")

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from fp8build.files import read_text, tail
-from fp8build.process import no_orphans, started
+from fp8build.matrix.globs import as_regex
 from fp8build.results import FAILING, CaseResult, Outcome
-from fp8build.scrub import secrets_in
-from fp8build.testing.globs import as_regex
-from fp8build.testing.ledger import Ledger
+from fp8build.testing.events import Ledger
+from fp8build.util.files import read_text, tail
+from fp8build.util.process import no_orphans, started
+from fp8build.util.scrub import secrets_in
 
 _WORKER = Path(__file__).with_name("worker.py")
 _OUTSIDE_TESTS = "(pytest)"

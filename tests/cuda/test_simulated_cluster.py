@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from fp8build.files import write_atomically
+from fp8build.util.files import write_atomically
 from gitea import Project
 from lab import built, cells
 from support import ROOT, fp8build, toml

@@ -5,8 +5,8 @@ import shutil
 import textwrap
 from pathlib import Path
 
-from fp8build.module import Module
-from fp8build.prefix import Prefix
+from fp8build.host.module import Module
+from fp8build.host.prefix import Prefix
 from lab import built, cells
 from support import diff, fp8build, new_shell, toy_matrix, toy_source, write_files
 

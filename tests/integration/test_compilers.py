@@ -6,9 +6,9 @@ import shutil
 import pytest
 
 from fp8build.host import conda
-from fp8build.host.needs import Gcc, Lmod
+from fp8build.host.prefix import Prefix
+from fp8build.host.requirements import Gcc, Lmod
 from fp8build.host.tools import HostTools
-from fp8build.prefix import Prefix
 from lab import cells
 from support import ROOT, fp8build, mock_program, seeded_prefix, write_files
 

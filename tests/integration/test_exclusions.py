@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from fp8build.errors import BadInput
-from fp8build.matrix import load_matrix
+from fp8build.matrix.load import load_matrix
+from fp8build.util.errors import BadInput
 from lab import cells, outcomes
 from support import (
     WHEEL_ENTRY,

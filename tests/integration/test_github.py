@@ -8,11 +8,10 @@ import tarfile
 import pytest
 from github import HEAD, TOKEN, GitHub
 
-from fp8build.errors import Unavailable
-from fp8build.pulls import forge
-from fp8build.pulls.forge import Forge, Target
+from fp8build.pulls.github import Forge, Target
 from fp8build.pulls.post import Reporter
 from fp8build.results import CaseResult, CellResult, Results
+from fp8build.util.errors import Unavailable
 from support import PREFIX, fp8build
 
 TARGET = Target("owner/repo", 1)
@@ -35,7 +34,7 @@ def schema(program):
 
 @pytest.fixture
 def github(schema, monkeypatch):
-    monkeypatch.setattr(forge, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr("fp8build.pulls.github.PAUSES", (0, 0, 0))
     with GitHub(schema) as server:
         yield server
         server.shutdown()

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from fp8build.host import conda
-from fp8build.matrix import load_matrix
+from fp8build.matrix.load import load_matrix
 from support import ROOT, fp8build, new_shell
 
 NO_TORCH = {"PATH": "/nonexistent"}

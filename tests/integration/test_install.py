@@ -9,9 +9,9 @@ import zipfile
 
 import pytest
 
-from fp8build.host.needs import CMake, Gcc
+from fp8build.host.prefix import Prefix
+from fp8build.host.requirements import CMake, Gcc
 from fp8build.host.tools import HostTools
-from fp8build.prefix import Prefix
 from support import ROOT, fp8build, new_shell
 
 

@@ -10,9 +10,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from fp8build import lock
-from fp8build.module import Module
-from fp8build.prefix import Prefix
+from fp8build.host.module import Module
+from fp8build.host.prefix import Prefix
+from fp8build.util import lock
 from lab import built, cells, gated_tests, is_gone, outcomes, ran, wait_for
 from support import FP8BUILD, ROOT, fp8build, new_shell, write_files
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from fp8build.patches.source import open_source
+from fp8build.patches.snapshot import open_source
 from fp8build.sources.tree import write_tree
 from lab import built
 from support import (

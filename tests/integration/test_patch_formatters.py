@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from fp8build.errors import Failed
-from fp8build.patches.diff import read_patch
-from fp8build.patches.source import open_source
+from fp8build.patches.snapshot import open_source
+from fp8build.sources.diff import read_patch
+from fp8build.util.errors import Failed
 from porting import cpp_tokens, moved
 from support import (
     FP16,

@@ -5,7 +5,7 @@ import http.server
 import shutil
 import threading
 
-from fp8build.patches.source import open_source
+from fp8build.patches.snapshot import open_source
 from support import (
     FP16,
     HOPPER,

@@ -4,12 +4,12 @@ import shlex
 
 import pytest
 
-from fp8build import easybuild
-from fp8build.errors import Failed
-from fp8build.host.needs import Lmod
+from fp8build.host import easybuild
+from fp8build.host.prefix import Prefix
+from fp8build.host.requirements import Lmod
 from fp8build.host.tools import HostTools
-from fp8build.prefix import Prefix
-from fp8build.site.upstream import downloaded_easyconfigs
+from fp8build.sources.upstream import downloaded_easyconfigs
+from fp8build.util.errors import Failed
 from support import (
     ROOT,
     WHEEL_ENTRY,

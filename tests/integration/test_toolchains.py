@@ -6,10 +6,10 @@ import shutil
 import pytest
 from toy_site import ToySite
 
-from fp8build.host.needs import EnvironmentModules, Lmod
+from fp8build.host.prefix import Prefix
+from fp8build.host.requirements import EnvironmentModules, Lmod
 from fp8build.host.tools import HostTools
-from fp8build.patches.source import open_source
-from fp8build.prefix import Prefix
+from fp8build.patches.snapshot import open_source
 from lab import built, cells
 from support import (
     PREPACK,

@@ -5,8 +5,8 @@ import shlex
 
 import pytest
 
-from fp8build.process import clean_environment
 from fp8build.testing.bench import run_bench
+from fp8build.util.process import clean_environment
 from lab import is_gone
 from support import ROOT
 

@@ -5,11 +5,11 @@ import shutil
 
 import pytest
 
-from fp8build import doctor
-from fp8build.host.needs import CMake, Gcc
+from fp8build.host.prefix import Prefix
+from fp8build.host.requirements import CMake, Gcc
 from fp8build.host.tools import HostTools
-from fp8build.matrix import load_matrix
-from fp8build.prefix import Prefix
+from fp8build.matrix.load import load_matrix
+from fp8build.run import doctor
 from fp8build.workspace import Workspace
 from support import (
     OLD_ENTRY,

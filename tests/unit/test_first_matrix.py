@@ -1,6 +1,6 @@
 """`fp8build init` on a host without torch, EasyBuild modules and Slurm."""
 
-from fp8build.matrix import load_matrix
+from fp8build.matrix.load import load_matrix
 from support import fp8build, mock_program, toy_source, write_files
 
 NO_TORCH = {"PATH": "/nonexistent"}

@@ -3,8 +3,8 @@
 import pytest
 from packaging.specifiers import SpecifierSet
 
-from fp8build.hooks import intervals
-from fp8build.patches.releases import KNOWN
+from fp8build.build.hooks import intervals
+from fp8build.util.versions import KNOWN
 
 
 @pytest.mark.parametrize("range", [">=1.11,<2.2", "==2.1.*", "~=2.1.1", ">2.0,<=2.4,!=2.2.1", "<2"])

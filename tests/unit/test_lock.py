@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from fp8build import lock
+from fp8build.util import lock
 from support import write_files
 
 
@@ -14,7 +14,7 @@ def test_the_lock_needs_no_flock_and_lets_one_in(tmp_path):
     code = f"""if True:
         import fcntl, pathlib
         del fcntl.flock, fcntl.lockf
-        from fp8build.lock import Lock
+        from fp8build.util.lock import Lock
         count = pathlib.Path("{tmp_path}/count")
         for _ in range(200):
             lock = Lock(pathlib.Path("{tmp_path}/lock"))

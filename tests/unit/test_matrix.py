@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
-from fp8build.cuda import Capability
-from fp8build.errors import BadInput
-from fp8build.matrix import load_matrix
+from fp8build.host.cuda import Capability
+from fp8build.matrix.load import load_matrix
+from fp8build.util.errors import BadInput
 from support import SAMPLES, WHEEL_ENTRY, fp8build, toy_matrix, toy_source
 
 SAMPLE = (SAMPLES / "matrix-1.toml").read_text()

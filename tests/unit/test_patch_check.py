@@ -6,14 +6,14 @@ import shutil
 import pytest
 from packaging.specifiers import SpecifierSet
 
-from fp8build.errors import BadInput
 from fp8build.patches import catalog
 from fp8build.patches.check import check
-from fp8build.patches.diff import parse_patch, read_patch
 from fp8build.patches.levels import candidates
-from fp8build.patches.port import port_file
+from fp8build.patches.port.patch import port_file
 from fp8build.patches.releases import to_try
-from fp8build.patches.source import open_source
+from fp8build.patches.snapshot import open_source
+from fp8build.sources.diff import parse_patch, read_patch
+from fp8build.util.errors import BadInput
 from support import (
     SAMPLES,
     content_of,

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from fp8build.errors import Failed
+from fp8build.util.errors import Failed
 from porting import cpp_tokens, moved
 
 

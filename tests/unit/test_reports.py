@@ -7,12 +7,12 @@ import junitparser
 import pytest
 from markdown_it import MarkdownIt
 
-from fp8build.checkout import commit_of
-from fp8build.matrix import load_matrix
+from fp8build.matrix.load import load_matrix
 from fp8build.report.comment import to_comment
 from fp8build.report.html import to_html
 from fp8build.report.junit import to_junit
 from fp8build.results import BuildResult, CaseResult, CellResult, ExclusionResult, Gpu, Results
+from fp8build.run.checkout import commit_of
 from support import fp8build, new_shell, toy_matrix, toy_source, write_files
 
 HOSTILE = "@all #1 </pre></details><script>x()</script> ``` \\| ![a](https://e.org/a) **b**"

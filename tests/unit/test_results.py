@@ -5,11 +5,11 @@ import json
 import pytest
 from markdown_it import MarkdownIt
 
-from fp8build.errors import BadInput
-from fp8build.prefix import Prefix
+from fp8build.host.prefix import Prefix
 from fp8build.report.markdown import to_markdown
 from fp8build.results import Results, load_results
-from fp8build.rundir import RunDir
+from fp8build.run.rundir import RunDir
+from fp8build.util.errors import BadInput
 from support import SAMPLES, fp8build
 
 SAMPLE = SAMPLES / "results-1.json"

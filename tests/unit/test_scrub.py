@@ -4,7 +4,7 @@ import base64
 
 import pytest
 
-from fp8build.scrub import Scrubber, secrets_in
+from fp8build.util.scrub import Scrubber, secrets_in
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from fp8build.errors import BadInput, Failed, Unavailable
-from fp8build.matrix import load_matrix
+from fp8build.matrix.load import load_matrix
+from fp8build.matrix.pytest_paths import gather_tests
 from fp8build.sources import wheels
 from fp8build.sources.locks import BaseLock, CondaLock, PackageLock, read_lock, read_lock_as
-from fp8build.testing.paths import gather_tests
+from fp8build.util.errors import BadInput, Failed, Unavailable
 from support import SAMPLES, toy_matrix, toy_source, write_files
 
 LIBRARY = '[[package.libraries]]\nname = "core"\nsource = "core"\n[[pytorch]]\nfrom = "wheel"\n'

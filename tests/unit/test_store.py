@@ -1,10 +1,10 @@
 """Publishing and pruning builds. Mock module files stand in for what eb installs."""
 
-from fp8build.build.publish import Staged, publish
-from fp8build.build.store import Store
-from fp8build.module import Module
-from fp8build.prefix import Prefix
+from fp8build.host.module import Module
+from fp8build.host.prefix import Prefix
 from fp8build.results import BuildResult
+from fp8build.store.builds import Store
+from fp8build.store.publish import Staged, publish
 from support import write_files
 
 

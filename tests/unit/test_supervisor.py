@@ -5,8 +5,8 @@ import sys
 import psutil
 import pytest
 
-from fp8build.process import clean_environment
 from fp8build.testing.supervisor import Job, Supervisor
+from fp8build.util.process import clean_environment
 from support import write_files
 
 

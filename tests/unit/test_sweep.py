@@ -1,10 +1,10 @@
 """What `make sweep` concludes from its findings. The sweep itself takes too long for CI."""
 
-from fp8build.errors import Failed
-from fp8build.matrix import load_matrix
-from fp8build.prefix import Prefix
+from fp8build.host.prefix import Prefix
+from fp8build.matrix.load import load_matrix
 from fp8build.results import BuildResult, CaseResult, CellResult
-from fp8build.versions import KNOWN
+from fp8build.util.errors import Failed
+from fp8build.util.versions import KNOWN
 from fp8build.workspace import Workspace
 from support import ROOT
 from sweep import table

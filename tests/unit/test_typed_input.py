@@ -7,11 +7,11 @@ import shutil
 
 import pytest
 
-from fp8build.errors import BadInput
-from fp8build.matrix import load_matrix
+from fp8build.host.module import Module, Toolchain
+from fp8build.matrix.load import load_matrix
 from fp8build.matrix.schema import TABLES
-from fp8build.module import Module, Toolchain
 from fp8build.patches.catalog import read_catalog
+from fp8build.util.errors import BadInput
 from support import ROOT, SAMPLES, fp8build, toy_matrix, toy_source
 
 MATRIX = (SAMPLES / "matrix-1-site.toml").read_text()

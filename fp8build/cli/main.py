@@ -1,0 +1,283 @@
+"""The command line. It parses and prints; the stages hold the logic."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import click
+
+from fp8build.build import committed, fetch, hooks
+from fp8build.build.export import export
+from fp8build.cli import reports, shell
+from fp8build.cli.init import write_matrix
+from fp8build.cli.options import PATH, Options, PassesOn, shared_options
+from fp8build.cli.patches import patches_group
+from fp8build.cli.reports import report_command
+from fp8build.host import easybuild
+from fp8build.host.permissions import adopt_permissions
+from fp8build.host.requirements import module_tool
+from fp8build.host.tools import HostTools
+from fp8build.matrix import exclusions
+from fp8build.matrix.cells import Matrix
+from fp8build.matrix.load import load_matrix
+from fp8build.patches.catalog import load_catalog
+from fp8build.pulls.github import Target
+from fp8build.report.terminal import print_results, print_table
+from fp8build.results import EXIT_CODES, worst
+from fp8build.run import doctor, pipeline
+from fp8build.run.rundir import RunDir
+from fp8build.store.builds import KEEP_DAYS, Store
+from fp8build.util import progress
+from fp8build.util.errors import Error
+from fp8build.workspace import entries_of
+
+_INTERRUPTED = 130
+_rerun = click.option(
+    "--rerun-failed", "rerun", is_flag=True, help="Only what did not pass in the last run."
+)
+_bench = click.option("--bench", is_flag=True, help="Add the package's benchmark to each cell.")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="fp8build", prog_name="fp8build")
+def cli() -> None:
+    """Builds a PyTorch extension for many PyTorch releases with EasyBuild, and tests it.
+
+    Exit codes: 0 all passed; 1 something failed; 2 bad input; 3 something did not run.
+    """
+
+
+@cli.command("run", cls=PassesOn)
+@shared_options
+@_rerun
+@_bench
+@click.option("--from-pr", metavar="OWNER/REPO#N", help="Test its head, on the matrix's nodes.")
+@reports.pr_matrix_option
+@reports.posting_options
+def run_command(
+    eb_args: list[str],
+    rerun: bool,
+    bench: bool,
+    from_pr: str | None,
+    pr_matrix: str,
+    pr: str | None,
+    dry_run: bool,
+    **given: Any,
+) -> int:
+    """Do it all: doctor, fetch, build, test, report. eb gets what follows "--"."""
+    access = reports.ForgeOptions.take(given)
+    posting, options = reports.Posting(pr, dry_run, access), Options(**given)
+    if from_pr is None:
+        workspace, cells, run_dir = options.open_run(rerun=rerun)
+        results = pipeline.run(
+            workspace, cells, run_dir, eb_args, rerun_failed=rerun, site=access.site, bench=bench
+        )
+    else:
+        target, forge = Target.parse(from_pr), access.forge(to_write=False)
+        trial = reports.trial_of(options, forge, access.site, pr_matrix, eb_args)
+        options.set_aside_a_finished_run(rerun=rerun)
+        run_dir = RunDir(options.run_dir, trial.prefix)
+        results = trial.run(target, forge.pull(target), run_dir, rerun=rerun, bench=bench)
+    code = posting.send(results, run_dir.path)  # first, since there may be no terminal any more
+    print_results(results)
+    return code
+
+
+@cli.command("list")
+@shared_options
+def list_command(**given: Any) -> None:
+    """List the cells and their modules."""
+    options = Options(**given)
+    _print_cells(load_matrix(options.matrix), options.pytorch, options.node)
+
+
+@cli.command("init")
+@shared_options
+def init_command(**given: Any) -> None:
+    """Write a first matrix from the site's PyTorch modules and Slurm's GPU nodes."""
+    options = Options(**given)
+    _print_cells(write_matrix(options.matrix, options.tree(), options.pytorch))
+    progress.say(f"Wrote {options.matrix}. Check it, and start with: fp8build run")
+
+
+def _print_cells(matrix: Matrix, pytorch: Sequence[str] = (), nodes: Sequence[str] = ()) -> None:
+    rows = [
+        (cell.id, cell.entry.python or "-", str(cell.node.capability or "-"), str(module))
+        for cell in matrix.select(pytorch, nodes)
+        for module in [matrix.module_of(cell.entry)]
+    ]
+    print_table(("Cell", "Python", "GPU", "Module"), rows)
+
+
+@cli.command("doctor")
+@shared_options
+def doctor_command(**given: Any) -> int:
+    """Name in seconds what would fail after minutes."""
+    findings = doctor.examine(*Options(**given).open())
+    for finding in findings:
+        text = finding.text.replace("\n", "\n" + " " * 9)
+        click.echo(f"{finding.level:9}{text}", err=finding.level == "error")
+    return doctor.exit_code(findings)
+
+
+@cli.command("recipes")
+@shared_options
+@click.option("--check", is_flag=True, help="Write nothing, and fail if a file would change.")
+@click.option("--export", "folder", type=PATH, metavar="DIR", help="Write there, for upstream.")
+def recipes_command(check: bool, folder: Path | None, **given: Any) -> int:
+    """Write easyconfigs/ and locks/ beside the matrix, for all of its entries."""
+    if check and folder:
+        raise click.UsageError("--check writes nothing, so it does not go with --export.")
+    workspace, cells = Options(**given).open()
+    if folder:
+        for path in export(workspace, entries_of(cells), folder.expanduser()):
+            click.echo(f"wrote: {os.path.relpath(path)}")
+        return 0
+    changes = committed.check(workspace) if check else committed.update(workspace)
+    for path, change in changes.items():
+        click.echo(f"{change}: {os.path.relpath(path)}")
+    lacking = committed.lacking_patches(workspace, generated=bool(check and changes))
+    for text in lacking:
+        click.echo(text)
+    if check and changes:
+        raise Error("The recipes are out of date.\nRun fp8build recipes.")
+    if lacking:
+        raise Error("A recipe lacks a patch.\nAdd it, or name its equal under same_as.")
+    progress.say("The recipes are up to date.")
+    return 0
+
+
+@cli.command("fetch")
+@shared_options
+def fetch_command(**given: Any) -> int:
+    """Gather sources and host tools, so that a build needs no network."""
+    workspace, cells = Options(**given).open()
+    adopt_permissions(workspace.prefix)
+    errors = fetch.fetch(workspace, entries_of(cells))
+    return min((error.exit_code for error in errors), default=0)
+
+
+@cli.command("build", cls=PassesOn)
+@shared_options
+def build_command(eb_args: list[str], **given: Any) -> int:
+    """Build the modules that are missing or out of date. eb gets what follows "--"."""
+    options = Options(**given)
+    workspace, cells = options.open()
+    builds = pipeline.build(workspace, cells, RunDir(options.run_dir, workspace.prefix), eb_args)
+    rows = [
+        (str(workspace.matrix.module_of(entry)), build.status, code)
+        for entry, build in builds
+        for code in ["not compiled" if build.prebuilt else " ".join(build.architectures)]
+    ]
+    print_table(("Module", "Build", "GPU code"), rows)
+    return EXIT_CODES[worst(build.verdict for _, build in builds)]
+
+
+@cli.command("test")
+@shared_options
+@_rerun
+@_bench
+def test_command(rerun: bool, bench: bool, **given: Any) -> int:
+    """Run the package's tests in the modules that are built."""
+    results = pipeline.test(
+        *Options(**given).open_run(rerun=rerun), rerun_failed=rerun, bench=bench
+    )
+    print_results(results)
+    return EXIT_CODES[results.verdict]
+
+
+@cli.command("env")
+@shared_options
+@click.option("--eb", is_flag=True, help="For stock eb, rather than for module load.")
+def env_command(eb: bool, **given: Any) -> None:
+    """Print bash lines that make the modules loadable: eval "$(fp8build env)"."""
+    options = Options(**given)
+    prefix = options.tree()
+    if options.node:
+        workspace, cells = options.open()
+        prefix = workspace.for_node(cells[0].node).prefix
+    lmod = HostTools(prefix).require(module_tool(prefix.style))
+    recipes = [options.folder / "easyconfigs"]
+    lines = shell.for_stock_eb(prefix, lmod, recipes) if eb else shell.for_modules(prefix, lmod)
+    click.echo("\n".join(lines))
+
+
+@cli.command("hooks")
+@shared_options
+@click.option("--output", type=PATH, metavar="DIR", help="Default: a folder under the prefix.")
+@click.option("--site-hooks", type=PATH, metavar="FILE", help="Hooks to keep. Default: the site's.")
+def hooks_command(output: Path | None, site_hooks: Path | None, **given: Any) -> None:
+    """Write hooks for source builds of PyTorch: eb --hooks "$(fp8build hooks)"."""
+    options = Options(**given)
+    kept = site_hooks or easybuild.site_config().get("hooks")
+    folder = output or options.tree().state / "hooks"
+    excluded = exclusions.for_source_builds(options.matrix_if_any())
+    click.echo(
+        hooks.write(folder, load_catalog(options.folder), Path(kept) if kept else None, excluded)
+    )
+
+
+@cli.command("prune")
+@shared_options
+@click.option(
+    "--days",
+    type=click.FloatRange(0),
+    default=KEEP_DAYS,
+    show_default=True,
+    help="Keep what was in use this recently.",
+)
+def prune_command(days: float, **given: Any) -> None:
+    """Remove the builds that users can no longer load."""
+    options = Options(**given)
+    main, matrix = options.tree(), options.matrix_if_any()
+    nodes = [cell.node for cell in matrix.select(options.pytorch, options.node)] if matrix else []
+    for prefix in dict.fromkeys([main, *(main.for_node(n.prefix) for n in nodes if n.prefix)]):
+        with prefix.locked(), prefix.unchanging():
+            for build in Store(prefix).prune(days):
+                click.echo(f"removed: {build.record.root}")
+
+
+@cli.group("exclusions")
+def exclusions_group() -> None:
+    """Look after the matrix's exclusions."""
+
+
+@exclusions_group.command("audit")
+@shared_options
+def audit_command(**given: Any) -> int:
+    """Run the excluded tests, and name the exclusions that are no longer needed."""
+    workspace, cells, run_dir = Options(**given).open_run()
+    cells = exclusions.cells_to_audit(workspace.matrix, cells)
+    results = pipeline.audit(workspace, cells, run_dir).cells if cells else []
+    audited = exclusions.audit(workspace.matrix, cells, results)
+    rows = [(a.exclusion.tests, exclusions.where(a.exclusion), a.verdict, a.why) for a in audited]
+    print_table(("Tests", "Where", "Verdict", "Why"), rows)
+    return exclusions.audit_exit_code(audited)
+
+
+for _command in (patches_group, report_command, reports.compare_command, reports.bot_command):
+    cli.add_command(_command)
+
+
+def main() -> NoReturn:
+    reports.take_token()
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
+    try:
+        code = cli.main(prog_name="fp8build", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        code = error.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        progress.say("Interrupted.", "red")
+        code = _INTERRUPTED
+    except (Error, OSError) as error:
+        progress.say(str(error), "red")
+        code = getattr(error, "exit_code", Error.exit_code)
+    sys.exit(code or 0)

@@ -1,0 +1,52 @@
+"""Shell lines that make the modules, or stock eb, usable."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from shlex import quote
+
+from fp8build.host import easybuild
+from fp8build.host.naming import levels
+from fp8build.host.prefix import Prefix
+from fp8build.host.requirements import Tool
+from fp8build.sources.upstream import downloaded_easyconfigs
+
+
+def _module_command(prefix: Prefix, tool: Tool) -> list[str]:
+    start = f". {quote(f'{tool.root}/init/bash')}"
+    if prefix.style.tool != "Lmod":
+        start = f'eval "$({quote(str(tool.program))} bash autoinit)"'
+    variable = prefix.style.command_variable
+    return [f'if [ -z "${{{variable}:-}}" ] || ! type module >/dev/null 2>&1; then {start}; fi']
+
+
+def for_modules(prefix: Prefix, lmod: Tool) -> list[str]:
+    entry = prefix.style.entry(prefix.module_path)
+    lines = [*_module_command(prefix, lmod), f"module use {quote(str(entry))}"]
+    # A toolchain in another tree opens only that tree's level of the hierarchy.
+    for level in levels(prefix.module_path) if prefix.style.hierarchical else ():
+        opened = quote(f"/{level.relative_to(prefix.module_path)}:")
+        lines.append(f'case "$MODULEPATH:" in *{opened}*) module use {quote(str(level))};; esac')
+    return lines
+
+
+def for_stock_eb(prefix: Prefix, lmod: Tool, recipes: Sequence[Path]) -> list[str]:
+    """For `eb --robot` into any prefix, with the sources and wrappers that fetch has left here."""
+    upstream = downloaded_easyconfigs(prefix, easybuild.version())
+    robot = [*recipes, prefix.host_recipes, *([upstream] if upstream else [])]
+    robot += easybuild.robot_paths()
+    variables = {
+        "EASYBUILD_SOURCEPATH": str(prefix.sources),
+        "EASYBUILD_ROBOT_PATHS": ":".join(map(str, dict.fromkeys(robot))),
+        **easybuild.settings(prefix.style),
+    }
+    lines = _module_command(prefix, lmod)
+    # eb builds no module that it can see.
+    lines.append(f"module unuse {quote(str(prefix.style.entry(prefix.module_path)))}")
+    lines.append("unset EASYBUILD_INSTALLPATH_SOFTWARE EASYBUILD_INSTALLPATH_MODULES")
+    if easybuild.command()[0] == sys.executable:
+        variables["EB_PYTHON"] = sys.executable
+        lines.append(f'export PATH={quote(str(Path(sys.executable).parent))}:"$PATH"')
+    return [*lines, *(f"export {name}={quote(value)}" for name, value in variables.items())]

@@ -1,0 +1,254 @@
+"""Runs `eb`, always as a subprocess: the site's if it is new enough, else fp8build's own."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Literal
+
+from fp8build.host.cuda import Capability
+from fp8build.host.naming import Style
+from fp8build.host.prefix import Prefix
+from fp8build.util.errors import Failed, Unavailable
+from fp8build.util.files import read_text
+from fp8build.util.process import capture, clean_environment, last_words, started
+
+_OWN = [sys.executable, "-m", "easybuild.main"]
+_PLAIN_OUTPUT = ["--disable-trace", "--output-style=no_color"]
+
+# How the recipes are meant to be built, by fp8build and by stock eb. Most of these undo a site's
+# setting that would change a module's content or place, or whether it is built here and now.
+_ALWAYS = {
+    "suffix-modules-path": "all",
+    "repository": "FileRepository",
+    "logfile-format": "easybuild,easybuild-%(name)s-%(version)s-%(date)s.%(time)s.log",
+    "disable-job": "1",
+}
+_OWN_RECIPES = {
+    "fixed-installdir-naming-scheme": "1",
+    **{f"disable-{key}": "1" for key in ("hidden", "ignore-checksums", "skip-sanity-check")},
+}
+_FROM_5 = {
+    "cuda-sanity-check-error-on-failed-checks": "1",  # else it only warns
+    "prefer-python-search-path": "EBPYTHONPREFIXES",
+}
+_HOST_WRAPPERS = {"hide-deps": "", "filter-deps": ""}  # they share their names with a site's
+_AS_ROOT = {"EASYBUILD_ALLOW_USE_AS_ROOT_AND_ACCEPT_CONSEQUENCES": "1"} if os.getuid() == 0 else {}
+
+# Whose recipes eb builds: fp8build's on the host's tools, fp8build's on the site's, or the site's.
+Kind = Literal["on host", "on site", "of site"]
+
+
+@dataclass(frozen=True)
+class Release:
+    """An EasyBuild in a venv of its own."""
+
+    version: str
+    python: Path
+
+
+def settings(style: Style, kind: Kind = "on host", version: str | None = None) -> dict[str, str]:
+    """As variables, which win over EasyBuild's configuration files."""
+    chosen = {**_ALWAYS, **style.settings}
+    if kind != "of site":
+        chosen.update({**_OWN_RECIPES, **({} if is_before_5(version) else _FROM_5)})
+    if kind == "on host":
+        chosen.update(_HOST_WRAPPERS)
+    named = {f"EASYBUILD_{key.upper().replace('-', '_')}": value for key, value in chosen.items()}
+    return {**named, **_AS_ROOT}
+
+
+def is_before_5(version: str | None) -> bool:
+    return bool(version and version.startswith("4."))
+
+
+SETTINGS = settings(Style())
+
+
+def site_variables() -> dict[str, str]:
+    """Those of the caller's that say how to run eb."""
+    site = ("EASYBUILD_", "EB_PYTHON", "XDG_CONFIG_", "LMOD_CMD", "MODULES_CMD")
+    env = {name: value for name, value in os.environ.items() if name.startswith(site)}
+    # An EasyBuild that is itself a module is found through this variable.
+    folders = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    own = [folder for folder in folders if folder and Path(folder, "easybuild").is_dir()]
+    if own:
+        env["PYTHONPATH"] = os.pathsep.join(own)
+    return env
+
+
+def _environment(software: Path | None = None) -> dict[str, str]:
+    # eb's own Python may need the libraries.
+    return {**clean_environment(software, libraries=True), **site_variables(), **_AS_ROOT}
+
+
+def _site_eb() -> str | None:
+    found = shutil.which("eb")
+    return None if found is None or Path(found).parent == Path(sys.executable).parent else found
+
+
+@functools.cache
+def _chosen() -> tuple[list[str], str]:
+    if site := _site_eb():
+        said = capture([site, "--version"], env=_environment()).stdout
+        match = re.search(r"EasyBuild (\d+)\.(\d+)(\.\d+)?", said)
+        if match and (int(match[1]), int(match[2])) >= (5, 2):
+            return [site], match[0].split()[1]
+    return _OWN, metadata.version("easybuild-framework")
+
+
+def command() -> list[str]:
+    return _chosen()[0]
+
+
+def version() -> str:
+    return _chosen()[1]
+
+
+def site_config() -> dict[str, str]:
+    """The settings that the site has changed from EasyBuild's defaults."""
+    return {key: value for key, (origin, value) in _shown_config().items() if origin != "D"}
+
+
+@functools.cache
+def _shown_config() -> dict[str, tuple[str, str]]:
+    site = _site_eb()
+    for eb in ([site], _OWN) if site else (_OWN,):
+        result = capture([*eb, "--show-config"], env=_environment())
+        if result.returncode == 0:
+            rows = re.findall(r"^([\w-]+) +\(([CDEF])\) = (.*)$", result.stdout, re.MULTILINE)
+            return {key: (origin, value) for key, origin, value in rows}
+    raise Unavailable(
+        f"eb --show-config failed:\n{last_words(result)}\n"
+        "Correct the EasyBuild configuration, or choose a folder with --prefix."
+    )
+
+
+def is_configured() -> bool:
+    """Whether a site may have changed a setting. Asking eb takes half a second."""
+    home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    shared = [*os.environ.get("XDG_CONFIG_DIRS", "").split(os.pathsep), "/etc/xdg", "/etc"]
+    folders = [f"{home}/easybuild", *(f"{folder}/easybuild.d" for folder in shared)]
+    return any(map(os.path.exists, folders)) or any(n.startswith("EASYBUILD_") for n in os.environ)
+
+
+def robot_paths() -> list[Path]:
+    """Where the site's eb looks for recipes."""
+    listed = _shown_config().get("robot-paths", ("", ""))[1]
+    return [Path(path.strip()) for path in re.split("[:,]", listed) if path.strip()]
+
+
+def _setting_out(
+    prefix: Prefix, lmod: Path, module_path: Sequence[Path], kind: Kind, release: Release | None
+) -> tuple[list[str], dict[str, str]]:
+    """The command and its environment."""
+    own = settings(prefix.style, kind, release.version if release else None)
+    env = {**_environment(prefix.software), **own}
+    for name in own:
+        opposite = name.replace("_DISABLE_", "_", 1)
+        env.pop(name.replace("_", "_DISABLE_", 1) if opposite == name else opposite, None)
+    env.update(prefix.style.variables(lmod, module_path or [prefix.module_path]))
+    env["PYTHONUNBUFFERED"] = "1"  # so that eb's steps can be followed
+    python = release.python if release else Path(sys.executable)
+    env["PATH"] += os.pathsep + str(python.parent)  # eb looks for itself
+    if release is None:
+        return command(), env
+    env.pop("PYTHONPATH", None)  # the site's own EasyBuild
+    return [str(python), *_OWN[1:]], env
+
+
+@dataclass(frozen=True)
+class Query:
+    """Asks eb about recipes, as if nothing were installed."""
+
+    prefix: Prefix
+    robot_paths: Sequence[Path]
+    lmod: Path
+    release: Release | None = None
+
+    def resolve(self, recipes: Sequence[Path]) -> list[str]:
+        """The file names of the recipes, and of all that they need."""
+        said = self._ask("--dry-run", recipes)
+        return re.findall(r"^ \* \[.\] (?:\S*/)?(\S+\.eb) ", said, re.MULTILINE)
+
+    def check_contrib(self, recipes: Sequence[Path]) -> None:
+        self._ask("--check-contrib", recipes)
+
+    def _ask(self, option: str, recipes: Sequence[Path]) -> str:
+        robot = os.pathsep.join(map(str, self.robot_paths))
+        with tempfile.TemporaryDirectory() as name:
+            eb, env = _setting_out(self.prefix, self.lmod, [Path(name)], "of site", self.release)
+            places = [f"--{key}={name}" for key in ("installpath", "installpath-modules", "tmpdir")]
+            arguments = [*eb, *map(str, recipes), option, f"--robot={robot}", *places]
+            result = capture([*arguments, *_PLAIN_OUTPUT], env=env, timeout=1800, cwd=Path(name))
+        if result.returncode:
+            words = "\n".join((result.stdout + result.stderr).strip().splitlines()[-8:])
+            raise Failed(f"eb {option} fails on {recipes[-1].name}:\n{words}")
+        return result.stdout
+
+
+def build(
+    recipe: Path,
+    prefix: Prefix,
+    *,
+    robot_paths: Sequence[Path],
+    capabilities: Sequence[Capability],
+    lmod: Path,
+    logs: Path,
+    extra: Sequence[str],
+    on_step: Callable[[str], None],
+    into: tuple[Path, Path] | None = None,
+    module_path: Sequence[Path] = (),
+    kind: Kind = "on host",
+    release: Release | None = None,
+    variables: Mapping[str, str] | None = None,
+) -> int:
+    """Builds `recipe`; unless it is the site's, also if it is installed.
+
+    eb's output and log go into `logs`. `into` gives other folders for software and modules than
+    the prefix's.
+    """
+    software, modules = into or (prefix.software, prefix.modules)
+    eb, env = _setting_out(prefix, lmod, module_path, kind, release)
+    if capabilities:  # a site's would win over the recipe's
+        env["EASYBUILD_CUDA_COMPUTE_CAPABILITIES"] = ",".join(map(str, capabilities))
+    env.update(PIP_CONFIG_FILE=os.devnull, PIP_NO_INDEX="1", PIP_NO_CACHE_DIR="1")
+    env.update(variables or {})
+    sources = [str(one.sources) for one in (prefix, prefix.below) if one]
+    if kind == "of site":
+        sources += filter(None, re.split(r"[:,] *", site_config().get("sourcepath", "")))
+    logs.mkdir(parents=True, exist_ok=True)
+    prefix.build.mkdir(parents=True, exist_ok=True)
+    output = logs / "eb.out"
+    with tempfile.TemporaryDirectory(dir=prefix.build) as scratch, output.open("wb") as file:
+        paths = {
+            "installpath": prefix.root,
+            "installpath-software": software,
+            "installpath-modules": modules,
+            "sourcepath": os.pathsep.join(sources),
+            "buildpath": prefix.build,
+            "repositorypath": prefix.root / "ebfiles_repo",
+            "robot": os.pathsep.join(map(str, robot_paths)),
+            "locks-dir": prefix.software / ".locks",
+            "tmpdir": scratch,
+            "tmp-logdir": logs,
+        }
+        options = [f"--{name}={path}" for name, path in paths.items()]
+        options += [] if kind == "of site" else ["--rebuild"]
+        arguments = [*eb, str(recipe), *options, *_PLAIN_OUTPUT, *extra]
+        with started(arguments, env=env, output=file, cwd=Path(scratch), guarded=True) as child:
+            while True:
+                try:
+                    return child.wait(timeout=0.5)
+                except subprocess.TimeoutExpired:
+                    steps = re.findall(r"^== (\w.*)\.\.\.$", read_text(output), re.MULTILINE)
+                    on_step(steps[-1] if steps else "starting")

@@ -1,0 +1,110 @@
+"""How a site's modules are written, named and loaded."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from fp8build.host.module import Module
+from fp8build.util.files import read_text
+
+FLAT, HIERARCHICAL = "EasyBuildMNS", "HierarchicalMNS"
+_LEVELS = ("Compiler/*/*", "MPI/*/*/*/*")  # of the hierarchy, above Core
+_STAGED = 100  # Lmod's priority for a folder. eb gives the module under test a higher one.
+
+
+def root_in(module_file: Path) -> Path | None:
+    pattern = r'^local root = "(.*)"$|^set root "?(.*?)"?$'
+    match = re.search(pattern, read_text(module_file), re.MULTILINE)
+    return Path(match[1] or match[2]) if match else None
+
+
+def top_of(folder: Path) -> Path:
+    """The top of the tree to which a folder on MODULEPATH belongs."""
+    return Path(re.sub(r"/(Core|Compiler(/[^/]+){2}|MPI(/[^/]+){4})$", "", str(folder)))
+
+
+def module_path_here() -> list[Path]:
+    folders = os.environ.get("MODULEPATH", "").split(os.pathsep)
+    return [Path(folder) for folder in folders if os.path.isabs(folder)]
+
+
+def levels(top: Path, name: str = "") -> Iterator[Path]:
+    """The folders of a hierarchy that a toolchain opens; with `name`, that folder in each."""
+    for level in _LEVELS:
+        yield from sorted(top.glob(f"{level}/{name}".rstrip("/")))
+
+
+@dataclass(frozen=True)
+class Style:
+    """The fields have the names and values of EasyBuild's settings."""
+
+    tool: Literal["Lmod", "EnvironmentModules"] = "Lmod"
+    syntax: Literal["Lua", "Tcl"] = "Lua"
+    hierarchical: bool = False
+
+    @classmethod
+    def of_site(cls, config: Mapping[str, str], *, lmod: bool = True) -> Style:
+        """`lmod` decides where EasyBuild's configuration names no tool."""
+        hierarchical = config.get("module-naming-scheme") == HIERARCHICAL
+        if config.get("modules-tool", "Lmod" if lmod else "") != "Lmod":
+            return cls("EnvironmentModules", "Tcl", hierarchical)
+        return cls("Lmod", "Tcl" if config.get("module-syntax") == "Tcl" else "Lua", hierarchical)
+
+    @property
+    def settings(self) -> dict[str, str]:
+        scheme = HIERARCHICAL if self.hierarchical else FLAT
+        return {
+            "modules-tool": self.tool,
+            "module-syntax": self.syntax,
+            "module-naming-scheme": scheme,
+        }
+
+    @property
+    def command_variable(self) -> str:
+        return "LMOD_CMD" if self.tool == "Lmod" else "MODULES_CMD"
+
+    def name(self, module: Module) -> str:
+        """What `module load` takes."""
+        return (
+            f"{module.name}/{module.version}{module.suffix}" if self.hierarchical else str(module)
+        )
+
+    def entry(self, top: Path) -> Path:
+        """The folder of a tree that users have on MODULEPATH from the start."""
+        return top / "Core" if self.hierarchical else top
+
+    def file(self, top: Path, module: Module) -> Path:
+        """The module's file in the tree at `top`, or else a path that does not exist."""
+        version = self.name(module).partition("/")[2]
+        names = [version, *([f".{version}"] if module.of_site else [])]  # a site may hide it
+        endings = (".lua", "") if self.tool == "Lmod" else ("",)
+        above_core = self.hierarchical and module.toolchain
+        folders = levels(top, module.name) if above_core else [self.entry(top) / module.name]
+        for file in (f / f"{name}{end}" for f in folders for name in names for end in endings):
+            # In a hierarchy, one name stands for a module of each toolchain.
+            if file.is_file() and (not above_core or _is_of(file, module)):
+                return file
+        return self.entry(top) / f"{module}{'.lua' if self.syntax == 'Lua' else ''}"
+
+    def variables(self, command: Path, module_path: Sequence[Path]) -> dict[str, str]:
+        """For a process that loads modules, and must find them in just this order."""
+        env = {self.command_variable: str(command), "LMOD_IGNORE_CACHE": "1"}
+        env["MODULEPATH"] = os.pathsep.join(map(str, module_path))
+        if self.tool != "Lmod":
+            env.update(MODULES_IGNORE_CACHE="1", MODULES_EXTENDED_DEFAULT="0")
+        elif self.hierarchical:  # a toolchain would put the users' modules first again
+            staged = [folder for folder in module_path if "/fp8build/builds/" in str(folder)]
+            env["__LMOD_Priority_MODULEPATH"] = ";".join(f"{one}:{_STAGED}" for one in staged)
+        return {name: value for name, value in env.items() if value}
+
+
+def _is_of(file: Path, module: Module) -> bool:
+    root = root_in(file)
+    return root is not None and (
+        root.match(str(module)) or (root / "easybuild" / f"{module.stem}.eb").exists()
+    )

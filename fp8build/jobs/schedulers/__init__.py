@@ -1,0 +1,1 @@
+"""The schedulers that can run a job."""

@@ -1,0 +1,1 @@
+"""Moves a patch onto code that was reformatted or shifted."""

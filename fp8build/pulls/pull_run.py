@@ -1,0 +1,185 @@
+"""Tests someone else's pull request, in a scratch tree on top of the site's."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from fp8build.build import committed, hooks
+from fp8build.host import easybuild
+from fp8build.host.prefix import Prefix
+from fp8build.matrix import exclusions
+from fp8build.matrix.cells import Node
+from fp8build.matrix.load import load_matrix, load_nodes
+from fp8build.patches.catalog import load_catalog
+from fp8build.pulls.github import Forge, Pull, Target
+from fp8build.recipes import layout
+from fp8build.results import BuildResult, CellResult, Results
+from fp8build.run import pipeline
+from fp8build.run.plan import Plan
+from fp8build.run.rundir import RunDir
+from fp8build.testing.easyconfig import RecipeOrder
+from fp8build.util import progress
+from fp8build.util.errors import BadInput, Error, Unavailable
+from fp8build.util.files import read_text, remove_tree
+from fp8build.util.toml import parse
+from fp8build.workspace import Workspace
+
+_PATCH = re.compile(r".*\.patch(\.\w+)?")
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What a site brings to it."""
+
+    forge: Forge
+    prefix: Prefix
+    site_matrix: Path | None  # its nodes take the place of the pull request's
+    pr_matrix: str = "matrix.toml"
+    pytorch: Sequence[str] = ()
+    nodes: Sequence[str] = ()
+    offline: bool = False
+    eb_arguments: Sequence[str] = ()
+    site: str | None = None
+
+    def check_out(self, target: Target, pull: Pull, run_dir: RunDir) -> Path:
+        scratch = run_dir.scratch / pull.head.sha[:12]
+        if not (checkout := scratch / "checkout").exists():
+            with progress.step(f"Fetching {target} at {pull.head.sha[:12]}"):
+                remove_tree(partial := scratch / f".{os.getpid()}")
+                partial.mkdir(parents=True)
+                self.forge.check_out(target, pull, partial)
+                partial.rename(checkout)
+        return checkout
+
+    def run(
+        self,
+        target: Target,
+        pull: Pull,
+        run_dir: RunDir,
+        *,
+        rerun: bool = False,
+        bench: bool = False,
+    ) -> Results:
+        """A fault of the pull request gives a result that can be posted, not an error."""
+        if self.site_matrix:
+            self._nodes()  # a mistake there is the site's
+        checkout = self.check_out(target, pull, run_dir)
+        prefix = self.prefix.scratch(checkout.with_name("prefix"))
+        changed = self.forge.changed_files(target)
+        plan = Plan("run", commit=pull.head.sha, pull=str(target), site=self.site)
+        plan.eb_arguments, plan.package = self.eb_arguments, str(target)
+        try:
+            self._fill(plan, checkout, changed, prefix)
+            if bench:
+                plan.add_bench()
+            if plan.workspace:
+                pipeline.examine(plan.workspace, plan.cells)
+        except Error as error:
+            plan.workspace, plan.cells, plan.recipes = None, (), []
+            plan.settled = [_settled("pull-request", error, checkout)]
+        results = pipeline.conduct(plan, run_dir, rerun=rerun)
+        if results.verdict == "passed":
+            with contextlib.suppress(OSError):  # a follower may be removing it too
+                remove_tree(checkout.parent)
+        return results
+
+    def _fill(self, plan: Plan, checkout: Path, changed: Sequence[str], prefix: Prefix) -> None:
+        present = [checkout / name for name in changed if (checkout / name).is_file()]
+        recipes = _recipes(checkout, present, changed)
+        path = checkout / self.pr_matrix
+        listed = {fix.patch.path for fix in load_catalog(path.parent)}
+        # What only the recipes use. Any other change may matter to the matrix.
+        theirs = {*recipes, *(file for file in present if _is_used_by(file.name, recipes))} - listed
+        if path.is_file() and (not recipes or {checkout / name for name in changed} - theirs):
+            matrix = load_matrix(path, site=self.site_matrix)
+            plan.workspace = Workspace(matrix, prefix, offline=self.offline)
+            try:
+                plan.cells = matrix.select(self.pytorch, self.nodes)
+            except BadInput as error:  # what the site asks for is no fault of the pull request
+                raise Unavailable(str(error)) from None
+            plan.package = matrix.title
+            stale = set(committed.check(plan.workspace)) & {checkout / name for name in changed}
+            if stale:  # the run would build other recipes than those that the pull request shows
+                names = ", ".join(sorted(file.name for file in stale))
+                plan.settled = [
+                    _settled("recipes", Error(f"Not as the matrix makes them: {names}"), checkout)
+                ]
+        elif not recipes:
+            raise Unavailable(
+                f"It has no {self.pr_matrix}, and changes no recipe or recipe's patch."
+            )
+        roots = list(dict.fromkeys(_robot_root(recipe, checkout) for recipe in recipes))
+        script = self._hooks(plan, checkout.with_name("hooks")) if recipes else None
+        for node in self._nodes() if recipes else ():
+            site = self.prefix.for_node(node.prefix) if node.prefix else self.prefix
+            for recipe in recipes:
+                order = RecipeOrder(
+                    result=CellResult(id=f"{recipe.stem}@{node.name}", ended=False),
+                    recipe=recipe,
+                    prefix=site.scratch(prefix.root / "nodes" / node.name),
+                    robot=roots,
+                    capability=str(node.capability) if node.capability else None,
+                    eb_arguments=[f"--hooks={script}", *self.eb_arguments],
+                )
+                plan.recipes.append((order, node))
+
+    def _hooks(self, plan: Plan, folder: Path) -> Path:
+        """The site's own, and the exclusions. A recipe is tested with the patches that it lists."""
+        nodes = self._nodes()
+        own = parse(self.site_matrix).exclusions if self.site_matrix else []
+        excluded = exclusions.of_pytorch(own, nodes)
+        plan.exclusions = [
+            exclusions.as_result(one, "hooks")
+            for one in excluded
+            if not one.capability or any(node.capability in one.capability for node in nodes)
+        ]
+        kept = easybuild.site_config().get("hooks") if easybuild.is_configured() else None
+        return hooks.write(folder, [], Path(kept) if kept else None, excluded)
+
+    def _nodes(self) -> list[Node]:
+        nodes = load_nodes(self.site_matrix) if self.site_matrix else [Node("local", None, None)]
+        for name in set(self.nodes) - {node.name for node in nodes}:
+            raise BadInput(f"There is no node {name}.\nName the site's matrix with --matrix.")
+        return [node for node in nodes if node.name in self.nodes or not self.nodes]
+
+
+def _recipes(checkout: Path, present: Sequence[Path], changed: Sequence[str]) -> list[Path]:
+    """The written ones that it changes, or that list a patch which it changes or deletes."""
+    found = {path for path in present if path.suffix == ".eb"}
+    if patches := [os.path.basename(name) for name in changed if _PATCH.fullmatch(name)]:
+        for path in filter(Path.is_file, checkout.rglob("*.eb")):
+            found.update([path] if any(_is_used_by(name, [path]) for name in patches) else [])
+    recipes = sorted(
+        p for p in found if not layout.is_generated(p) and "__archive__" not in p.parts
+    )
+    for path in recipes:
+        if sum(other.name == path.name for other in recipes) > 1:
+            raise BadInput(f"Two of its recipes are called {path.name}.")
+    return recipes
+
+
+def _is_used_by(patch: str, recipes: Sequence[Path]) -> bool:
+    """A recipe may begin the name with a template, as in %(name)s-%(version)s_fix.patch."""
+    for recipe in recipes if _PATCH.fullmatch(patch) else ():
+        text, (start, _, rest) = read_text(recipe), patch.partition("_")
+        if patch in text or (recipe.name.startswith(start) and f")s_{rest}" in text):
+            return True
+    return False
+
+
+def _robot_root(recipe: Path, checkout: Path) -> Path:
+    """The folder above p/PyTorch/, in upstream's layout."""
+    in_layout = len(recipe.parent.parent.name) == 1 and checkout in recipe.parent.parent.parents
+    return recipe.parents[2] if in_layout else recipe.parent
+
+
+def _settled(id: str, error: Error, checkout: Path) -> CellResult:
+    text = str(error).replace(f"{checkout}/", "")
+    progress.say(text, "red")
+    status = "not-run" if isinstance(error, Unavailable) else "failed"
+    return CellResult(id=id, build=BuildResult.model_validate({"status": status, "error": text}))

@@ -1,0 +1,173 @@
+"""Who is in charge of a run's folder: the first fp8build, or one that comes back to it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from fp8build.jobs.job import Job, Ticket, write
+from fp8build.jobs.schedulers import slurm
+from fp8build.results import FILENAME, Results, load_results
+from fp8build.run.rundir import RunDir, RunState, set_aside
+from fp8build.util import progress
+from fp8build.util.errors import BadInput
+
+_CANCEL = "cancel"
+_DYING_SECONDS = 60
+
+
+def conduct(
+    run_dir: RunDir, state: RunState, coordinate: Callable[[Path | None], Results], *, rerun: bool
+) -> Results:
+    """`coordinate` gets the folder of the earlier run whose passed tests need not run again."""
+    path = run_dir.open()
+    with _in_charge(run_dir, state.plan) as followed:
+        old = RunState.read(path)
+        same = old is not None and old.plan == state.plan
+        if old and same and old.phase == "ended" and (followed or (old.unseen and not rerun)):
+            write(path / RunState.FILE, old.model_copy(update={"unseen": False}))
+            return load_results(path)
+        if old and same and old.phase == "cancelled" and followed:
+            raise KeyboardInterrupt
+        if old and same and old.phase == "open" and (_unfinished(path) or old.earlier or not rerun):
+            progress.say(f"Going on with the run in {path}")
+            state = old
+        else:
+            if rerun and not (path / FILENAME).exists():
+                raise BadInput(f"{path} holds no run.\nName one with --run-dir.")
+            refuse_if_busy(path)
+            aside = set_aside(path)
+            state.earlier = aside.name if aside and rerun else None
+        (path / _CANCEL).unlink(missing_ok=True)
+        write(path / RunState.FILE, state)
+        with _outliving_the_terminal(path) as hung_up, _heeding_cancel(path):
+            try:
+                results = coordinate(path / "earlier" / state.earlier if state.earlier else None)
+                state.phase = "ended"
+            except KeyboardInterrupt:
+                state.phase = "cancelled"
+                raise
+            finally:
+                progress.say(f"Results and report: {path}")
+                state.unseen = hung_up.is_set()
+                with contextlib.suppress(OSError):
+                    write(path / RunState.FILE, state)
+        return results
+
+
+def _unfinished(path: Path) -> list[Job]:
+    """The jobs that Slurm may still have."""
+    jobs = [Job(ticket.parent) for ticket in path.glob("*/*/ticket.json")]
+    return [job for job in jobs if job.ticket and not job.ticket.failure and not job.is_done]
+
+
+def refuse_if_busy(path: Path) -> None:
+    """A folder whose jobs still write to it cannot be used for another run."""
+    state = RunState.read(path)
+    # A cancelled job takes a moment to end, and never does if scancel has failed.
+    deadline = time.monotonic() + (_DYING_SECONDS if state and state.is_over else 0)
+    for job in _unfinished(path) if slurm.is_installed() else ():
+        ticket = job.ticket
+        assert ticket
+        while (states := _live_states(ticket)) == {"COMPLETING"} and time.monotonic() < deadline:
+            time.sleep(1)
+        if states:
+            raise BadInput(
+                f"{path} holds another run, whose job {ticket.id} may be alive.\n"
+                "Repeat that run's command, cancel its jobs, or choose another --run-dir."
+            )
+
+
+def _live_states(ticket: Ticket) -> set[str]:
+    try:
+        return {e.state for e in slurm.queue(ticket.cluster) if e.is_live and e.name == ticket.name}
+    except slurm.TryAgain:
+        return {"unknown"}
+
+
+@contextlib.contextmanager
+def _in_charge(run_dir: RunDir, plan: str) -> Iterator[bool]:
+    """Waits while another fp8build conducts the same run, and says if it did."""
+    lock, path = run_dir.lock, run_dir.open()
+    followed = not lock.try_acquire()
+    if followed and (state := RunState.read(path)) and state.plan != plan and not state.is_over:
+        if not lock.acquire_unless_alive():
+            message = f"{path} is in use by {lock.holder()}, with other inputs or options."
+            raise BadInput(f"{message}\nRepeat that run's command, or choose another --run-dir.")
+        followed = False
+    if followed:
+        try:
+            with (
+                _ending_with_the_terminal(),
+                progress.step(f"Following the run in {path}, which {lock.holder()} conducts"),
+            ):
+                while not lock.try_acquire():
+                    time.sleep(0.3)
+        except KeyboardInterrupt:
+            (path / _CANCEL).touch()
+            with progress.step("Cancelling the run"):
+                while lock.holder():
+                    time.sleep(0.3)
+            for job in _unfinished(path):  # in case that it died instead
+                if job.ticket:
+                    slurm.cancel(job.ticket.name, job.ticket.cluster)
+            raise
+    try:
+        yield followed
+    finally:
+        lock.release()
+
+
+@contextlib.contextmanager
+def _ending_with_the_terminal() -> Iterator[None]:
+    """A follower that loses its terminal just ends. That is no Ctrl-C, so the run goes on."""
+    before = signal.getsignal(signal.SIGHUP)
+    signal.signal(signal.SIGHUP, before if before is signal.SIG_IGN else signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGHUP, before)
+
+
+@contextlib.contextmanager
+def _heeding_cancel(path: Path) -> Iterator[None]:
+    """A follower's Ctrl-C comes as a file, since the follower may be on another login node."""
+    over = threading.Event()
+
+    def watch() -> None:
+        while not over.wait(0.5):
+            with contextlib.suppress(OSError):
+                if _CANCEL in os.listdir(path):
+                    os.kill(os.getpid(), signal.SIGTERM)
+                    return
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
+
+
+@contextlib.contextmanager
+def _outliving_the_terminal(path: Path) -> Iterator[threading.Event]:
+    hung_up = threading.Event()
+
+    def on_hangup(*_: object) -> None:
+        hung_up.set()
+        with contextlib.suppress(OSError), (path / "output.log").open("ab") as log:
+            for stream in (1, 2):
+                os.dup2(log.fileno(), stream)
+
+    before = signal.getsignal(signal.SIGHUP)
+    if before is not signal.SIG_IGN:  # under nohup, the output has a place already
+        signal.signal(signal.SIGHUP, on_hangup)
+    try:
+        yield hung_up
+    finally:
+        if not hung_up.is_set():
+            signal.signal(signal.SIGHUP, before)

@@ -1,0 +1,59 @@
+"""The git commit that a run tests."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from fp8build.matrix.cells import Matrix
+from fp8build.matrix.pytest_paths import gather_tests
+from fp8build.patches.catalog import load_catalog
+from fp8build.util.process import capture
+
+
+def _git(folder: Path, *arguments: str) -> str | None:
+    result = capture(["git", "--no-optional-locks", "-C", folder, *arguments])
+    return None if result.returncode else result.stdout
+
+
+def commit_of(matrix: Matrix) -> tuple[str | None, bool]:
+    """The commit, and whether what is tested differs from it."""
+    source = matrix.folder / os.path.expanduser(matrix.package.source)
+    folder = source if source.is_dir() and _git(source, "rev-parse", "HEAD") else matrix.folder
+    commit = _git(folder, "rev-parse", "HEAD")
+    if commit is None:
+        return None, False
+    changed = _git(folder, "status", "--porcelain", "--untracked-files=no") != ""
+    if folder == source:  # a file that git does not know may still be built or tested
+        known = set((_git(source, "ls-files", "-z", "--recurse-submodules") or "").split("\0"))
+        own = [name for name in matrix.source.files if (source / name).exists()]
+        changed |= any(name not in known and not _is_linked(source, name) for name in own)
+    return commit.strip(), changed or _has_untracked(folder, _inputs_beside(matrix, source))
+
+
+def _inputs_beside(matrix: Matrix, source: Path) -> Iterator[Path]:
+    """The files outside the source's folder that decide what is built and tested."""
+    yield source  # if it is an archive
+    tests = gather_tests(matrix)[1]
+    yield from (matrix.folder / name for name in tests if name not in matrix.source.files)
+    yield from (patch.path for patch, _ in matrix.source.patches)
+    yield from (fix.patch.path for fix in load_catalog(matrix.folder))
+
+
+def _has_untracked(folder: Path, files: Iterable[Path]) -> bool:
+    top = Path((_git(folder, "rev-parse", "--show-toplevel") or "").rstrip("\n")).resolve()
+    known = set((_git(top, "ls-files", "-z", "--recurse-submodules") or "").split("\0"))
+    own = (file.resolve() for file in files if file.is_file())
+    inside = (file for file in own if file.is_relative_to(top) and not _is_shipped(file))
+    return any(str(file.relative_to(top)) not in known for file in inside)
+
+
+def _is_shipped(file: Path) -> bool:
+    """With an fp8build whose venv lies in the checkout."""
+    return file.is_relative_to(Path(sys.prefix).resolve())
+
+
+def _is_linked(root: Path, name: str) -> bool:
+    return (root / name).resolve() != root.resolve() / name

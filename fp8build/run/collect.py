@@ -1,0 +1,35 @@
+"""What a cell's folder says of it, whether or not its job has ended."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from fp8build.jobs.job import Job, read
+from fp8build.results import CellResult, Results, load_results
+from fp8build.testing.events import Ledger
+
+
+def collect(folder: Path, known: CellResult) -> CellResult:
+    job = Job(folder)
+    if finished := read(job.result, CellResult):
+        return finished
+    result = read(job.progress, CellResult) or known.model_copy()
+    ledger, ticket = Ledger(folder), job.ticket
+    ledger.read()
+    result.tests = ledger.tests
+    result.job = result.job or (ticket.id if ticket else None)
+    result.log = result.log or (str(job.log) if job.log.exists() else None)
+    return result
+
+
+def current_results(path: Path) -> Results:
+    """A stored run, with whatever its jobs have finished since its fp8build was stopped."""
+    results = load_results(path)
+    if not results.ended:
+        cells = (path.parent if path.is_file() else path) / "cells"
+        results.cells = [
+            cell if cell.ended or not (cells / cell.id).is_dir() else collect(cells / cell.id, cell)
+            for cell in results.cells
+        ]
+        results.judge()
+    return results

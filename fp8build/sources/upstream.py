@@ -1,0 +1,96 @@
+"""Where EasyBuild's own recipes are, and an EasyBuild of its own for those that are archived."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tarfile
+from collections.abc import Callable, Sequence
+from pathlib import Path, PurePosixPath
+
+from fp8build.host import easybuild
+from fp8build.host.module import Module
+from fp8build.host.prefix import Prefix
+from fp8build.sources.pypi import find_sdist
+from fp8build.util import progress
+from fp8build.util.errors import Unavailable
+from fp8build.util.files import remove_tree
+from fp8build.util.process import capture, last_words
+
+_COMPLETE = ".complete"
+
+
+def _folders(prefix: Prefix, name: str) -> list[Path]:
+    """This tree's comes first. A node's tree shares the main one's."""
+    trees = filter(None, [prefix, prefix.below])
+    return [(tree.main or tree.state) / "host" / name for tree in trees]
+
+
+def _complete(prefix: Prefix, name: str) -> Path | None:
+    return next((one for one in _folders(prefix, name) if (one / _COMPLETE).exists()), None)
+
+
+def _provide(prefix: Prefix, name: str, offline: bool, make: Callable[[Path], None]) -> Path:
+    if found := _complete(prefix, name):
+        return found
+    if offline:
+        raise Unavailable(f"There is no {name} here.\nRun fp8build fetch where there is a network.")
+    remove_tree(folder := _folders(prefix, name)[0])
+    make(folder)
+    (folder / _COMPLETE).touch()
+    return folder
+
+
+def downloaded_easyconfigs(prefix: Prefix, version: str) -> Path | None:
+    return _complete(prefix, f"easyconfigs-{version}")
+
+
+def easyconfigs(prefix: Prefix, version: str, *, offline: bool) -> Path:
+    """Upstream's, from the archive of their release. pip would take minutes to install them."""
+
+    def unpack(folder: Path) -> None:
+        archive = find_sdist("easybuild-easyconfigs", version, prefix.sources / "e/EasyBuild")
+        if archive is None:
+            raise Unavailable(f"pip's index has no easyconfigs {version}.\nCheck the version.")
+        with progress.step(f"Unpacking {archive.name}"), tarfile.open(archive) as tar:
+            for member in tar:
+                parts = PurePosixPath(member.name).parts
+                inside = parts[1:3] == ("easybuild", "easyconfigs") and ".." not in parts
+                if inside and member.isfile() and (stream := tar.extractfile(member)):
+                    path = folder.joinpath(*parts[3:])
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    path.write_bytes(stream.read())
+
+    return _provide(prefix, f"easyconfigs-{version}", offline, unpack)
+
+
+def release(
+    prefix: Prefix, version: str, old_python: Callable[[], Path], *, offline: bool
+) -> easybuild.Release:
+    """EasyBuild 4 needs distutils, so under a Python without it, it gets `old_python`."""
+
+    def install(folder: Path) -> None:
+        too_new = easybuild.is_before_5(version) and sys.version_info >= (3, 12)
+        python = old_python() if too_new else Path(sys.executable)
+        packages = [f"easybuild-{part}=={version}" for part in ("framework", "easyblocks")]
+        pip = [str(folder / "bin/python"), "-I", "-m", "pip", "install", "--quiet", "--no-input"]
+        venv = [str(python), "-I", "-m", "venv", str(folder)]
+        env = {**os.environ, "PIP_CONSTRAINT": os.devnull, "PIP_USER": "0"}
+        with progress.step(f"Installing EasyBuild {version}"):
+            for command in (venv, [*pip, *packages, "pycodestyle"]):
+                result = capture(command, env=env, timeout=None)
+                if result.returncode:
+                    raise Unavailable(
+                        f"pip could not install EasyBuild {version}:\n{last_words(result)}\n"
+                        "Check the version, and pip's index settings."
+                    )
+
+    folder = _provide(prefix, f"EasyBuild-{version}", offline, install)
+    return easybuild.Release(version, folder / "bin" / "python")
+
+
+def find_recipes(robot: Sequence[Path], module: Module, pattern: str | None = None) -> list[Path]:
+    """The module's recipe, or those like `pattern`, wherever eb would look."""
+    inner = ("", module.name, module.folder)
+    folders = (top / folder for top in robot for folder in inner)
+    return [path for folder in folders for path in folder.glob(pattern or f"{module.stem}.eb")]

@@ -1,0 +1,1 @@
+"""The records of an install prefix's builds, and the publication of their modules."""

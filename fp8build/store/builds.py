@@ -1,0 +1,225 @@
+"""Every build in a tree, whether users can load it yet, now, or no longer.
+
+A build is never changed or moved, so a running job keeps its files. Users see it once its module
+file is copied into modules/, which is one rename.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, Optional
+
+from pydantic import BaseModel, ValidationError
+
+from fp8build.host.module import Module
+from fp8build.host.naming import Style, root_in, top_of
+from fp8build.host.prefix import Prefix
+from fp8build.util.files import remove_tree, write_atomically
+
+KEEP_DAYS = 30  # longer than any job that may have loaded it
+_RECORD = "build.json"
+
+
+@dataclass(frozen=True)
+class Installation:
+    module: Module
+    root: Path
+    built: int  # the time of its module file, which tells it from an earlier build in that root
+
+    @classmethod
+    def of(cls, module: Module, file: Path) -> Installation | None:
+        try:
+            built, root = int(file.stat().st_mtime), root_in(file)
+        except FileNotFoundError:
+            return None
+        return cls(module, root, built) if root else None
+
+
+class Record(BaseModel):
+    format: Literal[1] = 1
+    module: Module
+    root: Path
+    finished: bool = False
+    used: float = 0  # when a run last took it, or when it was replaced
+    against: list[Installation] = []
+    architectures: Optional[list[str]] = None
+
+
+@dataclass
+class Build:
+    """A folder with the record, and with the module file as eb wrote it."""
+
+    folder: Path
+    record: Record
+    style: Style = field(default_factory=Style)
+
+    @property
+    def modules(self) -> Path:
+        return self.folder / "modules"
+
+    @property
+    def file(self) -> Path:
+        return self.style.file(self.modules / "all", self.record.module)
+
+    @property
+    def installation(self) -> Installation | None:
+        return Installation.of(self.record.module, self.file)
+
+    def save(self) -> None:
+        self.record.used = time.time()
+        write_atomically(self.folder / _RECORD, self.record.model_dump_json(indent=1))
+
+
+class Store:
+    def __init__(self, prefix: Prefix) -> None:
+        self._prefix = prefix
+        self._folder = prefix.state / "builds"
+        self._rebuilds = prefix.software / ".rebuilds"
+
+    def live(self, module: Module) -> Installation | None:
+        return Installation.of(module, self._prefix.visible_file(module))
+
+    def builds(self, module: Module | None = None) -> Iterator[Build]:
+        """The newest first."""
+        for path in sorted(self._folder.glob(f"{module or '*/*'}/*/{_RECORD}"), reverse=True):
+            with contextlib.suppress(FileNotFoundError, ValidationError):
+                record = Record.model_validate_json(path.read_bytes())
+                yield Build(path.parent, record, self._prefix.style)
+
+    def build_of(self, one: Installation) -> Build | None:
+        """None for what stock eb installed."""
+        below = Store(self._prefix.below).builds(one.module) if self._prefix.below else ()
+        builds = itertools.chain(self.builds(one.module), below)
+        return next((build for build in builds if build.installation == one), None)
+
+    def module_file(self, one: Installation) -> Path | None:
+        """The users' if that is this build's. None if the build is gone."""
+        if self.live(one.module) == one:
+            return self._prefix.visible_file(one.module)
+        build = self.build_of(one)
+        return build.file if build else None
+
+    def module_path(self, installations: Sequence[Installation]) -> list[Path]:
+        """A MODULEPATH under which these are the ones that load."""
+        files = [file for one in installations if (file := self.module_file(one))]
+        shown = self._prefix.module_paths
+        if any(one.module.of_site for one in installations):
+            shown += self._prefix.site_modules
+        own = [file.parent.parent for file in files]
+        staged = [folder for folder in own if top_of(folder) not in shown]
+        if not self._prefix.style.hierarchical:
+            return list(dict.fromkeys([*staged, *shown]))
+        cores = map(self._prefix.style.entry, shown)
+        tops = [*map(top_of, staged), *shown]  # eb asks for a module by its path from there
+        return list(dict.fromkeys([*staged, *cores, *own, *tops]))
+
+    def begin(self, module: Module, against: Sequence[Installation]) -> Build:
+        """In EasyBuild's usual place if that is free. The tree must be locked."""
+        id = _new_id()
+        root = self._prefix.software / str(module)
+        if root.exists() or any(build.record.root == root for build in self.builds(module)):
+            root = self._rebuilds / id / str(module)
+        record = Record(module=module, root=root, against=list(against))
+        build = Build(self._folder / str(module) / id, record, self._prefix.style)
+        build.save()
+        return build
+
+    def publish(self, installations: Sequence[Installation]) -> None:
+        """In the given order. All that needs disk space comes first, and then only renames."""
+        ready = []
+        try:
+            for one in installations:
+                if self.live(one.module) != one and (build := self.build_of(one)):
+                    self._retire(one.module)
+                    file = self._prefix.modules / build.file.relative_to(build.modules)
+                    ready.append((build, partial := file.with_name(f".{uuid.uuid4().hex}"), file))
+                    _copy_as_it_is(build.file, partial)
+            for build, partial, file in ready:
+                partial.replace(file)
+                if (other := self._prefix.module_file(build.record.module)) != file:
+                    other.unlink(missing_ok=True)  # Lmod would prefer an old one in Lua
+        finally:
+            for _, partial, _ in ready:
+                partial.unlink(missing_ok=True)
+        for build, _, file in ready:
+            for link in build.modules.glob(f"*/{file.parent.name}/{file.name}"):  # under its class
+                copy = self._prefix.modules / link.relative_to(build.modules)
+                if not os.path.lexists(copy):
+                    _make_folders_like(link.parent, copy.parent)
+                    copy.symlink_to(file)
+
+    def _retire(self, module: Module) -> None:
+        if old := Installation.of(module, self._prefix.module_file(module)):
+            build = self.build_of(old)
+            if build is None:
+                record = Record(module=module, root=old.root, finished=True)
+                build = Build(self._folder / str(module) / _new_id(), record)
+                file = self._prefix.module_file(module)
+                copy = build.modules / file.relative_to(self._prefix.modules)
+                copy.parent.mkdir(parents=True)
+                shutil.copy2(file, copy)
+            build.save()
+
+    def prune(self, days: float = KEEP_DAYS) -> list[Build]:
+        """Removes half-made builds, and those that nothing has needed for `days`.
+
+        The tree must be locked.
+        """
+        builds, limit = list(self.builds()), time.time() - days * 86400
+        kept = [
+            build
+            for build in builds
+            if build.record.finished
+            if build.record.used > limit or self.live(build.record.module) == build.installation
+        ]
+        for build in kept:  # and what those were built against, which their RPATHs name
+            kept += [b for b in builds if b not in kept and b.installation in build.record.against]
+        doomed = [build for build in builds if build not in kept]
+        for build in doomed:
+            self.discard(build)
+        return doomed
+
+    def discard(self, build: Build) -> None:
+        module, root = build.record.module, build.record.root
+        others = [b.record.root for b in self.builds(module) if b.folder != build.folder]
+        # Also under the naming scheme that the site may have had before.
+        files = (
+            Style(hierarchical=way).file(self._prefix.module_path, module) for way in (False, True)
+        )
+        in_use = root in others or root in map(root_in, files)
+        if not in_use and self._prefix.software in root.parents:
+            remove_tree(root.parent.parent if self._rebuilds in root.parents else root)
+            remove_tree(self._prefix.software / ".locks" / (str(root).replace("/", "_") + ".lock"))
+        remove_tree(build.folder)
+
+
+def _new_id() -> str:
+    return time.strftime("%Y%m%d%H%M%S", time.gmtime()) + f"-{uuid.uuid4().hex[:4]}"
+
+
+def _like(model: Path, path: Path) -> None:
+    """eb has given `model` the site's permissions and group."""
+    with contextlib.suppress(PermissionError):
+        os.chown(path, -1, model.stat().st_gid)
+    shutil.copymode(model, path)
+
+
+def _make_folders_like(model: Path, folder: Path) -> None:
+    if not folder.exists():
+        _make_folders_like(model.parent, folder.parent)
+        folder.mkdir(exist_ok=True)
+        _like(model, folder)
+
+
+def _copy_as_it_is(file: Path, copy: Path) -> None:
+    _make_folders_like(file.parent, copy.parent)
+    shutil.copy2(file, copy)
+    _like(file, copy)

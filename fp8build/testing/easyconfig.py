@@ -1,0 +1,98 @@
+"""A cell that is one easyconfig: its patches are checked, and then stock eb builds it."""
+
+from __future__ import annotations
+
+import socket
+from pathlib import Path
+from typing import Literal, Optional
+
+from pydantic import BaseModel
+
+from fp8build.build.log import first_error
+from fp8build.host import easybuild
+from fp8build.host.prefix import Prefix
+from fp8build.host.requirements import module_tool
+from fp8build.host.tools import HostTools
+from fp8build.patches.catalog import load_catalog
+from fp8build.patches.easyconfig import read_easyconfigs
+from fp8build.patches.releases import Releases
+from fp8build.patches.series import Series
+from fp8build.results import CaseResult, CellResult, Gpu
+from fp8build.testing.cell import driver, processor
+from fp8build.util.errors import BadInput, Failed
+from fp8build.util.files import read_text
+from fp8build.util.process import capture
+
+
+class RecipeOrder(BaseModel):
+    kind: Literal["recipe"] = "recipe"
+    result: CellResult
+    recipe: Path
+    prefix: Prefix  # a scratch tree
+    robot: list[Path]
+    capability: Optional[str]
+    eb_arguments: list[str]
+
+
+def execute(order: RecipeOrder, folder: Path, cores: int) -> None:
+    result = order.result
+    result.host, result.processor, result.driver = socket.gethostname(), processor(), driver()
+    query = ["nvidia-smi", "--query-gpu=name,compute_cap", "--format=csv,noheader"]
+    name, comma, capability = capture(query).stdout.partition("\n")[0].rpartition(", ")
+    result.gpu = Gpu(name=name, capability=capability) if comma else None
+    result.no_gpu = None if comma else "nvidia-smi shows none"
+    if order.capability not in (None, capability):
+        result.error = f"The node declares capability {order.capability}, and has no such GPU."
+        return
+    robot = [*order.robot, *easybuild.robot_paths()]
+    try:
+        result.tests = _patches(order, robot)
+    except (BadInput, Failed) as error:
+        result.tests = [CaseResult(id="recipe::read", outcome="failed", message=str(error))]
+    if all(test.outcome != "failed" for test in result.tests):
+        result.tests.append(_build(order, robot, folder, cores))
+
+
+def _patches(order: RecipeOrder, robot: list[Path]) -> list[CaseResult]:
+    """In seconds, where the source is here already. Else eb will find out."""
+    site = order.prefix.below or order.prefix
+    series = Series(
+        read_easyconfigs([order.recipe])[0], [site.sources, *robot], load_catalog(Path("/"))
+    )
+    return [
+        CaseResult(
+            id=f"patches::{row.patch}",
+            outcome="failed" if row.exit_code == 1 else "skipped" if row.exit_code else "passed",
+            message="\n".join([row.fit.status, *row.fit.explanation()]) if row.exit_code else None,
+        )
+        for row in series.check(None, Releases(site, offline=True))
+    ]
+
+
+def _build(order: RecipeOrder, robot: list[Path], folder: Path, cores: int) -> CaseResult:
+    prefix = order.prefix
+    with prefix.locked():  # two of its recipes may need the same dependency
+        before = set(prefix.software.glob(f"*/*/easybuild/{order.recipe.name}"))
+        stamps = {path: path.stat().st_ctime_ns for path in before}
+        code = easybuild.build(
+            order.recipe,
+            prefix,
+            robot_paths=robot,
+            capabilities=(),
+            lmod=HostTools(prefix).provide(module_tool(prefix.style), offline=False).program,
+            logs=folder,
+            extra=[f"--parallel={cores}", *order.eb_arguments],
+            on_step=lambda _: None,
+            module_path=prefix.module_paths,
+        )
+        records = prefix.software.glob("*/*/easybuild/*.eb")
+        text = read_text(order.recipe)
+        made = any(read_text(p) == text and p.stat().st_ctime_ns != stamps.get(p) for p in records)
+    output = folder / "eb.out"
+    order.result.log = str(log := max(folder.glob("easybuild-*-*.log"), default=output))
+    if code == 0 and made:
+        order.result.log = str(output)
+        return CaseResult(id="eb::build, test and sanity check", outcome="passed")
+    cause = first_error(read_text(log), read_text(output), str(prefix.build))
+    message = cause if code else "eb ended well, but did not install it."
+    return CaseResult(id="eb::build, test and sanity check", outcome="failed", message=message)

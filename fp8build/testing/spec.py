@@ -1,0 +1,116 @@
+"""All that a cell's job needs. Once it is written, the job reads neither matrix nor source."""
+
+from __future__ import annotations
+
+import hashlib
+from pathlib import Path
+from typing import Any, Literal, Optional
+
+from pydantic import BaseModel
+
+from fp8build.host.module import Module
+from fp8build.host.prefix import Prefix
+from fp8build.host.requirements import module_tool
+from fp8build.matrix import exclusions
+from fp8build.matrix.cells import Cell
+from fp8build.matrix.pytest_paths import gather_tests
+from fp8build.results import CellResult
+from fp8build.sources.tree import write_tree
+from fp8build.store.builds import Installation
+from fp8build.workspace import Workspace
+
+
+class Exclusion(BaseModel):
+    tests: str
+    reason: str
+    capabilities: list[str]
+
+
+class CellOrder(BaseModel):
+    kind: Literal["cell"] = "cell"
+    result: CellResult  # as far as it is known beforehand
+    prefix: Prefix
+    lmod: Optional[Path]
+    installations: list[Installation]
+    python: Module
+    load: list[Module]  # the last is the package
+    arguments: list[str]
+    files: str  # a checksum of the test files
+    installed: list[str]
+    env: dict[str, str]
+    timeout: float
+    retries: int
+    gpu_tests: Optional[str]
+    exclusions: list[Exclusion]
+    audit: bool
+    node: list[str] = []  # its setup, and the options that choose it
+    bench: Optional[str] = None  # a shell command for after the tests
+    bench_timeout: float = 3600
+
+    def root(self, module: Module) -> Path:
+        return next(one.root for one in self.installations if one.module == module)
+
+    def tests_the_same_as(self, other: CellOrder) -> bool:
+        """Whether the other's results hold for this one."""
+        free: dict[str, Any] = dict.fromkeys(
+            ["result", "timeout", "retries", "lmod", "bench_timeout"], True
+        )
+        free["prefix"] = {"site_modules": True, "below": {"site_modules"}}
+        return self.model_dump(exclude=free) == other.model_dump(exclude=free)
+
+
+def prepare(
+    workspace: Workspace,
+    cell: Cell,
+    installations: list[Installation],
+    folder: Path,
+    result: CellResult,
+    *,
+    audit: bool = False,
+    bench: bool = False,
+) -> CellOrder:
+    """Also copies the test files into the cell's folder."""
+    matrix, stack = workspace.matrix, workspace.stack(cell.entry)
+    installed = _import_names(next(one.root for one in installations if one.module == stack.module))
+    arguments, files = gather_tests(matrix, installed, workspace.package_files(cell.entry))
+    write_tree(files, folder / "work")
+    lmod = workspace.host.as_built(module_tool(workspace.prefix.style))
+    opens = stack.toolchain if workspace.prefix.style.hierarchical else None
+    return CellOrder(
+        result=result,
+        prefix=workspace.prefix,
+        lmod=lmod.program if lmod else None,
+        installations=installations,
+        python=stack.python,
+        # What is loaded last is found first, so the tools shadow nothing that users get.
+        load=[*([opens.module] if opens else []), stack.tools, stack.module],
+        arguments=arguments,
+        files=hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest(),
+        installed=installed,
+        env=stack.env,
+        timeout=matrix.package.timeout,
+        retries=matrix.package.retries,
+        gpu_tests=matrix.package.gpu_tests,
+        exclusions=[
+            Exclusion(
+                tests=one.tests, reason=one.reason, capabilities=list(map(str, one.capability))
+            )
+            for one in matrix.exclusions
+            if one.suite == "package" and exclusions.may_apply(one, cell)
+            if audit or not exclusions.is_expired(one)
+        ],
+        audit=audit,
+        bench=matrix.package.bench if bench else None,
+        bench_timeout=matrix.package.bench_timeout,
+        node=[
+            *cell.node.setup,
+            *(one for one in cell.node.sbatch or () if not one.startswith("--time=")),
+        ],
+    )
+
+
+def _import_names(root: Path) -> list[str]:
+    paths = root.glob("lib/python*/site-packages/*")
+    names = {path.name.partition(".")[0] for path in paths}
+    # Some projects install their tests by mistake. Those may come from the source.
+    return sorted(name for name in names - {"test", "tests", "__pycache__"} if name.isidentifier())

@@ -1,0 +1,126 @@
+"""A lock that holds across hosts, also where NFS or Lustre is mounted without working flock.
+
+It is a folder with one file in it, which names the holder. Renaming a folder onto another succeeds
+only while that one is absent or empty, on every shared file system. A dead holder's file has a name
+of its own, so two who find it dead cannot remove each other's.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import threading
+import time
+import uuid
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from fp8build.util import progress
+from fp8build.util.files import read_text
+
+HEARTBEAT_SECONDS = 5.0
+DEAD_SECONDS = 120.0  # without a heartbeat; longer than NFS caches a file's times
+
+
+def _host() -> str:
+    """The same for all processes that can see each other."""
+    boot = read_text(Path("/proc/sys/kernel/random/boot_id")) + os.readlink("/proc/self/ns/pid")
+    return f"{socket.gethostname()}+{zlib.crc32(boot.encode()):08x}"
+
+
+def _birth(pid: int) -> str | None:
+    """Tells a process from a later one with its id. None if it has ended."""
+    fields = read_text(Path(f"/proc/{pid}/stat")).rpartition(")")[2].split()
+    return fields[19] if fields and fields[0] != "Z" else None
+
+
+class Lock:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._own = path / f"{_host()},{os.getpid()},{_birth(os.getpid())},{uuid.uuid4().hex}"
+        self._released = threading.Event()
+        self._seen: dict[Path, tuple[float, float]] = {}  # a heartbeat, and since when it stands
+
+    def holder(self) -> str | None:
+        """Who has it, unless known to be dead."""
+        with contextlib.suppress(FileNotFoundError):
+            for file in self.path.iterdir():
+                if not self._is_dead(file):
+                    host, pid, *_ = [*file.name.split(","), "?"]
+                    return f"process {pid} on {host.partition('+')[0]}"
+        return None
+
+    def try_acquire(self) -> bool:
+        with contextlib.suppress(FileNotFoundError):
+            for file in self.path.iterdir():
+                if not self._is_dead(file):
+                    return False
+                file.unlink()
+        prepared = self.path.with_name(f".{self.path.name}.{uuid.uuid4().hex}")
+        prepared.mkdir()
+        try:
+            prepared.chmod(
+                self.path.parent.stat().st_mode
+            )  # others of the group may have to break it
+            (prepared / self._own.name).touch()
+            with contextlib.suppress(OSError):  # over NFS, a rename that worked may report failure
+                prepared.rename(self.path)
+        finally:
+            (prepared / self._own.name).unlink(missing_ok=True)
+            with contextlib.suppress(FileNotFoundError):
+                prepared.rmdir()
+        if not self._own.exists():
+            return False
+        self._released = threading.Event()
+        threading.Thread(target=self._beat, args=[self._released], daemon=True).start()
+        return True
+
+    def acquire_unless_alive(self) -> bool:
+        """Waits only as long as it takes to tell whether a holder on another host lives."""
+        while not self.try_acquire():
+            first = {file: beat for file, (beat, _) in self._seen.items()}
+            time.sleep(1)
+            self.holder()
+            if not first or any(self._seen[file][0] != beat for file, beat in first.items()):
+                return False
+        return True
+
+    def release(self) -> None:
+        self._released.set()
+        with contextlib.suppress(OSError):
+            self._own.unlink()
+            self.path.rmdir()
+
+    @contextlib.contextmanager
+    def held(self, what: str) -> Iterator[None]:
+        if not self.try_acquire():
+            with progress.step(f"Waiting for another fp8build in {what} ({self.holder()})"):
+                while not self.try_acquire():
+                    time.sleep(0.3)
+        try:
+            yield
+        finally:
+            self.release()
+
+    def _beat(self, released: threading.Event) -> None:
+        while not released.wait(HEARTBEAT_SECONDS):
+            with contextlib.suppress(OSError):
+                os.utime(self._own)
+
+    def _is_dead(self, file: Path) -> bool:
+        host, pid, birth, *_ = [*file.name.split(","), "", ""]
+        if host == _host() and pid.isdigit():
+            born = _birth(int(pid))
+            hidden = (
+                born is None and not Path("/proc", pid).exists() and psutil.pid_exists(int(pid))
+            )
+            return born != birth and not hidden  # /proc may hide other users' processes
+        # Only this host's clock is used, since the clocks of two hosts may differ.
+        beat, now = file.stat().st_mtime, time.monotonic()
+        if self._seen.get(file, (None,))[0] != beat:
+            self._seen[file] = beat, now
+        return now - self._seen[file][1] > DEAD_SECONDS
