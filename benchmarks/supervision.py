@@ -11,7 +11,7 @@ from pathlib import Path
 
 from fp8build.results import CellResult, Results
 from fp8build.testing.cell import processor
-from fp8build.testing.supervisor import Job, Supervisor
+from fp8build.testing.supervisor import PytestRun, Supervisor
 from fp8build.util.process import clean_environment
 
 TESTS, FILES, REPEATS = 20_000, 100, 3
@@ -22,7 +22,7 @@ def seconds(*, supervised: bool) -> float:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         exclusions = [(f"*test_other_{number}*", "a reason") for number in range(10)]
-        job = Job(sys.executable, ["-q"], env, folder, 300, folder, (), 1, exclusions)
+        job = PytestRun(sys.executable, ["-q"], env, folder, 300, folder, (), 1, exclusions)
         job.work.mkdir()
         for file in range(FILES):
             tests = (f"def test_{number}(): pass\n" for number in range(TESTS // FILES))

@@ -11,23 +11,23 @@ from typing import Literal
 
 from fp8build.build.site_modules import Base
 from fp8build.host.prefix import Prefix
-from fp8build.host.requirements import Need, Python, Tool, module_tool
+from fp8build.host.requirements import Python, Tool, ToolRequirement, module_tool
 from fp8build.host.tools import HostTools
-from fp8build.matrix.cells import Cell, Entry, Matrix, Node
+from fp8build.matrix.cells import Cell, Matrix, Node, PyTorchEntry
 from fp8build.patches.package import require_fit
 from fp8build.patches.releases import Releases
 from fp8build.recipes.stack import Stack
 from fp8build.sources import conda, pypi, wheels
 from fp8build.sources.locks import (
-    BaseLock,
     CondaLock,
-    Lock,
     LockFile,
     PackageLock,
+    ToolchainLock,
+    WheelLock,
     lock_name,
     read_lock_as,
 )
-from fp8build.sources.tree import Tree
+from fp8build.sources.tree import SourceTree
 from fp8build.util import data
 from fp8build.util.errors import BadInput, Unavailable
 from fp8build.util.files import write_atomically
@@ -58,26 +58,26 @@ class Workspace:
             self if prefix is self.prefix else Workspace(self.matrix, prefix, offline=self.offline)
         )
 
-    def provide(self, need: Need) -> Tool:
+    def provide(self, need: ToolRequirement) -> Tool:
         return self.host.provide(need, offline=self.offline)
 
     def lmod(self) -> Tool:
         """Or Environment Modules, if that is the prefix's tool."""
-        return self.host.require(module_tool(self.prefix.style))
+        return self.host.require(module_tool(self.prefix.naming))
 
-    def base(self, entry: Entry) -> Base:
+    def base(self, entry: PyTorchEntry) -> Base:
         if entry.index not in self._bases:
             base = Base(self.matrix, entry, self.prefix, self.host, offline=self.offline)
             self._bases[entry.index] = base
         return self._bases[entry.index]
 
-    def known_stack(self, entry: Entry) -> Stack | None:
+    def known_stack(self, entry: PyTorchEntry) -> Stack | None:
         """None if one of the entry's locks is not made yet."""
         return (
             None if entry.index not in self._stacks and self.unlocked(entry) else self.stack(entry)
         )
 
-    def stack(self, entry: Entry) -> Stack:
+    def stack(self, entry: PyTorchEntry) -> Stack:
         """Makes the locks that are missing, which downloads. Then the prefix must be locked."""
         if entry.index not in self._stacks:
             stack = Stack(self.matrix, entry, None, self.releases)
@@ -87,7 +87,7 @@ class Workspace:
             self._stacks[entry.index] = stack
         return self._stacks[entry.index]
 
-    def package_files(self, entry: Entry) -> Tree | None:
+    def package_files(self, entry: PyTorchEntry) -> SourceTree | None:
         """Those of a package from an index, once it is fetched, as its patches leave them."""
         stack = self.stack(entry)
         archive = stack.package and stack.package.archive
@@ -96,15 +96,15 @@ class Workspace:
         files = pypi.files_of(archive, self.prefix.sources / stack.module.folder)
         return files and require_fit(self.matrix.source.tar.patches, files, archive.filename)
 
-    def locks_of(self, entry: Entry) -> Iterator[Wanted]:
+    def locks_of(self, entry: PyTorchEntry) -> Iterator[Wanted]:
         """Each after those that its making needs."""
         matrix, name = self.matrix, lock_name(entry.version, entry.python)
         if entry.easyconfig:
-            yield Wanted("base", f"{entry.module.stem}.json", BaseLock)
+            yield Wanted("base", f"{entry.module.stem}.json", ToolchainLock)
         elif entry.toolchain:
-            yield Wanted("base", f"{entry.toolchain}-Python-{entry.python}.json", BaseLock)
+            yield Wanted("base", f"{entry.toolchain}-Python-{entry.python}.json", ToolchainLock)
         if entry.origin == "wheel":
-            yield Wanted("lock", name, Lock)
+            yield Wanted("lock", name, WheelLock)
         if entry.build:
             build = re.sub(r"\*", "-", entry.build.rstrip("*"))
             yield Wanted("conda", f"conda-{build}-{name}", CondaLock)
@@ -113,14 +113,14 @@ class Workspace:
             stem = matrix.module_of(entry).stem
             yield Wanted("package", f"{stem}{python}-{platform.machine()}.json", PackageLock)
 
-    def unlocked(self, entry: Entry) -> list[str]:
+    def unlocked(self, entry: PyTorchEntry) -> list[str]:
         """The names of the locks that the entry lacks."""
         return [wanted.name for wanted in self.locks_of(entry) if self._find(wanted) is None]
 
     def _find(self, wanted: Wanted) -> LockFile | None:
         for path in filter(Path.exists, self._lock_paths(wanted.name)):
             lock = read_lock_as(wanted.model, path)
-            if isinstance(lock, Lock) and lock.torch is None:
+            if isinstance(lock, WheelLock) and lock.torch is None:
                 raise BadInput(f"{path}: it has no torch.\nDelete the file to lock anew.")
             asked = tuple(self.matrix.package.dependencies)
             if not isinstance(lock, PackageLock) or lock.dependencies == asked:
@@ -150,10 +150,10 @@ class Workspace:
         return lock
 
     def _lock_paths(self, name: str) -> list[Path]:
-        trees = filter(None, [self.prefix.below, self.prefix])
-        made = [(tree.main or tree.state) / "locks" for tree in trees]
+        trees = filter(None, [self.prefix.parent, self.prefix])
+        made = [(tree.shared_state or tree.state) / "locks" for tree in trees]
         return [folder / name for folder in (self.matrix.folder / "locks", data.LOCKS, *made)]
 
 
-def entries_of(cells: Iterable[Cell]) -> list[Entry]:
+def entries_of(cells: Iterable[Cell]) -> list[PyTorchEntry]:
     return list({cell.entry.index: cell.entry for cell in cells}.values())

@@ -13,7 +13,7 @@ from fp8build.matrix.load import load_matrix
 from fp8build.patches import debian
 from fp8build.patches.remote import Index
 from fp8build.util.files import write_atomically
-from fp8build.util.lock import Lock
+from fp8build.util.lock import DirectoryLock
 from gitea import Gitea
 from lab import Lab, is_gone
 from simulated import Simulation
@@ -83,7 +83,7 @@ def program():
         folder = PREFIX / "test-data" / name
         if not shutil.which(name):
             folder.parent.mkdir(parents=True, exist_ok=True)
-            with Lock(folder.with_name("conda.lock")).held(name):
+            with DirectoryLock(folder.with_name("conda.lock")).held(name):
                 conda.install(name, [package or name], folder)
         return Path(shutil.which(name) or folder / "bin" / name)
 

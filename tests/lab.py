@@ -10,7 +10,7 @@ import time
 
 import psutil
 
-from fp8build.util.lock import Lock
+from fp8build.util.lock import DirectoryLock
 from support import FP8BUILD, fp8build, new_shell, seeded_prefix, toy_matrix, toy_source
 
 
@@ -23,7 +23,7 @@ class Lab:
         base.mkdir(parents=True, exist_ok=True)
         self.prefix, self.env = base / "prefix", base / "the lab's env"
         self.entry = f'[[pytorch]]\nfrom = "interpreter"\ninterpreter = "{self.env}/bin/python"\n'
-        with Lock(base / "lock").held("the lab"):
+        with DirectoryLock(base / "lock").held("the lab"):
             if not self.prefix.exists():
                 release.shell(f'python -m venv "{self.env}"')
                 site = release.python("import torch; print(torch.__path__[0] + '/..')").strip()

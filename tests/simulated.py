@@ -9,7 +9,7 @@ import textwrap
 from pathlib import Path
 
 from fp8build.host import conda
-from fp8build.util.lock import Lock
+from fp8build.util.lock import DirectoryLock
 from support import ROOT, new_shell
 
 SPECS = {
@@ -31,7 +31,7 @@ class Simulation:
             conda.install(f"PyTorch {release}", SPECS[release] + tools, self.env)
 
     def _lock(self):
-        return Lock(self.folder / "conda.lock").held(f"PyTorch {self.release}")
+        return DirectoryLock(self.folder / "conda.lock").held(f"PyTorch {self.release}")
 
     def install_peers(self):
         pip = [self.env / "bin/python", "-m", "pip", "install", "--quiet"]

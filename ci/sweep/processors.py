@@ -11,7 +11,7 @@ from pathlib import Path
 
 from fp8build.host.requirements import CMake
 from fp8build.util.errors import Failed, Unavailable
-from fp8build.util.process import Command, capture, last_words
+from fp8build.util.process import Command, capture, stderr_tail
 from fp8build.workspace import Workspace
 from sweep.ledger import HERE, ROOT, Finding, Step
 
@@ -60,5 +60,5 @@ def _digests(cmake: Path, processor: str | None) -> list[str]:
 def _run(command: Command) -> str:
     result = capture(command, timeout=3600)
     if result.returncode:
-        raise Failed(f"{command[0]} failed:\n{last_words(result, 20)}")
+        raise Failed(f"{command[0]} failed:\n{stderr_tail(result, 20)}")
     return result.stdout

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from fp8build.build import committed
 from fp8build.host import easybuild
 from fp8build.host.requirements import module_tool
-from fp8build.matrix.cells import Entry
+from fp8build.matrix.cells import PyTorchEntry
 from fp8build.util.errors import Failed
 from fp8build.util.files import read_text
 from fp8build.workspace import Workspace
@@ -24,13 +24,13 @@ def steps(site: Workspace) -> Iterator[Step]:
             yield Step("recipes", entry.module.stem, inputs, functools.partial(_check, site, entry))
 
 
-def _check(site: Workspace, entry: Entry) -> Finding:
+def _check(site: Workspace, entry: PyTorchEntry) -> Finding:
     folder, recipes = committed.folder(site), site.stack(entry).portable_recipes()
     paths = [folder / recipe.module.recipe_path for recipe in recipes]
     with site.prefix.locked():
-        lmod = site.provide(module_tool(site.prefix.style)).program
+        lmod = site.provide(module_tool(site.prefix.naming)).program
         robot, release = site.base(entry).prepare()
-    eb = easybuild.Query(site.prefix, [folder, *robot], lmod, release)
+    eb = easybuild.EbQuery(site.prefix, [folder, *robot], lmod, release)
     names = eb.resolve(paths)
     if f"{entry.module.stem}.eb" not in names:
         raise Failed(f"{paths[-1].name} resolves without {entry.module}.")

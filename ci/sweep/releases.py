@@ -9,9 +9,9 @@ import sys
 from collections.abc import Iterator
 
 from fp8build.host.requirements import Cuda
-from fp8build.matrix.cells import Entry
+from fp8build.matrix.cells import PyTorchEntry
 from fp8build.results import load_results
-from fp8build.store.builds import Store
+from fp8build.store.builds import BuildStore
 from fp8build.util.files import remove_tree
 from fp8build.workspace import Workspace
 from sweep import debian_cuda
@@ -26,7 +26,7 @@ def steps(workspace: Workspace, *, keep: bool) -> Iterator[Step]:
         yield Step("releases", entry.id, repr([recipes, workspace.matrix.package]), run)
 
 
-def _run(workspace: Workspace, entry: Entry, keep: bool) -> Finding:
+def _run(workspace: Workspace, entry: PyTorchEntry, keep: bool) -> Finding:
     prefix, env = workspace.prefix, dict(os.environ)
     if entry.cuda == debian_cuda.VERSION and not workspace.host.find(Cuda(entry.cuda)):
         env["CUDA_HOME"] = str(debian_cuda.unpack(prefix.state / "host" / "debian-cuda"))
@@ -45,15 +45,15 @@ def _run(workspace: Workspace, entry: Entry, keep: bool) -> Finding:
     return Finding(cell=cell)
 
 
-def _clean_up(workspace: Workspace, entry: Entry) -> None:
+def _clean_up(workspace: Workspace, entry: PyTorchEntry) -> None:
     """Removes its PyTorch and all that stands on it, and the downloads that no later one needs."""
 
-    def downloads(one: Entry) -> set[str]:
+    def downloads(one: PyTorchEntry) -> set[str]:
         stack = workspace.known_stack(one)
         recipes = stack.portable_recipes() if stack else []
         return {file.filename for recipe in recipes for file in recipe.downloads}
 
-    prefix, store = workspace.prefix, Store(workspace.prefix)
+    prefix, store = workspace.prefix, BuildStore(workspace.prefix)
     later = map(downloads, workspace.matrix.entries[entry.index + 1 :])
     with prefix.locked():
         for module in (workspace.matrix.module_of(entry), entry.module):

@@ -12,7 +12,7 @@ from elftools.elf.elffile import ELFFile
 
 from fp8build.host.cuda import Capability
 from fp8build.util.errors import Failed
-from fp8build.util.process import capture, last_words
+from fp8build.util.process import capture, stderr_tail
 
 
 def _libraries(folders: Sequence[Path]) -> Iterator[tuple[Path, ELFFile]]:
@@ -55,7 +55,7 @@ def device_code(
             continue
         result = capture([*cuobjdump, "--list-elf", path])
         if result.returncode:
-            raise Failed(f"cuobjdump cannot read {path}: {last_words(result)}")
+            raise Failed(f"cuobjdump cannot read {path}: {stderr_tail(result)}")
         own = set(re.findall(r"\.(sm_\d+[a-z]?)\.cubin", result.stdout))
         lacking = [str(one) for one in wanted if not {one.sm, f"{one.sm}a"} & own]
         if lacking and not any(str(path).endswith(f"/site-packages/{name}") for name in prebuilt):

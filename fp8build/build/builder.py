@@ -13,16 +13,16 @@ from fp8build.build.fetch import fetch_sources, missing_of_site, prepare
 from fp8build.build.log import BuildFailed, failure_in
 from fp8build.host import easybuild
 from fp8build.host.module import Module
-from fp8build.matrix.cells import Entry
+from fp8build.matrix.cells import PyTorchEntry
 from fp8build.recipes import layout
 from fp8build.recipes.render import Recipe
 from fp8build.recipes.stack import Stack
 from fp8build.recipes.wrappers import wraps_another
 from fp8build.results import BuildResult
 from fp8build.store import installed
-from fp8build.store.builds import Build, Installation, Store
+from fp8build.store.builds import Build, BuildStore, Installation
 from fp8build.store.installed import Chosen
-from fp8build.store.publish import Staged, publish
+from fp8build.store.publish import StagedBuild, publish
 from fp8build.util import progress
 from fp8build.util.errors import Error, Failed, Unavailable
 from fp8build.util.files import tail
@@ -37,13 +37,13 @@ class Builder:
     ) -> None:
         self._workspace = workspace
         self._prefix = workspace.prefix
-        self._store = Store(workspace.prefix)
+        self._store = BuildStore(workspace.prefix)
         self._logs = logs
         self._eb_arguments = eb_arguments
         self._forced = bool({"--rebuild", "--force", "-f"} & set(eb_arguments))
         self._tried: dict[Module, Installation | BuildFailed] = {}
 
-    def build(self, entry: Entry, only: Module | None = None) -> BuildResult:
+    def build(self, entry: PyTorchEntry, only: Module | None = None) -> BuildResult:
         """Builds, and shows the modules to users at once."""
         staged = self.stage(entry, only)
         if staged.result.verdict == "passed":
@@ -53,11 +53,11 @@ class Builder:
     def warn_of_dependents(self) -> None:
         installed.warn_of_dependents(self._prefix, self._tried)
 
-    def stage(self, entry: Entry, only: Module | None = None) -> Staged:
+    def stage(self, entry: PyTorchEntry, only: Module | None = None) -> StagedBuild:
         """Builds out of users' sight. With `only`, no more than that module needs."""
         start = time.monotonic()
         target = only or self._workspace.matrix.module_of(entry)
-        staged = Staged(result=BuildResult(status="not-run"), target=str(target))
+        staged = StagedBuild(result=BuildResult(status="not-run"), target=str(target))
         try:
             self._stage(entry, target, staged)
         except Error as error:
@@ -66,7 +66,7 @@ class Builder:
         staged.result.seconds = round(time.monotonic() - start, 1)
         return staged
 
-    def _stage(self, entry: Entry, target: Module, staged: Staged) -> None:
+    def _stage(self, entry: PyTorchEntry, target: Module, staged: StagedBuild) -> None:
         recipes = prepare(self._workspace, entry)
         stack = self._workspace.stack(entry)
         recipes = _needed_for([target, stack.tools], recipes)
@@ -209,7 +209,7 @@ def _needed_for(modules: Sequence[Module], recipes: list[Recipe]) -> list[Recipe
     return [recipe for recipe in recipes if recipe.module in needed]
 
 
-def as_installed(workspace: Workspace, entry: Entry) -> Staged:
+def as_installed(workspace: Workspace, entry: PyTorchEntry) -> StagedBuild:
     """Builds nothing, and says whether the modules that users have are fit to test."""
     module = workspace.matrix.module_of(entry)
     state = "out of date" if workspace.prefix.module_file(module).exists() else "not built"
@@ -227,18 +227,18 @@ def as_installed(workspace: Workspace, entry: Entry) -> Staged:
             raise not_ready
         architectures = _architectures(workspace, stack, module, chosen)
     except Error as error:
-        return Staged(result=_result_of(error))
+        return StagedBuild(result=_result_of(error))
     result = BuildResult(status="current", architectures=architectures, prebuilt=stack.is_prebuilt)
-    return Staged(result=result, installations=list(chosen.values()), target=str(module))
+    return StagedBuild(result=result, installations=list(chosen.values()), target=str(module))
 
 
-def verify(workspace: Workspace, entry: Entry) -> BuildResult:
+def verify(workspace: Workspace, entry: PyTorchEntry) -> BuildResult:
     return as_installed(workspace, entry).result
 
 
 def _architectures(workspace: Workspace, stack: Stack, module: Module, chosen: Chosen) -> list[str]:
     """Those of the package's or a library's device code. Raises Failed if it is not as declared."""
-    build = Store(workspace.prefix).build_of(chosen[module])
+    build = BuildStore(workspace.prefix).build_of(chosen[module])
     if build and build.record.architectures is not None:
         return build.record.architectures
     binaries.check_search_paths(chosen[module].root)

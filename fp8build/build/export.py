@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from fp8build.matrix.cells import Entry
+from fp8build.matrix.cells import PyTorchEntry
 from fp8build.recipes import package
 from fp8build.util import progress
 from fp8build.util.errors import BadInput
@@ -16,7 +16,7 @@ OLDEST_GENERATION = "2023a"
 _OLDEST_GCC = 12
 
 
-def _why_not(workspace: Workspace, entry: Entry) -> str | None:
+def _why_not(workspace: Workspace, entry: PyTorchEntry) -> str | None:
     if not (entry.easyconfig and entry.toolchain):
         return "it does not stand on an easyconfig with a toolchain"
     base, version = workspace.stack(entry).base, entry.toolchain.version
@@ -30,7 +30,7 @@ def _why_not(workspace: Workspace, entry: Entry) -> str | None:
     return None
 
 
-def export(workspace: Workspace, entries: list[Entry], folder: Path) -> list[Path]:
+def export(workspace: Workspace, entries: list[PyTorchEntry], folder: Path) -> list[Path]:
     """Writes each recipe with its checksums in it, and its patches beside it."""
     if not is_writable(folder):
         raise BadInput(f"{folder}: cannot write there.\nChoose another folder for --export.")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fp8build.host.module import Module
 from fp8build.host.requirements import module_tool
-from fp8build.matrix.cells import Entry
+from fp8build.matrix.cells import PyTorchEntry
 from fp8build.matrix.pytest_paths import gather_tests
 from fp8build.patches.package import require_wheels_fit
 from fp8build.recipes import layout
@@ -21,20 +21,20 @@ from fp8build.util.files import write_atomically
 from fp8build.workspace import Workspace
 
 
-def prepare(workspace: Workspace, entry: Entry) -> list[Recipe]:
+def prepare(workspace: Workspace, entry: PyTorchEntry) -> list[Recipe]:
     """Provides the entry's host tools, and returns all its recipes. The prefix must be locked."""
-    workspace.provide(module_tool(workspace.prefix.style))
+    workspace.provide(module_tool(workspace.prefix.naming))
     recipes = workspace.stack(entry).recipes(workspace.provide)
     wrappers = [recipe for recipe in recipes if recipe.of_host]
     layout.write(layout.files_for(wrappers, workspace.prefix.host_recipes))
     return recipes
 
 
-def fetch_sources(workspace: Workspace, entry: Entry, recipes: Iterable[Recipe]) -> None:
+def fetch_sources(workspace: Workspace, entry: PyTorchEntry, recipes: Iterable[Recipe]) -> None:
     stack, offline = workspace.stack(entry), workspace.offline
     for recipe in recipes:
         folder = workspace.prefix.sources / recipe.module.folder
-        if below := workspace.prefix.below:
+        if below := workspace.prefix.parent:
             _borrow(recipe, below.sources / recipe.module.folder, folder)
         wheels.fetch(recipe.wheels, stack.python_minor, folder, offline=offline)
         conda.fetch(recipe.packages, folder, offline=offline)
@@ -52,7 +52,7 @@ def fetch_sources(workspace: Workspace, entry: Entry, recipes: Iterable[Recipe])
             gather_tests(workspace.matrix, (), workspace.package_files(entry))  # before it builds
 
 
-def missing_of_site(workspace: Workspace, entry: Entry) -> list[Module]:
+def missing_of_site(workspace: Workspace, entry: PyTorchEntry) -> list[Module]:
     modules = workspace.stack(entry).site_modules
     return [one for one in modules if one not in installed.of_site(workspace.prefix, [one])]
 
@@ -66,7 +66,7 @@ def _borrow(recipe: Recipe, site: Path, folder: Path) -> None:
 
 
 def fetch(
-    workspace: Workspace, entries: Sequence[Entry], target: Workspace | None = None
+    workspace: Workspace, entries: Sequence[PyTorchEntry], target: Workspace | None = None
 ) -> list[Error]:
     """Fetches for each entry that it can, and returns what went wrong with the others.
 

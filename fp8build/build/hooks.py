@@ -10,7 +10,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from fp8build.matrix.schema import ExclusionTable
-from fp8build.patches.catalog import Fix
+from fp8build.patches.catalog import CatalogPatch
 from fp8build.util.errors import BadInput
 from fp8build.util.files import is_writable, write_atomically
 
@@ -20,7 +20,7 @@ _Release = tuple[int, ...]
 
 def write(
     folder: Path,
-    fixes: Sequence[Fix],
+    fixes: Sequence[CatalogPatch],
     site_hooks: Path | None,
     exclusions: Sequence[ExclusionTable] = (),
 ) -> Path:

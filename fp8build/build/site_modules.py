@@ -21,10 +21,10 @@ from fp8build.host.prefix import Prefix
 from fp8build.host.requirements import CMake, Python, module_tool
 from fp8build.host.tools import HostTools
 from fp8build.matrix import exclusions
-from fp8build.matrix.cells import Entry, Matrix
+from fp8build.matrix.cells import Matrix, PyTorchEntry
 from fp8build.patches.catalog import load_catalog
 from fp8build.sources import upstream
-from fp8build.sources.locks import BaseLock
+from fp8build.sources.locks import ToolchainLock
 from fp8build.util import progress
 from fp8build.util.errors import Failed, Unavailable
 from fp8build.util.files import read_text
@@ -36,7 +36,7 @@ _NO_NETWORK = {f"{scheme}_proxy": "offline://offline" for scheme in ("http", "ht
 
 class Base:
     def __init__(
-        self, matrix: Matrix, entry: Entry, prefix: Prefix, host: HostTools, *, offline: bool
+        self, matrix: Matrix, entry: PyTorchEntry, prefix: Prefix, host: HostTools, *, offline: bool
     ) -> None:
         self._matrix, self._entry, self._prefix = matrix, entry, prefix
         self._host, self._offline = host, offline
@@ -44,7 +44,7 @@ class Base:
         self._top = entry.module if entry.easyconfig else toolchain
 
     @functools.cached_property
-    def release(self) -> easybuild.Release | None:
+    def release(self) -> easybuild.EasyBuildVenv | None:
         def old_python() -> Path:
             return self._host.provide(Python("3.11"), offline=self._offline).program
 
@@ -75,7 +75,7 @@ class Base:
         kept += [root / "easybuild"] if root else []
         return list(dict.fromkeys(path for path in [*listed, *kept] if path.is_dir()))
 
-    def prepare(self) -> tuple[list[Path], easybuild.Release | None]:
+    def prepare(self) -> tuple[list[Path], easybuild.EasyBuildVenv | None]:
         """Downloads the recipes and the EasyBuild that a build will need."""
         return self.robot_paths, self.release
 
@@ -85,11 +85,11 @@ class Base:
 
     @property
     def _module_path(self) -> list[Path]:
-        return list(dict.fromkeys([*map(self._prefix.style.entry, self._tops), *self._tops]))
+        return list(dict.fromkeys([*map(self._prefix.naming.entry, self._tops), *self._tops]))
 
     @property
     def _lmod(self) -> Path:
-        return self._host.provide(module_tool(self._prefix.style), offline=self._offline).program
+        return self._host.provide(module_tool(self._prefix.naming), offline=self._offline).program
 
     def _recipe(self, module: Module) -> Path:
         for path in upstream.find_recipes(self.robot_paths, module):
@@ -101,11 +101,11 @@ class Base:
         message = f"neither the site nor upstream has {module.stem}.eb.\n{way_out}"
         raise self._matrix.mistake(["pytorch", self._entry.index, key], message)
 
-    def survey(self) -> BaseLock:
+    def survey(self) -> ToolchainLock:
         """Asks eb what the entry's recipe or toolchain is made of."""
         entry, recipe = self._entry, self._recipe(self._top)
         with progress.step(f"Resolving {recipe.name}"):
-            eb = easybuild.Query(self._prefix, self.robot_paths, self._lmod, self.release)
+            eb = easybuild.EbQuery(self._prefix, self.robot_paths, self._lmod, self.release)
             names = eb.resolve([recipe])
         parts = list(filter(None, map(Module.of_easyconfig, names)))
         toolchains = {part.stem for part in parts if not part.suffix}
@@ -127,7 +127,7 @@ class Base:
             raise Failed(f"{recipe.name} does not depend on CUDA {entry.cuda}.\nCorrect its name.")
         gcc, bundle = _newest(parts, "GCCcore"), _newest(parts, "SciPy-bundle")
         numpy = bundle and re.search(r"\('numpy', '([\d.]+)'", read_text(self._recipe(bundle)))
-        return BaseLock(
+        return ToolchainLock(
             format=1,
             python=python,
             cmake=cmake if cmake and _order(cmake) >= _order(CMake().module) else None,

@@ -16,24 +16,24 @@ from fp8build.build import fetch
 from fp8build.build.builder import Builder
 from fp8build.host.permissions import adopt_permissions
 from fp8build.host.prefix import Prefix
-from fp8build.matrix.cells import Cell, Entry, Matrix, Node
+from fp8build.matrix.cells import Cell, Matrix, Node, PyTorchEntry
 from fp8build.matrix.load import load_matrix
 from fp8build.patches.catalog import load_catalog
 from fp8build.results import BuildResult
-from fp8build.store.builds import Store
-from fp8build.store.publish import Staged
+from fp8build.store.builds import BuildStore
+from fp8build.store.publish import StagedBuild
 from fp8build.util.errors import Unavailable
 from fp8build.workspace import Workspace, entries_of
 
 
 @dataclass
-class Tree:
+class PrefixCells:
     workspace: Workspace
     cells: list[Cell]
     node: Node | None  # on which it is built, unless that is this host as it stands
 
     @property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[PyTorchEntry]:
         return entries_of(self.cells)
 
     @property
@@ -41,7 +41,7 @@ class Tree:
         return self.cells[0].node.name
 
 
-class BuildOrder(BaseModel):
+class BuildSpec(BaseModel):
     kind: Literal["build"] = "build"
     matrix: Path
     site: Optional[Path] = None
@@ -52,20 +52,20 @@ class BuildOrder(BaseModel):
     offline: bool
 
 
-class Built(BaseModel):
-    entries: dict[str, Staged]
+class StagedBuilds(BaseModel):
+    entries: dict[str, StagedBuild]
 
     @classmethod
-    def nothing(cls, tree: Tree, why: str) -> Built:
-        lost = Staged(result=BuildResult(status="not-run", error=f"It was not built. {why}"))
+    def nothing(cls, tree: PrefixCells, why: str) -> StagedBuilds:
+        lost = StagedBuild(result=BuildResult(status="not-run", error=f"It was not built. {why}"))
         return cls(entries=dict.fromkeys((entry.id for entry in tree.entries), lost))
 
 
-def trees_of(workspace: Workspace, cells: Sequence[Cell]) -> list[Tree]:
-    trees: dict[Path, Tree] = {}
+def trees_of(workspace: Workspace, cells: Sequence[Cell]) -> list[PrefixCells]:
+    trees: dict[Path, PrefixCells] = {}
     for cell in cells:
         own, node = workspace.for_node(cell.node), cell.node
-        tree = trees.setdefault(own.prefix.root, Tree(own, [], None))
+        tree = trees.setdefault(own.prefix.root, PrefixCells(own, [], None))
         tree.cells.append(cell)
         if node.prefix and (node.sbatch is not None or node.setup):
             tree.node = tree.node or node
@@ -84,23 +84,23 @@ def inputs_of(matrix: Matrix) -> str:
 
 def stage(
     workspace: Workspace,
-    entries: Sequence[Entry],
+    entries: Sequence[PyTorchEntry],
     logs: Callable[[], Path],
     eb_arguments: Sequence[str],
-) -> Built:
+) -> StagedBuilds:
     adopt_permissions(workspace.prefix)
     builder = Builder(workspace, logs, eb_arguments)
     with workspace.prefix.locked():
         with workspace.prefix.unchanging(), contextlib.suppress(PermissionError):
-            Store(workspace.prefix).prune()
-        return Built(entries={entry.id: builder.stage(entry) for entry in entries})
+            BuildStore(workspace.prefix).prune()
+        return StagedBuilds(entries={entry.id: builder.stage(entry) for entry in entries})
 
 
-def order_for(main: Workspace, tree: Tree, eb_arguments: Sequence[str]) -> BuildOrder:
+def order_for(main: Workspace, tree: PrefixCells, eb_arguments: Sequence[str]) -> BuildSpec:
     """Fetches first, since a compute node may have no network."""
     adopt_permissions(main.prefix)
     fetch.fetch(main, tree.entries, tree.workspace)
-    return BuildOrder(
+    return BuildSpec(
         matrix=main.matrix.path.absolute(),
         site=main.matrix.site.absolute() if main.matrix.site else None,
         inputs=inputs_of(main.matrix),
@@ -111,7 +111,7 @@ def order_for(main: Workspace, tree: Tree, eb_arguments: Sequence[str]) -> Build
     )
 
 
-def execute(order: BuildOrder, folder: Path, cores: int) -> Built:
+def execute(order: BuildSpec, folder: Path, cores: int) -> StagedBuilds:
     matrix = load_matrix(order.matrix, order.site)
     if inputs_of(matrix) != order.inputs:
         raise Unavailable("The matrix, the source or a patch has changed since the run began.")

@@ -14,7 +14,7 @@ from packaging.version import InvalidVersion, Version
 from fp8build.host.cuda import Capability
 from fp8build.host.interpreter import Interpreter, inspect_interpreter
 from fp8build.host.module import Module
-from fp8build.host.naming import levels, root_in
+from fp8build.host.naming import hierarchy_levels, root_in
 from fp8build.host.prefix import Prefix
 from fp8build.jobs.schedulers import slurm
 from fp8build.recipes.layout import is_generated
@@ -33,8 +33,8 @@ def pytorch_modules(prefix: Prefix) -> list[Module]:
     """Those that EasyBuild has installed from a recipe that is not fp8build's, oldest first."""
     found = set()
     for top in dict.fromkeys([prefix.module_path, *prefix.site_modules]):
-        folders = [prefix.style.entry(top) / "PyTorch"]
-        folders += levels(top, "PyTorch") if prefix.style.hierarchical else ()
+        folders = [prefix.naming.entry(top) / "PyTorch"]
+        folders += hierarchy_levels(top, "PyTorch") if prefix.naming.hierarchical else ()
         files = (file for folder in folders for file in folder.glob("[0-9]*") if file.is_file())
         for root in filter(None, map(root_in, files)):
             recipes = (one for one in root.glob("easybuild/PyTorch-*.eb") if not is_generated(one))

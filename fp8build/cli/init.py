@@ -19,7 +19,7 @@ from fp8build.matrix.cells import Matrix
 from fp8build.matrix.load import load_matrix
 from fp8build.matrix.schema import parse_range
 from fp8build.patches.catalog import covering, load_catalog
-from fp8build.sources.locks import CondaLock, Lock, lock_name, read_lock_as
+from fp8build.sources.locks import CondaLock, WheelLock, lock_name, read_lock_as
 from fp8build.sources.package import project_name
 from fp8build.util import data, progress
 from fp8build.util.errors import BadInput
@@ -135,7 +135,9 @@ def _locked(gpus: bool) -> list[_Choice]:
     for path in sorted(data.LOCKS.iterdir(), reverse=True):
         match = _LOCK.fullmatch(path.name)
         if match and path.name.endswith(lock_name(match[2], python := f"{match[3]}.{match[4]}")):
-            torch = (read_lock_as(CondaLock, path) if match[1] else read_lock_as(Lock, path)).torch
+            torch = (
+                read_lock_as(CondaLock, path) if match[1] else read_lock_as(WheelLock, path)
+            ).torch
             if torch and (gpus or match[1] != "cuda"):
                 origin = "conda" if match[1] else "wheel"
                 keys: dict[str, object] = {"from": origin, "version": match[2], "python": python}

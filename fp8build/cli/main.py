@@ -26,12 +26,12 @@ from fp8build.matrix import exclusions
 from fp8build.matrix.cells import Matrix
 from fp8build.matrix.load import load_matrix
 from fp8build.patches.catalog import load_catalog
-from fp8build.pulls.github import Target
+from fp8build.pulls.github import PullRequestId
 from fp8build.report.terminal import print_results, print_table
 from fp8build.results import EXIT_CODES, worst
 from fp8build.run import doctor, pipeline
 from fp8build.run.rundir import RunDir
-from fp8build.store.builds import KEEP_DAYS, Store
+from fp8build.store.builds import KEEP_DAYS, BuildStore
 from fp8build.util import progress
 from fp8build.util.errors import Error
 from fp8build.workspace import entries_of
@@ -70,7 +70,7 @@ def run_command(
     **given: Any,
 ) -> int:
     """Do it all: doctor, fetch, build, test, report. eb gets what follows "--"."""
-    access = reports.ForgeOptions.take(given)
+    access = reports.ApiOptions.take(given)
     posting, options = reports.Posting(pr, dry_run, access), Options(**given)
     if from_pr is None:
         workspace, cells, run_dir = options.open_run(rerun=rerun)
@@ -78,7 +78,7 @@ def run_command(
             workspace, cells, run_dir, eb_args, rerun_failed=rerun, site=access.site, bench=bench
         )
     else:
-        target, forge = Target.parse(from_pr), access.forge(to_write=False)
+        target, forge = PullRequestId.parse(from_pr), access.forge(to_write=False)
         trial = reports.trial_of(options, forge, access.site, pr_matrix, eb_args)
         options.set_aside_a_finished_run(rerun=rerun)
         run_dir = RunDir(options.run_dir, trial.prefix)
@@ -201,7 +201,7 @@ def env_command(eb: bool, **given: Any) -> None:
     if options.node:
         workspace, cells = options.open()
         prefix = workspace.for_node(cells[0].node).prefix
-    lmod = HostTools(prefix).require(module_tool(prefix.style))
+    lmod = HostTools(prefix).require(module_tool(prefix.naming))
     recipes = [options.folder / "easyconfigs"]
     lines = shell.for_stock_eb(prefix, lmod, recipes) if eb else shell.for_modules(prefix, lmod)
     click.echo("\n".join(lines))
@@ -238,7 +238,7 @@ def prune_command(days: float, **given: Any) -> None:
     nodes = [cell.node for cell in matrix.select(options.pytorch, options.node)] if matrix else []
     for prefix in dict.fromkeys([main, *(main.for_node(n.prefix) for n in nodes if n.prefix)]):
         with prefix.locked(), prefix.unchanging():
-            for build in Store(prefix).prune(days):
+            for build in BuildStore(prefix).prune(days):
                 click.echo(f"removed: {build.record.root}")
 
 

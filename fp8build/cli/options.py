@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import click
 
 from fp8build.host.prefix import Prefix
-from fp8build.host.site_prefix import open_tree
+from fp8build.host.site_prefix import open_prefix
 from fp8build.matrix.cells import Cell, Matrix
 from fp8build.matrix.load import load_matrix
 from fp8build.run.attach import refuse_if_busy
@@ -54,7 +54,7 @@ class Options:
         return None if unnamed else self.matrix
 
     def tree(self) -> Prefix:
-        return open_tree(self.prefix)
+        return open_prefix(self.prefix)
 
     def open(self) -> tuple[Workspace, list[Cell]]:
         matrix = load_matrix(self.matrix)

@@ -17,8 +17,8 @@ import click
 from fp8build.cli.options import PATH, Function, Options, PassesOn, shared_options
 from fp8build.pulls import post
 from fp8build.pulls.bot import Bot
-from fp8build.pulls.github import GITHUB, Forge, Target, parse_repo
-from fp8build.pulls.pull_run import Trial
+from fp8build.pulls.github import GITHUB, GitHubClient, PullRequestId, parse_repo
+from fp8build.pulls.pull_run import PullRequestRun
 from fp8build.report.compare import compare
 from fp8build.report.html import to_html
 from fp8build.report.junit import to_junit
@@ -48,13 +48,13 @@ def take_token() -> None:
 
 
 @dataclass
-class ForgeOptions:
+class ApiOptions:
     api_url: str
     token_file: Path | None
     site: str | None
 
     @classmethod
-    def take(cls, given: dict[str, Any]) -> ForgeOptions:
+    def take(cls, given: dict[str, Any]) -> ApiOptions:
         return cls(given.pop("api_url"), given.pop("token_file"), given.pop("site"))
 
     def __post_init__(self) -> None:
@@ -72,7 +72,7 @@ class ForgeOptions:
         given = {"--api-url": api_url, "--token-file": self.token_file, "--site": self.site}
         return [word for name, value in given.items() if value for word in (name, str(value))]
 
-    def forge(self, *, to_write: bool) -> Forge:
+    def forge(self, *, to_write: bool) -> GitHubClient:
         take_token()
         token = _tokens[-1] if _tokens else None
         if self.token_file:
@@ -88,7 +88,7 @@ class ForgeOptions:
             raise BadInput(
                 "There is no token, or it is not one word.\nSet GITHUB_TOKEN or --token-file."
             )
-        return Forge(self.api_url, token)
+        return GitHubClient(self.api_url, token)
 
 
 def forge_options(command: Function) -> Function:
@@ -128,10 +128,10 @@ pr_matrix_option = click.option(
 class Posting:
     """Made before a run, so that a mistake in the options does not show after it."""
 
-    def __init__(self, pr: str | None, dry_run: bool, options: ForgeOptions) -> None:
+    def __init__(self, pr: str | None, dry_run: bool, options: ApiOptions) -> None:
         if dry_run and pr is None:
             raise click.UsageError("--dry-run needs --pr.")
-        self.target = None if pr is None else Target.parse(pr)
+        self.target = None if pr is None else PullRequestId.parse(pr)
         self._site, self._options = options.site, options
         self._forge = options.forge(to_write=True) if self.target and not dry_run else None
 
@@ -152,10 +152,10 @@ class Posting:
 
 
 def trial_of(
-    options: Options, forge: Forge, site: str | None, pr_matrix: str, eb_args: Sequence[str]
-) -> Trial:
+    options: Options, forge: GitHubClient, site: str | None, pr_matrix: str, eb_args: Sequence[str]
+) -> PullRequestRun:
     chosen = options.pytorch, options.node, options.offline
-    return Trial(
+    return PullRequestRun(
         forge, options.tree(), options.matrix_path_if_any(), pr_matrix, *chosen, eb_args, site
     )
 
@@ -173,7 +173,7 @@ def _stored(path: Path) -> Results:
 @click.option("--offline", is_flag=True, hidden=True, expose_value=False)
 def report_command(run_dir: Path, format: str, pr: str | None, dry_run: bool, **given: Any) -> int:
     """Print a stored run, or post it with --pr, and exit as it did."""
-    posting = Posting(pr, dry_run, ForgeOptions.take(given))
+    posting = Posting(pr, dry_run, ApiOptions.take(given))
     results = _stored(run_dir)
     for piece in () if posting.target else _FORMATS[format](results):
         click.echo(piece.encode(errors="backslashreplace"), nl=False)
@@ -211,7 +211,7 @@ def bot_command(
     repo: str, allow: Sequence[str], pr_matrix: str, eb_args: list[str], **given: Any
 ) -> int:
     """One pass, for cron: run what a /fp8-ci comment asks for, as you, and report."""
-    access, repo = ForgeOptions.take(given), parse_repo(repo)
+    access, repo = ApiOptions.take(given), parse_repo(repo)
     options, forge = Options(**given), access.forge(to_write=True)
     site = access.site or forge.login
     trial = trial_of(options, forge, site, pr_matrix, eb_args)

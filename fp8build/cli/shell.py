@@ -8,7 +8,7 @@ from pathlib import Path
 from shlex import quote
 
 from fp8build.host import easybuild
-from fp8build.host.naming import levels
+from fp8build.host.naming import hierarchy_levels
 from fp8build.host.prefix import Prefix
 from fp8build.host.requirements import Tool
 from fp8build.sources.upstream import downloaded_easyconfigs
@@ -16,17 +16,17 @@ from fp8build.sources.upstream import downloaded_easyconfigs
 
 def _module_command(prefix: Prefix, tool: Tool) -> list[str]:
     start = f". {quote(f'{tool.root}/init/bash')}"
-    if prefix.style.tool != "Lmod":
+    if prefix.naming.tool != "Lmod":
         start = f'eval "$({quote(str(tool.program))} bash autoinit)"'
-    variable = prefix.style.command_variable
+    variable = prefix.naming.command_variable
     return [f'if [ -z "${{{variable}:-}}" ] || ! type module >/dev/null 2>&1; then {start}; fi']
 
 
 def for_modules(prefix: Prefix, lmod: Tool) -> list[str]:
-    entry = prefix.style.entry(prefix.module_path)
+    entry = prefix.naming.entry(prefix.module_path)
     lines = [*_module_command(prefix, lmod), f"module use {quote(str(entry))}"]
     # A toolchain in another tree opens only that tree's level of the hierarchy.
-    for level in levels(prefix.module_path) if prefix.style.hierarchical else ():
+    for level in hierarchy_levels(prefix.module_path) if prefix.naming.hierarchical else ():
         opened = quote(f"/{level.relative_to(prefix.module_path)}:")
         lines.append(f'case "$MODULEPATH:" in *{opened}*) module use {quote(str(level))};; esac')
     return lines
@@ -40,11 +40,11 @@ def for_stock_eb(prefix: Prefix, lmod: Tool, recipes: Sequence[Path]) -> list[st
     variables = {
         "EASYBUILD_SOURCEPATH": str(prefix.sources),
         "EASYBUILD_ROBOT_PATHS": ":".join(map(str, dict.fromkeys(robot))),
-        **easybuild.settings(prefix.style),
+        **easybuild.settings(prefix.naming),
     }
     lines = _module_command(prefix, lmod)
     # eb builds no module that it can see.
-    lines.append(f"module unuse {quote(str(prefix.style.entry(prefix.module_path)))}")
+    lines.append(f"module unuse {quote(str(prefix.naming.entry(prefix.module_path)))}")
     lines.append("unset EASYBUILD_INSTALLPATH_SOFTWARE EASYBUILD_INSTALLPATH_MODULES")
     if easybuild.command()[0] == sys.executable:
         variables["EB_PYTHON"] = sys.executable

@@ -11,7 +11,7 @@ from pathlib import Path
 from fp8build.util import progress
 from fp8build.util.errors import Unavailable
 from fp8build.util.files import remove_tree
-from fp8build.util.process import capture, last_words
+from fp8build.util.process import capture, stderr_tail
 
 CHANNEL_VARIABLE = "FP8BUILD_CONDA_CHANNEL"
 _COMPLETE = ".complete"
@@ -43,7 +43,7 @@ def install(what: str, specs: Sequence[str], target: Path) -> None:
     remove_tree(cache / "packages")
     if result.returncode:
         raise Unavailable(
-            f"This host has no {what}, and conda-forge gave none:\n{last_words(result, 8)}\n"
+            f"This host has no {what}, and conda-forge gave none:\n{stderr_tail(result, 8)}\n"
             f"Put one on PATH, or name a mirror of conda-forge in {CHANNEL_VARIABLE}."
         )
     (target / _COMPLETE).touch()

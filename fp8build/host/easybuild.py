@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Literal
 
 from fp8build.host.cuda import Capability
-from fp8build.host.naming import Style
+from fp8build.host.naming import ModuleNaming
 from fp8build.host.prefix import Prefix
 from fp8build.util.errors import Failed, Unavailable
 from fp8build.util.files import read_text
-from fp8build.util.process import capture, clean_environment, last_words, started
+from fp8build.util.process import capture, clean_environment, started, stderr_tail
 
 _OWN = [sys.executable, "-m", "easybuild.main"]
 _PLAIN_OUTPUT = ["--disable-trace", "--output-style=no_color"]
@@ -49,16 +49,18 @@ Kind = Literal["on host", "on site", "of site"]
 
 
 @dataclass(frozen=True)
-class Release:
+class EasyBuildVenv:
     """An EasyBuild in a venv of its own."""
 
     version: str
     python: Path
 
 
-def settings(style: Style, kind: Kind = "on host", version: str | None = None) -> dict[str, str]:
+def settings(
+    naming: ModuleNaming, kind: Kind = "on host", version: str | None = None
+) -> dict[str, str]:
     """As variables, which win over EasyBuild's configuration files."""
-    chosen = {**_ALWAYS, **style.settings}
+    chosen = {**_ALWAYS, **naming.settings}
     if kind != "of site":
         chosen.update({**_OWN_RECIPES, **({} if is_before_5(version) else _FROM_5)})
     if kind == "on host":
@@ -71,7 +73,7 @@ def is_before_5(version: str | None) -> bool:
     return bool(version and version.startswith("4."))
 
 
-SETTINGS = settings(Style())
+SETTINGS = settings(ModuleNaming())
 
 
 def site_variables() -> dict[str, str]:
@@ -128,7 +130,7 @@ def _shown_config() -> dict[str, tuple[str, str]]:
             rows = re.findall(r"^([\w-]+) +\(([CDEF])\) = (.*)$", result.stdout, re.MULTILINE)
             return {key: (origin, value) for key, origin, value in rows}
     raise Unavailable(
-        f"eb --show-config failed:\n{last_words(result)}\n"
+        f"eb --show-config failed:\n{stderr_tail(result)}\n"
         "Correct the EasyBuild configuration, or choose a folder with --prefix."
     )
 
@@ -148,15 +150,19 @@ def robot_paths() -> list[Path]:
 
 
 def _setting_out(
-    prefix: Prefix, lmod: Path, module_path: Sequence[Path], kind: Kind, release: Release | None
+    prefix: Prefix,
+    lmod: Path,
+    module_path: Sequence[Path],
+    kind: Kind,
+    release: EasyBuildVenv | None,
 ) -> tuple[list[str], dict[str, str]]:
     """The command and its environment."""
-    own = settings(prefix.style, kind, release.version if release else None)
+    own = settings(prefix.naming, kind, release.version if release else None)
     env = {**_environment(prefix.software), **own}
     for name in own:
         opposite = name.replace("_DISABLE_", "_", 1)
         env.pop(name.replace("_", "_DISABLE_", 1) if opposite == name else opposite, None)
-    env.update(prefix.style.variables(lmod, module_path or [prefix.module_path]))
+    env.update(prefix.naming.variables(lmod, module_path or [prefix.module_path]))
     env["PYTHONUNBUFFERED"] = "1"  # so that eb's steps can be followed
     python = release.python if release else Path(sys.executable)
     env["PATH"] += os.pathsep + str(python.parent)  # eb looks for itself
@@ -167,13 +173,13 @@ def _setting_out(
 
 
 @dataclass(frozen=True)
-class Query:
+class EbQuery:
     """Asks eb about recipes, as if nothing were installed."""
 
     prefix: Prefix
     robot_paths: Sequence[Path]
     lmod: Path
-    release: Release | None = None
+    release: EasyBuildVenv | None = None
 
     def resolve(self, recipes: Sequence[Path]) -> list[str]:
         """The file names of the recipes, and of all that they need."""
@@ -209,7 +215,7 @@ def build(
     into: tuple[Path, Path] | None = None,
     module_path: Sequence[Path] = (),
     kind: Kind = "on host",
-    release: Release | None = None,
+    release: EasyBuildVenv | None = None,
     variables: Mapping[str, str] | None = None,
 ) -> int:
     """Builds `recipe`; unless it is the site's, also if it is installed.
@@ -223,7 +229,7 @@ def build(
         env["EASYBUILD_CUDA_COMPUTE_CAPABILITIES"] = ",".join(map(str, capabilities))
     env.update(PIP_CONFIG_FILE=os.devnull, PIP_NO_INDEX="1", PIP_NO_CACHE_DIR="1")
     env.update(variables or {})
-    sources = [str(one.sources) for one in (prefix, prefix.below) if one]
+    sources = [str(one.sources) for one in (prefix, prefix.parent) if one]
     if kind == "of site":
         sources += filter(None, re.split(r"[:,] *", site_config().get("sourcepath", "")))
     logs.mkdir(parents=True, exist_ok=True)

@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from fp8build.host.torch_build import TorchBuild, read_torch_build, version_field
 from fp8build.util.files import read_text
-from fp8build.util.process import capture, last_words
+from fp8build.util.process import capture, stderr_tail
 
 _PROBE = """
 import importlib.util, json, os, site, sys, sysconfig
@@ -34,7 +34,7 @@ def probe_python(program: Path) -> dict[str, Any]:
         facts: dict[str, Any] = json.loads(result.stdout.splitlines()[-1])
         Version(facts["version"])
     except (IndexError, ValueError, TypeError, KeyError):
-        raise ValueError(f"{program} does not run as Python: {last_words(result, 1)}") from None
+        raise ValueError(f"{program} does not run as Python: {stderr_tail(result, 1)}") from None
     return facts
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from fp8build.host.module import Module
 from fp8build.host.prefix import Prefix
 from fp8build.util.errors import Failed
-from fp8build.util.process import capture, clean_environment, last_words
+from fp8build.util.process import capture, clean_environment, stderr_tail
 
 _LOAD = 'code=$("$0" bash load "$@") && eval "$code" && exec env -0'
 
@@ -21,11 +21,11 @@ def loaded_environment(
     more: Mapping[str, str] | None = None,
 ) -> dict[str, str]:
     """`lmod` is the command of the prefix's module tool, which may be Environment Modules."""
-    style, names = prefix.style, list(map(prefix.style.name, modules))
+    naming, names = prefix.naming, list(map(prefix.naming.name, modules))
     env = {**(more or {}), **clean_environment(prefix.software)}
-    env.update(style.variables(lmod, module_path or [style.entry(prefix.module_path)]))
+    env.update(naming.variables(lmod, module_path or [naming.entry(prefix.module_path)]))
     result = capture(["bash", "-c", _LOAD, lmod, *names], env=env)
     loaded = dict(item.partition("=")[::2] for item in result.stdout.split("\0") if item)
     if not set(names) <= set(loaded.get("LOADEDMODULES", "").split(":")):
-        raise Failed(f"module load {names[-1]} failed:\n{last_words(result, 12)}")
+        raise Failed(f"module load {names[-1]} failed:\n{stderr_tail(result, 12)}")
     return loaded

@@ -23,24 +23,24 @@ def root_in(module_file: Path) -> Path | None:
     return Path(match[1] or match[2]) if match else None
 
 
-def top_of(folder: Path) -> Path:
+def module_root_of(folder: Path) -> Path:
     """The top of the tree to which a folder on MODULEPATH belongs."""
     return Path(re.sub(r"/(Core|Compiler(/[^/]+){2}|MPI(/[^/]+){4})$", "", str(folder)))
 
 
-def module_path_here() -> list[Path]:
+def current_module_path() -> list[Path]:
     folders = os.environ.get("MODULEPATH", "").split(os.pathsep)
     return [Path(folder) for folder in folders if os.path.isabs(folder)]
 
 
-def levels(top: Path, name: str = "") -> Iterator[Path]:
+def hierarchy_levels(top: Path, name: str = "") -> Iterator[Path]:
     """The folders of a hierarchy that a toolchain opens; with `name`, that folder in each."""
     for level in _LEVELS:
         yield from sorted(top.glob(f"{level}/{name}".rstrip("/")))
 
 
 @dataclass(frozen=True)
-class Style:
+class ModuleNaming:
     """The fields have the names and values of EasyBuild's settings."""
 
     tool: Literal["Lmod", "EnvironmentModules"] = "Lmod"
@@ -48,7 +48,7 @@ class Style:
     hierarchical: bool = False
 
     @classmethod
-    def of_site(cls, config: Mapping[str, str], *, lmod: bool = True) -> Style:
+    def of_site(cls, config: Mapping[str, str], *, lmod: bool = True) -> ModuleNaming:
         """`lmod` decides where EasyBuild's configuration names no tool."""
         hierarchical = config.get("module-naming-scheme") == HIERARCHICAL
         if config.get("modules-tool", "Lmod" if lmod else "") != "Lmod":
@@ -84,7 +84,9 @@ class Style:
         names = [version, *([f".{version}"] if module.of_site else [])]  # a site may hide it
         endings = (".lua", "") if self.tool == "Lmod" else ("",)
         above_core = self.hierarchical and module.toolchain
-        folders = levels(top, module.name) if above_core else [self.entry(top) / module.name]
+        folders = (
+            hierarchy_levels(top, module.name) if above_core else [self.entry(top) / module.name]
+        )
         for file in (f / f"{name}{end}" for f in folders for name in names for end in endings):
             # In a hierarchy, one name stands for a module of each toolchain.
             if file.is_file() and (not above_core or _is_of(file, module)):

@@ -9,15 +9,16 @@ import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Optional
+from typing import Annotated, Optional
 
 import platformdirs
+from pydantic import Field
 
 from fp8build.host.module import Module
-from fp8build.host.naming import Style, root_in
+from fp8build.host.naming import ModuleNaming, root_in
 from fp8build.util.errors import BadInput
 from fp8build.util.files import is_writable
-from fp8build.util.lock import Lock
+from fp8build.util.lock import DirectoryLock
 
 
 def user_folder() -> Path:
@@ -31,9 +32,11 @@ class Prefix:
     modules: Path  # the folder that holds all/
     sources: Path
     build: Path
-    main: Optional[Path] = None  # for a node's tree, the state folder of the main one
-    below: Optional[Prefix] = None  # for a scratch tree, the site's, which it only reads
-    style: Style = field(default_factory=Style)
+    # For a node's own prefix: the state folder of the main prefix, which has the tools and locks.
+    shared_state: Annotated[Optional[Path], Field(alias="main")] = None
+    # For a pull request's scratch prefix: the site's prefix, which it only reads.
+    parent: Annotated[Optional[Prefix], Field(alias="below")] = None
+    naming: Annotated[ModuleNaming, Field(alias="style")] = field(default_factory=ModuleNaming)
     # The tops of other module trees, in which a toolchain and its PyTorch may lie.
     site_modules: tuple[Path, ...] = field(default=(), repr=False, compare=False)
 
@@ -85,32 +88,36 @@ class Prefix:
         return root_in(self.visible_file(module)) or self.software / str(module)
 
     def module_file(self, module: Module) -> Path:
-        return self.style.file(self.module_path, module)
+        return self.naming.file(self.module_path, module)
 
     @property
     def module_paths(self) -> list[Path]:
-        return [self.module_path, *([self.below.module_path] if self.below else [])]
+        return [self.module_path, *([self.parent.module_path] if self.parent else [])]
 
     def visible_file(self, module: Module) -> Path:
         """The module's file in this tree, or else in the one below, or in another of the site."""
         tops = [*self.module_paths, *(self.site_modules if module.of_site else ())]
-        files = (self.style.file(top, module) for top in tops)
+        files = (self.naming.file(top, module) for top in tops)
         return next((file for file in files if file.exists()), None) or self.module_file(module)
 
     def scratch(self, folder: Path) -> Prefix:
         own = Prefix.at(folder)
-        return replace(own, below=self, style=self.style, site_modules=self.site_modules)
+        return replace(own, parent=self, naming=self.naming, site_modules=self.site_modules)
 
     def for_node(self, folder: Path) -> Prefix:
         """A node's own tree. It shares this one's sources and downloaded tools."""
-        if self.below:
-            site = self.below.for_node(folder)
+        if self.parent:
+            site = self.parent.for_node(folder)
             name = f"{zlib.crc32(os.fsencode(site.root)):08x}"
-            own = replace(site.scratch(self.root / name), sources=self.sources, main=self.state)
-            return self if site is self.below else own
-        own = replace(Prefix.at(folder), style=self.style)
+            own = replace(
+                site.scratch(self.root / name), sources=self.sources, shared_state=self.state
+            )
+            return self if site is self.parent else own
+        own = replace(Prefix.at(folder), naming=self.naming)
         return (
-            self if own.root == self.root else replace(own, sources=self.sources, main=self.state)
+            self
+            if own.root == self.root
+            else replace(own, sources=self.sources, shared_state=self.state)
         )
 
     @contextlib.contextmanager
@@ -121,13 +128,13 @@ class Prefix:
         self.state.mkdir(parents=True, exist_ok=True)
         if not (self.root / ".fp8build").exists():
             (self.root / ".fp8build").touch()  # so that it is never taken for part of a source
-        with Lock(self.state / "building").held(str(self.root)):
+        with DirectoryLock(self.state / "building").held(str(self.root)):
             yield
 
     @contextlib.contextmanager
     def unchanging(self) -> Iterator[None]:
         """Keeps other fp8builds from changing what users load, unless the tree is read-only."""
-        lock = Lock(self.state / "publishing")
+        lock = DirectoryLock(self.state / "publishing")
         can_lock = self.state.is_dir() and is_writable(self.state)
         with lock.held(str(self.root)) if can_lock else contextlib.nullcontext():
             yield

@@ -19,8 +19,8 @@ from pydantic import BaseModel
 from fp8build.host.conda import subdir
 from fp8build.host.interpreter import probe_python
 from fp8build.host.module import Module
-from fp8build.host.naming import Style, module_path_here
-from fp8build.util.process import capture, clean_environment, last_words
+from fp8build.host.naming import ModuleNaming, current_module_path
+from fp8build.util.process import capture, clean_environment, stderr_tail
 
 
 class Tool(BaseModel):
@@ -35,7 +35,7 @@ class Tool(BaseModel):
         return Path(next(iter(self.programs.values()))[0])
 
 
-class Need(abc.ABC):
+class ToolRequirement(abc.ABC):
     """`inspect` decides for every candidate, wherever it comes from."""
 
     gigabytes = 0.3  # from conda-forge
@@ -77,7 +77,7 @@ def _in_modules(names: Iterable[str], program: str) -> Iterator[Path]:
     env = {**clean_environment(), "MODULEPATH": os.environ.get("MODULEPATH", "")}
     script = 'eval "$("$0" bash load "$1")" && command -v "$2"'
     for name in names if tool else ():
-        for file in _under(module_path_here(), f"{name}/[0-9]*"):
+        for file in _under(current_module_path(), f"{name}/[0-9]*"):
             module = f"{name}/{file.name.removesuffix('.lua')}"
             if not module.endswith("-host"):
                 said = capture(["bash", "-c", script, str(tool), module, program], env=env).stdout
@@ -91,7 +91,7 @@ def _version(program: Path, option: str, pattern: str) -> Version | None:
 
 
 @dataclass(frozen=True)
-class Lmod(Need):
+class Lmod(ToolRequirement):
     @property
     def module(self) -> Module:
         return Module("Lmod", "8", "-host")
@@ -113,7 +113,7 @@ class Lmod(Need):
 
 
 @dataclass(frozen=True)
-class EnvironmentModules(Need):
+class EnvironmentModules(ToolRequirement):
     @property
     def module(self) -> Module:
         return Module("Modules", "4.3", "-host")
@@ -137,12 +137,12 @@ class EnvironmentModules(Need):
         return f"Environment Modules {self.module.version} or newer"
 
 
-def module_tool(style: Style) -> Need:
-    return Lmod() if style.tool == "Lmod" else EnvironmentModules()
+def module_tool(naming: ModuleNaming) -> ToolRequirement:
+    return Lmod() if naming.tool == "Lmod" else EnvironmentModules()
 
 
 @dataclass(frozen=True)
-class Python(Need):
+class Python(ToolRequirement):
     minor: str
 
     @property
@@ -170,7 +170,7 @@ class Python(Need):
 
 
 @dataclass(frozen=True)
-class CMake(Need):
+class CMake(ToolRequirement):
     @property
     def module(self) -> Module:
         return Module("CMake", "3.20", "-host")
@@ -196,11 +196,11 @@ def why_not_compiling(compiler: list[str]) -> str | None:
         source = Path(folder, "probe.cpp")
         source.write_text("#include <string>\nint main() { return std::string().size(); }\n")
         result = capture([*compiler, "-std=c++17", "-g", source, "-o", source.with_suffix("")])
-    return last_words(result) if result.returncode else None
+    return stderr_tail(result) if result.returncode else None
 
 
 @dataclass(frozen=True)
-class Gcc(Need):
+class Gcc(ToolRequirement):
     oldest: int
     newest: int | None
     gigabytes = 1.0
@@ -245,7 +245,7 @@ class Gcc(Need):
 
 
 @dataclass(frozen=True)
-class Cuda(Need):
+class Cuda(ToolRequirement):
     toolkit: str
     gigabytes = 1.5
 
@@ -272,12 +272,12 @@ class Cuda(Need):
 
     def conda(self) -> tuple[list[str], str]:
         packages = ["nvcc-tools", "nvcc-impl", "cudart-dev", "cudart-static", "cccl"]
-        packages += CudaReaders.PROGRAMS
+        packages += CudaBinaryTools.PROGRAMS
         return [f"cuda-version={self.toolkit}", *(f"cuda-{name}" for name in packages)], "bin/nvcc"
 
 
 @dataclass(frozen=True)
-class CudaReaders(Need):
+class CudaBinaryTools(ToolRequirement):
     """The programs that read device code. Some toolkits are installed without them."""
 
     toolkit: str

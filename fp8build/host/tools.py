@@ -8,9 +8,9 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from fp8build.host import conda
-from fp8build.host.naming import module_path_here, top_of
+from fp8build.host.naming import current_module_path, module_root_of
 from fp8build.host.prefix import Prefix
-from fp8build.host.requirements import Cuda, CudaReaders, Need, Tool
+from fp8build.host.requirements import Cuda, CudaBinaryTools, Tool, ToolRequirement
 from fp8build.util.errors import Unavailable
 from fp8build.util.files import read_text, write_atomically
 
@@ -20,57 +20,57 @@ class HostTools:
 
     def __init__(self, prefix: Prefix) -> None:
         self._folder = prefix.state / "host"
-        self._main = prefix.main and prefix.main / "host"
-        self._below = HostTools(prefix.below) if prefix.below else None
+        self._main = prefix.shared_state and prefix.shared_state / "host"
+        self._below = HostTools(prefix.parent) if prefix.parent else None
         self._own_software = prefix.software
-        self._found: dict[Need, Tool | None] = {}
+        self._found: dict[ToolRequirement, Tool | None] = {}
 
-    def find(self, need: Need) -> Tool | None:
+    def find(self, need: ToolRequirement) -> Tool | None:
         """The tool for `need` if the host has one. Nothing is installed or written."""
         if need not in self._found:
             self._found[need] = self._recorded(need) or self._search(need)
         return self._found[need]
 
-    def as_built(self, need: Need) -> Tool | None:
+    def as_built(self, need: ToolRequirement) -> Tool | None:
         """The tool that the tree was built with. A node's own may not be on this host."""
         below = _read(self._below._record(need)) if self._below else None
         return (_read(self._record(need)) or below) if self._main else self.find(need)
 
-    def require(self, need: Need) -> Tool:
+    def require(self, need: ToolRequirement) -> Tool:
         tool = self.find(need)
         if tool is None:
             raise Unavailable(f"There is no {need} in {self._folder}.\nRun fp8build fetch.")
         return tool
 
-    def provide(self, need: Need, *, offline: bool) -> Tool:
+    def provide(self, need: ToolRequirement, *, offline: bool) -> Tool:
         tool = self._recorded(need)
         if tool:
             return tool
         tool = self.find(need) or self._install(need, offline)
         if isinstance(need, Cuda):
-            readers = self.provide(CudaReaders(need.toolkit, tool.program), offline=offline)
+            readers = self.provide(CudaBinaryTools(need.toolkit, tool.program), offline=offline)
             tool = tool.model_copy(update={"programs": {**tool.programs, **readers.programs}})
         write_atomically(self._record(need), tool.model_dump_json(indent=2))
         self._found[need] = tool
         return tool
 
-    def has_chosen(self, need: Need) -> bool:
+    def has_chosen(self, need: ToolRequirement) -> bool:
         return self._record(need).exists()
 
-    def _record(self, need: Need) -> Path:
+    def _record(self, need: ToolRequirement) -> Path:
         return self._folder / f"{need.module.stem}.json"
 
-    def _conda_folder(self, need: Need) -> Path:
+    def _conda_folder(self, need: ToolRequirement) -> Path:
         return self._folder / f"{need.module.name}-{need.module.version}"
 
-    def _recorded(self, need: Need) -> Tool | None:
+    def _recorded(self, need: ToolRequirement) -> Tool | None:
         # A scratch tree takes the site's choice, so that it can stand on the site's modules.
         own = _if_here(_read(self._record(need)))
         return own or (self._below._recorded(need) if self._below else None)
 
-    def _search(self, need: Need) -> Tool | None:
+    def _search(self, need: ToolRequirement) -> Tool | None:
         trees = [self._own_software]
-        for top in map(top_of, module_path_here()):
+        for top in map(module_root_of, current_module_path()):
             if top.match("modules/all"):
                 trees.append(top.parent.parent / "software")
         seen = set()
@@ -88,7 +88,7 @@ class HostTools:
         target = self._conda_folder(need)
         return need.inspect(target / need.conda()[1]) if conda.is_installed(target) else None
 
-    def _install(self, need: Need, offline: bool) -> Tool:
+    def _install(self, need: ToolRequirement, offline: bool) -> Tool:
         if offline:
             raise Unavailable(
                 f"This host has no {need}.\nRun fp8build fetch where there is a network."

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from fp8build.jobs.job import Job
+from fp8build.jobs.job import JobDir
 from fp8build.jobs.schedulers import slurm
 from fp8build.jobs.schedulers.batch import RemoteJob
 from fp8build.matrix.cells import Node
@@ -22,7 +22,7 @@ _LONGEST_PAUSE = 30  # between two calls of squeue, which everybody on a cluster
 
 @dataclass
 class _LocalJob:
-    job: Job
+    job: JobDir
     label: str
     env: Mapping[str, str]
     child: subprocess.Popen[bytes] | None = None
@@ -37,7 +37,9 @@ class Dispatcher:
         self._is_new = False
         self._complaint = ""
 
-    def add(self, job: Job, label: str, node: Node, env: Mapping[str, str] | None = None) -> None:
+    def add(
+        self, job: JobDir, label: str, node: Node, env: Mapping[str, str] | None = None
+    ) -> None:
         """A job that Slurm already has is followed, not submitted again."""
         if node.sbatch is None:
             self._local.append(_LocalJob(job, label, env or {}))
@@ -49,7 +51,7 @@ class Dispatcher:
         if self._remote:
             self._ask_slurm()
 
-    def endings(self) -> Iterator[tuple[Job, str | None]]:
+    def endings(self) -> Iterator[tuple[JobDir, str | None]]:
         """Each job as it ends, with the reason if it left no result. More may join meanwhile."""
         with progress.waiting() as update:
             while self._local or self._remote:
@@ -78,7 +80,7 @@ class Dispatcher:
 
     def _ask_slurm(self) -> None:
         following = [one for one in self._remote if not one.has_ended]
-        queues: dict[str | None, list[slurm.Entry] | None] = {}
+        queues: dict[str | None, list[slurm.PyTorchEntry] | None] = {}
         for cluster in {one.ticket.cluster for one in following}:
             try:
                 queues[cluster] = slurm.queue(cluster)

@@ -19,7 +19,7 @@ from fp8build.util.process import own_python
 Model = TypeVar("Model", bound=BaseModel)
 
 
-class Ticket(BaseModel):
+class Submission(BaseModel):
     """Written before sbatch is called, so that a job can be found whose id was never learnt."""
 
     name: str
@@ -31,7 +31,7 @@ class Ticket(BaseModel):
 
 
 @dataclass(frozen=True)
-class Job:
+class JobDir:
     folder: Path
 
     @property
@@ -67,10 +67,10 @@ class Job:
         return False
 
     @property
-    def ticket(self) -> Ticket | None:
-        return read(self.folder / "ticket.json", Ticket)
+    def ticket(self) -> Submission | None:
+        return read(self.folder / "ticket.json", Submission)
 
-    def save(self, ticket: Ticket) -> None:
+    def save(self, ticket: Submission) -> None:
         write(self.folder / "ticket.json", ticket)
 
     def create(self, order: BaseModel, setup: Sequence[str]) -> None:

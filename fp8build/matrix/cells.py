@@ -25,7 +25,7 @@ from fp8build.util.toml import Key, mistake
 
 
 @dataclass(frozen=True)
-class Entry:
+class PyTorchEntry:
     """One [[pytorch]] table."""
 
     index: int
@@ -89,7 +89,7 @@ class Node:
 
 @dataclass(frozen=True)
 class Cell:
-    entry: Entry
+    entry: PyTorchEntry
     node: Node
 
     @property
@@ -102,7 +102,7 @@ class Matrix:
     path: Path
     package: PackageTable
     source: PackageSource
-    entries: tuple[Entry, ...]
+    entries: tuple[PyTorchEntry, ...]
     cells: tuple[Cell, ...]
     exclusions: tuple[ExclusionTable, ...] = ()
     site: Path | None = None  # another matrix, from which the nodes are
@@ -118,7 +118,7 @@ class Matrix:
     def mistake(self, key: Key, message: str) -> BadInput:
         return mistake(self.path, key, message)
 
-    def module_of(self, entry: Entry) -> Module:
+    def module_of(self, entry: PyTorchEntry) -> Module:
         kind = entry.module.suffix
         kind = kind.replace(entry.cuda_suffix, "") if entry.easyconfig else kind
         suffix = f"-PyTorch-{entry.release}{kind}{entry.cuda_suffix}"
@@ -151,7 +151,7 @@ def spelled_as_in(name: str, names: Sequence[str]) -> str:
     return name if name in alike or not alike else alike[0]
 
 
-def _matches(entry: Entry, spec: str) -> bool:
+def _matches(entry: PyTorchEntry, spec: str) -> bool:
     if spec in (entry.id, entry.version):
         return True
     with contextlib.suppress(ValueError):

@@ -12,7 +12,7 @@ from packaging.version import Version
 from fp8build.host.cuda import DEFAULT_CAPABILITIES, Capability
 from fp8build.host.interpreter import inspect_interpreter
 from fp8build.host.module import Module
-from fp8build.matrix.cells import Entry
+from fp8build.matrix.cells import PyTorchEntry
 from fp8build.matrix.schema import MatrixFile, Origin, PyTorchTable
 from fp8build.util.errors import BadInput
 from fp8build.util.toml import mistake
@@ -50,7 +50,7 @@ class _Table:
     def file(self, key: str) -> Path:
         return self.path.absolute().parent / os.path.expanduser(self.required(key))
 
-    def entry(self, version: str, python: str) -> Entry:
+    def entry(self, version: str, python: str) -> PyTorchEntry:
         keys = self.keys
         if not f"{version.replace('+', '.')}.".startswith(
             f"{(keys.version or version).replace('+', '.')}."
@@ -58,11 +58,13 @@ class _Table:
             raise self.wrong(
                 "version", f"the {keys.origin} has {version}.\nCorrect the key or remove it."
             )
-        entry = Entry(self.index, keys.name, version, python, keys.cuda, (), None, keys.hotfix)
+        entry = PyTorchEntry(
+            self.index, keys.name, version, python, keys.cuda, (), None, keys.hotfix
+        )
         return replace(entry, toolchain=keys.toolchain, env=tuple(keys.env.items()))
 
 
-def load_entry(path: Path, file: MatrixFile, index: int) -> Entry:
+def load_entry(path: Path, file: MatrixFile, index: int) -> PyTorchEntry:
     table = _Table(path, index, file.pytorch[index])
     origin = table.keys.origin
     if table.keys.name == "host":
@@ -87,7 +89,7 @@ def load_entry(path: Path, file: MatrixFile, index: int) -> Entry:
     return replace(entry, capabilities=capabilities)
 
 
-def _prebuilt(table: _Table) -> Entry:
+def _prebuilt(table: _Table) -> PyTorchEntry:
     keys, given = table.keys, table.required("version")
     version = given if given.count(".") > 1 else last_of(given)
     if version is None:
@@ -99,7 +101,7 @@ def _prebuilt(table: _Table) -> Entry:
     return entry
 
 
-def _interpreter(table: _Table) -> Entry:
+def _interpreter(table: _Table) -> PyTorchEntry:
     program = table.file("interpreter")
     try:
         interpreter = inspect_interpreter(program)
@@ -112,7 +114,7 @@ def _interpreter(table: _Table) -> Entry:
     return replace(entry, interpreter=interpreter)
 
 
-def _easyconfig(table: _Table) -> Entry:
+def _easyconfig(table: _Table) -> PyTorchEntry:
     """Its name tells all but its Python and its CMake."""
     name, path = table.required("easyconfig"), table.file("easyconfig")
     module = Module.of_easyconfig(path.name)

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import PurePosixPath
 
 from fp8build.matrix.cells import Matrix
-from fp8build.sources.tree import File, Tree, read_folder
+from fp8build.sources.tree import File, SourceTree, read_folder
 
 # pytest's own options whose value is the next argument.
 _TAKE_A_VALUE = {
@@ -17,8 +17,8 @@ _TAKE_A_VALUE = {
 
 
 def gather_tests(
-    matrix: Matrix, installed: Collection[str] = (), source: Tree | None = None
-) -> tuple[list[str], Tree]:
+    matrix: Matrix, installed: Collection[str] = (), source: SourceTree | None = None
+) -> tuple[list[str], SourceTree]:
     """The pytest arguments, and the files that they need in pytest's working folder.
 
     The source's own copies of the `installed` Python packages stay behind. `source` gives the files
@@ -50,7 +50,7 @@ def gather_tests(
     return arguments, files
 
 
-def _locate(matrix: Matrix, source: Tree, name: str) -> tuple[PurePosixPath, Tree]:
+def _locate(matrix: Matrix, source: SourceTree, name: str) -> tuple[PurePosixPath, SourceTree]:
     """A tree that holds `name` and its path in that tree. The tree is empty if there is none."""
     path = PurePosixPath(name)
     if any(PurePosixPath(file).is_relative_to(path) for file in source):
@@ -68,7 +68,7 @@ def _locate(matrix: Matrix, source: Tree, name: str) -> tuple[PurePosixPath, Tre
     return top / found.relative_to(folder), tree
 
 
-def _needed(tree: Tree, path: PurePosixPath, installed: Collection[str]) -> Tree:
+def _needed(tree: SourceTree, path: PurePosixPath, installed: Collection[str]) -> SourceTree:
     def in_package(file: PurePosixPath) -> bool:
         parts = file.parts[file.parts[:1] == ("src",) :]
         return bool(parts) and parts[0].removesuffix(".py") in installed

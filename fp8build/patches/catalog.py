@@ -12,9 +12,9 @@ from packaging.specifiers import SpecifierSet
 
 from fp8build.matrix.schema import Range, Table, Text, Texts, key
 from fp8build.patches import levels
-from fp8build.patches.check import Fit, check
+from fp8build.patches.check import CheckResult, check
 from fp8build.patches.snapshot import Snapshot, is_python
-from fp8build.sources.diff import Applied, Patch, read_for_recipe, read_patch
+from fp8build.sources.diff import Patch, RecipePatch, read_for_recipe, read_patch
 from fp8build.util import data
 from fp8build.util.errors import BadInput
 from fp8build.util.toml import mistake, parse_as
@@ -43,7 +43,7 @@ class PatchesFile(Table):
 
 
 @dataclass(frozen=True, eq=False)
-class Fix:
+class CatalogPatch:
     """A patch, with what is known of its fault."""
 
     patch: Patch
@@ -60,8 +60,8 @@ class Fix:
         return self.table.pytorch
 
     @property
-    def applied(self) -> Applied:
-        return Applied(self.patch, self.level)
+    def applied(self) -> RecipePatch:
+        return RecipePatch(self.patch, self.level)
 
     @property
     def paths(self) -> list[str]:
@@ -72,19 +72,21 @@ class Fix:
         """Whether it can be applied to an installed PyTorch."""
         return all(map(is_python, self.paths))
 
-    def with_patch(self, patch: Patch) -> Fix:
+    def with_patch(self, patch: Patch) -> CatalogPatch:
         level = self.level if patch.names == self.patch.names else levels.in_pytorch(patch)
-        return Fix(patch, level, self.table, self.reproducer)
+        return CatalogPatch(patch, level, self.table, self.reproducer)
 
-    def check(self, snapshot: Snapshot) -> Fit:
+    def check(self, snapshot: Snapshot) -> CheckResult:
         return check(self.patch, snapshot, self.level, merged=self.table.merged)
 
 
-def covering(fixes: Iterable[Fix], release: str) -> list[Fix]:
+def covering(fixes: Iterable[CatalogPatch], release: str) -> list[CatalogPatch]:
     return [fix for fix in fixes if release in fix.range]
 
 
-def with_files(fixes: Sequence[Fix], paths: Sequence[Path]) -> tuple[list[Fix], list[Fix]]:
+def with_files(
+    fixes: Sequence[CatalogPatch], paths: Sequence[Path]
+) -> tuple[list[CatalogPatch], list[CatalogPatch]]:
     """All fixes, with each of `paths` in place of the patch of its name; and the named ones."""
     by_name = {fix.name: fix for fix in fixes}
     for path in paths:
@@ -102,14 +104,14 @@ def files(folder: Path) -> list[Path]:
     return list({path.resolve(): path for path in found if path.exists()}.values())
 
 
-def load_catalog(folder: Path) -> list[Fix]:
+def load_catalog(folder: Path) -> list[CatalogPatch]:
     """A site's entry takes the place of fp8build's for a file of the same name."""
     return list({fix.name: fix for path in files(folder) for fix in read_catalog(path)}.values())
 
 
-def read_catalog(path: Path) -> list[Fix]:
+def read_catalog(path: Path) -> list[CatalogPatch]:
     file = parse_as(PatchesFile, {"": PatchesFile, "patch": PatchTable}, path, FORMAT)
-    fixes: list[Fix] = []
+    fixes: list[CatalogPatch] = []
     for index, table in enumerate(file.patch):
         fixes.append(fix := _fix(path, index, table))
         if any(other.name == fix.name for other in fixes[:-1]):
@@ -118,7 +120,7 @@ def read_catalog(path: Path) -> list[Fix]:
     return fixes
 
 
-def _fix(path: Path, index: int, table: PatchTable) -> Fix:
+def _fix(path: Path, index: int, table: PatchTable) -> CatalogPatch:
     def wrong(name: str, message: str) -> BadInput:
         return mistake(path, ["patch", index, name], message)
 
@@ -130,7 +132,7 @@ def _fix(path: Path, index: int, table: PatchTable) -> Fix:
     if reproducer and not os.path.isfile(reproducer):
         raise wrong("reproducer", f"{reproducer} is not a file.\nName a Python script.")
     level = levels.in_pytorch(patch) if table.level is None else table.level
-    fix = Fix(patch, level, table, reproducer)
+    fix = CatalogPatch(patch, level, table, reproducer)
     if not fix.paths:
         raise wrong("level", f"at level {level}, the patch names no file.\nCorrect the level.")
     if table.hotfix and not all(is_python(p) or p.endswith(_COMPILED) for p in fix.paths):
@@ -140,7 +142,7 @@ def _fix(path: Path, index: int, table: PatchTable) -> Fix:
     return fix
 
 
-def unlisted(folder: Path, fixes: Iterable[Fix]) -> list[Path]:
+def unlisted(folder: Path, fixes: Iterable[CatalogPatch]) -> list[Path]:
     """Patch files for PyTorch that reach no recipe."""
     known = {name for fix in fixes for name in (fix.name, *fix.table.same_as)}
     found = sorted((folder / "patches").rglob("PyTorch-*.patch"))

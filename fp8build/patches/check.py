@@ -21,7 +21,7 @@ FITTING: tuple[Status, ...] = ("applies", "offset", "fuzz")
 
 
 @dataclass(frozen=True)
-class Fit:
+class CheckResult:
     status: Status
     details: Sequence[str] = ()
     portable: bool = False  # it fails, but only for the layout
@@ -35,7 +35,7 @@ class Fit:
             else:
                 files.pop(path, None)
 
-    def require(self, patch: Patch, source: str) -> Fit:
+    def require(self, patch: Patch, source: str) -> CheckResult:
         if self.status not in FITTING:
             reasons = "".join(f"\n  {line}" for line in self.explanation())
             raise Failed(f"{patch.name} does not apply to {source}:{reasons}")
@@ -53,37 +53,39 @@ def check(
     *,
     merged: Sequence[str] = (),
     options: Sequence[str] = (),
-) -> Fit:
+) -> CheckResult:
     """`merged` is code that shows upstream's own fix, where that is not this patch."""
     level = levels.guess(patch, snapshot) if level is None else level
     files = snapshot.files
     targets = [(section, levels.target(section, level, files)) for section in patch.sections]
     for section, path in targets:
         if not any(strip(name, level) for name in section.names):
-            return Fit("fails", [f"{path}: at level {level}, this is no path inside the source"])
+            return CheckResult(
+                "fails", [f"{path}: at level {level}, this is no path inside the source"]
+            )
         if path not in files and (why := snapshot.cannot_tell(path)):
-            return Fit("no-source", [why])
+            return CheckResult("no-source", [why])
     tried = gnu.attempt(patch, level, files, options)
     after = {path: tried.files.get(path) for path in patch.paths(level)}
     if not tried.failures and not tried.fuzz:
-        return Fit("offset" if tried.offsets else "applies", tried.offsets, after=after)
+        return CheckResult("offset" if tried.offsets else "applies", tried.offsets, after=after)
     if _is_undone(patch, level, snapshot) or _has_every_change(patch, level, snapshot):
-        return Fit("upstream", ["the source already has every change"])
+        return CheckResult("upstream", ["the source already has every change"])
     if not tried.failures:
-        return Fit("fuzz", tried.fuzz, after=after)
+        return CheckResult("fuzz", tried.fuzz, after=after)
     if merged and _has_other_fix(patch, level, snapshot, merged):
-        return Fit("upstream", ["the faulty code is gone, and upstream's fix is there"])
+        return CheckResult("upstream", ["the faulty code is gone, and upstream's fix is there"])
     meant = patch.paths(levels.plain_level(patch))  # a guess may have hit a namesake
     for path in () if snapshot.installed else meant:
         if path not in files and (why := snapshot.cannot_tell(path)):
-            return Fit("no-source", [why])
+            return CheckResult("no-source", [why])
     missing = [
         f"{path}: there is no such file"
         for section, path in targets
         if path not in files and path not in tried.files and not section.creates
     ]
     failures = [text for text in tried.failures if not missing or ": " in text]
-    return Fit("fails", [*missing, *failures], _is_portable(patch, level, snapshot))
+    return CheckResult("fails", [*missing, *failures], _is_portable(patch, level, snapshot))
 
 
 def _is_undone(patch: Patch, level: int, snapshot: Snapshot) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 from fp8build.util import progress
 from fp8build.util.errors import Unavailable
 from fp8build.util.files import is_writable
-from fp8build.util.process import capture, last_words
+from fp8build.util.process import capture, stderr_tail
 
 SUITES = {"1.13.1": "bookworm", "2.6.0": "trixie"}
 _KEYS = "/usr/share/keyrings/debian-archive-keyring.gpg"
@@ -35,7 +35,7 @@ def run_apt(kind: str, suite: str, arguments: Sequence[str], scratch: Path) -> N
     for step in (["update"], arguments):
         result = capture([*apt, *step], env=os.environ, timeout=1800, cwd=scratch)
     if result.returncode:
-        raise Unavailable(f"Debian's mirror gave none ({last_words(result, 1)})")
+        raise Unavailable(f"Debian's mirror gave none ({stderr_tail(result, 1)})")
 
 
 def fetch(release: str, folder: Path) -> Path:

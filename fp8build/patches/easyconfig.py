@@ -11,12 +11,12 @@ from typing import Any, Optional
 
 from pydantic import BaseModel
 
-from fp8build.patches.catalog import Fix, covering
+from fp8build.patches.catalog import CatalogPatch, covering
 from fp8build.util.errors import BadInput
-from fp8build.util.process import capture, last_words
+from fp8build.util.process import capture, stderr_tail
 
 
-class Listed(BaseModel):
+class PatchItem(BaseModel):
     """One item of `patches` or `postinstallpatches`."""
 
     name: str
@@ -33,10 +33,10 @@ class Easyconfig(BaseModel):
     version: str
     from_wheels: bool
     sources: list[str]
-    patches: list[Listed]
+    patches: list[PatchItem]
     checksums: dict[str, list[str]]  # for each file, those that would do
 
-    def shortcomings(self, fixes: Iterable[Fix]) -> Iterator[str]:
+    def shortcomings(self, fixes: Iterable[CatalogPatch]) -> Iterator[str]:
         """The patches that it should have and has not."""
         if self.name != "PyTorch" or not self.version[:1].isdigit():
             return
@@ -67,7 +67,7 @@ def read_easyconfigs(paths: Sequence[Path]) -> list[Easyconfig]:
     try:
         documents = json.loads(result.stdout.splitlines()[-1])
     except (IndexError, ValueError):
-        raise BadInput(f"EasyBuild cannot read {paths[0]}:\n{last_words(result)}") from None
+        raise BadInput(f"EasyBuild cannot read {paths[0]}:\n{stderr_tail(result)}") from None
     for path, document in zip(paths, documents):
         if isinstance(document, str):
             raise BadInput(f"{path}: EasyBuild cannot read it: {document}\nCorrect the file.")
@@ -91,7 +91,7 @@ def _describe(path: str) -> dict[str, Any]:
 
     sources = [item["filename"] if isinstance(item, dict) else item for item in resolved("sources")]
     patches = [
-        Listed(copy_to=info.pop("copy", None), after_install=key != "patches", **info)
+        PatchItem(copy_to=info.pop("copy", None), after_install=key != "patches", **info)
         for key in ("patches", "postinstallpatches")
         for info in map(create_patch_info, resolved(key))
     ]

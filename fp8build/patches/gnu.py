@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fp8build.sources.diff import Patch
-from fp8build.sources.tree import File, Tree, write_tree
+from fp8build.sources.tree import File, SourceTree, write_tree
 from fp8build.util.errors import Unavailable
 from fp8build.util.process import capture
 
@@ -19,13 +19,13 @@ _OPTIONS = ["--batch", "--forward", "--no-backup-if-mismatch", "--reject-file=-"
 
 @dataclass(frozen=True)
 class Attempt:
-    files: Tree  # those that the patch names, afterwards
+    files: SourceTree  # those that the patch names, afterwards
     failures: list[str]
     fuzz: list[str]
     offsets: list[str]
 
 
-def attempt(patch: Patch, level: int, files: Tree, options: Sequence[str] = ()) -> Attempt:
+def attempt(patch: Patch, level: int, files: SourceTree, options: Sequence[str] = ()) -> Attempt:
     paths = patch.paths(level)
     with tempfile.TemporaryDirectory(prefix="fp8build-patch") as scratch:
         root, copy = Path(scratch, "source"), Path(scratch, "patch")

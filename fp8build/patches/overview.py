@@ -10,8 +10,8 @@ from pathlib import Path
 from packaging.version import Version
 
 from fp8build.patches import levels
-from fp8build.patches.catalog import Fix
-from fp8build.patches.check import FITTING, Fit, check
+from fp8build.patches.catalog import CatalogPatch
+from fp8build.patches.check import FITTING, CheckResult, check
 from fp8build.patches.releases import Releases, to_try
 from fp8build.patches.snapshot import Snapshot, Source
 from fp8build.sources.diff import Patch, read_patch
@@ -19,10 +19,10 @@ from fp8build.util.errors import BadInput, Unavailable
 
 
 @dataclass(frozen=True)
-class Row:
+class CheckRow:
     patch: str
     source: str
-    fit: Fit
+    fit: CheckResult
     in_range: bool = True
     warning: str | None = None
 
@@ -37,7 +37,7 @@ class Row:
         return {**core, "in_range": self.in_range, "details": details, "warning": self.warning}
 
 
-def exit_code(rows: Iterable[Row]) -> int:
+def exit_code(rows: Iterable[CheckRow]) -> int:
     return min((row.exit_code for row in rows if row.exit_code), default=0)
 
 
@@ -46,18 +46,20 @@ class Subject:
     """A patch to check. `fix` is what patches.toml knows of it."""
 
     patch: Patch
-    fix: Fix | None
+    fix: CatalogPatch | None
     named: bool = False  # on the command line
 
     @property
     def paths(self) -> list[str]:
         return self.fix.paths if self.fix else self.patch.paths(levels.in_pytorch(self.patch))
 
-    def row(self, label: str, release: str | None, fit: Fit, fixes: Sequence[Fix]) -> Row:
+    def row(
+        self, label: str, release: str | None, fit: CheckResult, fixes: Sequence[CatalogPatch]
+    ) -> CheckRow:
         if self.fix is None or release is None or release in self.fix.range:
-            return Row(self.patch.name, label, fit)
+            return CheckRow(self.patch.name, label, fit)
         if self.named and fit.status in ("fails", "no-source"):
-            return Row(self.patch.name, label, fit)
+            return CheckRow(self.patch.name, label, fit)
         own, warning = self.fix, None
         siblings = [f for f in fixes if f.table.fixes == own.table.fixes and release in f.range]
         if siblings or fit.status == "upstream":
@@ -66,13 +68,13 @@ class Subject:
             warning = f"the fault is still there in {release}, outside the range {own.range}"
         else:
             warning = f"nothing shows that {release} is free of the fault"
-        return Row(self.patch.name, label, fit, in_range=False, warning=warning)
+        return CheckRow(self.patch.name, label, fit, in_range=False, warning=warning)
 
-    def check(self, snapshot: Snapshot) -> Fit:
+    def check(self, snapshot: Snapshot) -> CheckResult:
         return check(self.patch, snapshot, merged=self.fix.table.merged if self.fix else ())
 
 
-def subjects(paths: Sequence[Path], fixes: Sequence[Fix]) -> list[Subject]:
+def subjects(paths: Sequence[Path], fixes: Sequence[CatalogPatch]) -> list[Subject]:
     """The named files, or else all of patches.toml."""
     if not paths:
         return [Subject(fix.patch, fix) for fix in fixes]
@@ -88,8 +90,8 @@ def _same(listed: Patch, given: Patch) -> bool:
 
 
 def on_sources(
-    chosen: Sequence[Subject], sources: Sequence[Source], fixes: Sequence[Fix]
-) -> list[Row]:
+    chosen: Sequence[Subject], sources: Sequence[Source], fixes: Sequence[CatalogPatch]
+) -> list[CheckRow]:
     wanted = {path for subject in chosen for path in levels.candidates(subject.patch)}
     snapshots = [source.read(wanted) for source in sources]
     return [
@@ -102,23 +104,23 @@ def on_sources(
 def on_releases(
     chosen: Sequence[Subject],
     releases: Releases,
-    fixes: Sequence[Fix],
+    fixes: Sequence[CatalogPatch],
     own: Sequence[str],
     asked: Sequence[str] = (),
-) -> list[Row]:
+) -> list[CheckRow]:
     """On the releases `asked` for; else in and round each range, which the matrix's `own` join."""
     for subject in chosen:
         if not (asked or own or subject.fix):
             message = f"Nothing says what to check {subject.patch.name} against."
             raise BadInput(f"{message}\nGive --source, --pytorch or a matrix.")
 
-    def job(subject: Subject, release: str) -> Callable[[], Row]:
-        def run() -> Row:
+    def job(subject: Subject, release: str) -> Callable[[], CheckRow]:
+        def run() -> CheckRow:
             try:
                 snapshot = releases.read([release], subject.paths)
                 fit = subject.fix.check(snapshot) if subject.fix else subject.check(snapshot)
             except Unavailable as error:
-                fit = Fit("no-source", str(error).splitlines())
+                fit = CheckResult("no-source", str(error).splitlines())
             return subject.row(release, release, fit, fixes)
 
         return run

@@ -11,9 +11,9 @@ from pathlib import Path, PurePosixPath
 from fp8build.patches import levels
 from fp8build.patches.check import check
 from fp8build.patches.snapshot import of_tree
-from fp8build.sources.diff import Applied, Patch, read_for_recipe
-from fp8build.sources.package import PackageSource, SourceError, Tar
-from fp8build.sources.tree import File, Tree
+from fp8build.sources.diff import Patch, RecipePatch, read_for_recipe
+from fp8build.sources.package import PackageSource, SourceError, SourceTar
+from fp8build.sources.tree import File, SourceTree
 from fp8build.util.errors import BadInput
 
 
@@ -23,11 +23,11 @@ def patched(
     """Gives each patch to the tar that it changes. Raises Failed for one that does not fit."""
     files = dict(source.files)
     folders = {name: PurePosixPath(os.path.normpath(path)) for name, path in libraries.items()}
-    series: dict[str | None, list[Applied]] = {}
+    series: dict[str | None, list[RecipePatch]] = {}
     for index, path in enumerate(paths):
         patch = _read(path, [other.name for other in paths[:index]], "patches", index)
         if source.project:  # its files are not here yet, so `require_fit` tries it later
-            series.setdefault(None, []).append(Applied(patch, _level_by_name(patch, source)))
+            series.setdefault(None, []).append(RecipePatch(patch, _level_by_name(patch, source)))
             continue
         snapshot = of_tree(files)
         level = levels.guess(patch, snapshot)
@@ -41,9 +41,9 @@ def patched(
             raise SourceError(message, "patches", index)
         owner = owners.pop()
         depth = len(folders[owner].parts) if owner else 0
-        series.setdefault(owner, []).append(Applied(patch, level + depth))
+        series.setdefault(owner, []).append(RecipePatch(patch, level + depth))
 
-    def with_patches(owner: str | None, tar: Tar) -> Tar:
+    def with_patches(owner: str | None, tar: SourceTar) -> SourceTar:
         return dataclasses.replace(tar, patches=tuple(series.get(owner, ())))
 
     return dataclasses.replace(
@@ -58,7 +58,7 @@ def with_dependency_patches(source: PackageSource, paths: Sequence[Path]) -> Pac
     """Only a fetch brings their wheels, so `require_wheels_fit` tries them later."""
     for index, path in enumerate(paths):
         patch = _read(path, [one.name for one, _ in source.patches], "dependency_patches", index)
-        series = (*source.dependency_patches, Applied(patch, levels.plain_level(patch)))
+        series = (*source.dependency_patches, RecipePatch(patch, levels.plain_level(patch)))
         source = dataclasses.replace(source, dependency_patches=series)
     return source
 
@@ -77,7 +77,7 @@ def _level_by_name(patch: Patch, source: PackageSource) -> int:
     return max(levels.plain_level(patch), int(in_top_folder))
 
 
-def require_fit(series: Sequence[Applied], files: Tree, label: str) -> Tree:
+def require_fit(series: Sequence[RecipePatch], files: SourceTree, label: str) -> SourceTree:
     """The files as the patches leave them. Raises Failed for one that does not fit."""
     after = dict(files)
     for patch, level in series:
@@ -85,7 +85,7 @@ def require_fit(series: Sequence[Applied], files: Tree, label: str) -> Tree:
     return after
 
 
-def require_wheels_fit(series: Sequence[Applied], wheels: Iterable[Path]) -> None:
+def require_wheels_fit(series: Sequence[RecipePatch], wheels: Iterable[Path]) -> None:
     names = {name for patch, level in series for name in patch.paths(level)}
     files = {}
     for wheel in wheels:

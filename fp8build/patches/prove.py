@@ -14,17 +14,17 @@ from typing import Literal
 from fp8build.host.interpreter import Interpreter
 from fp8build.host.requirements import Gcc, Python
 from fp8build.host.tools import HostTools
-from fp8build.matrix.cells import Entry
-from fp8build.patches.catalog import Fix, covering
+from fp8build.matrix.cells import PyTorchEntry
+from fp8build.patches.catalog import CatalogPatch, covering
 from fp8build.patches.hotfix import pack as hotfix
 from fp8build.patches.releases import Releases
-from fp8build.patches.reproducer import Result, Torch
+from fp8build.patches.reproducer import Result, TorchEnvironment
 from fp8build.recipes.stack import oldest_gcc
 from fp8build.sources import wheels
 from fp8build.sources.tree import write_tree
 from fp8build.util import progress
 from fp8build.util.errors import Error, Unavailable
-from fp8build.util.process import capture, clean_environment, last_words
+from fp8build.util.process import capture, clean_environment, stderr_tail
 from fp8build.workspace import Workspace
 
 
@@ -37,20 +37,20 @@ class Proof:
 
 
 @dataclass(frozen=True)
-class Witness:
+class UnpatchedTorch:
     """An unpatched torch."""
 
     id: str
     release: str
-    torch: Torch
+    torch: TorchEnvironment
     folder: Path  # of the torch package
     standard: int
 
     @classmethod
-    def of(cls, interpreter: Interpreter, id: str | None = None) -> Witness:
+    def of(cls, interpreter: Interpreter, id: str | None = None) -> UnpatchedTorch:
         release = interpreter.torch_version.partition("+")[0]
         standard = interpreter.torch_build().cxx_standard
-        torch = Torch(interpreter.program)
+        torch = TorchEnvironment(interpreter.program)
         return cls(id or str(interpreter.program), release, torch, interpreter.torch, standard)
 
 
@@ -64,14 +64,17 @@ def exit_code(proofs: Sequence[Proof]) -> int:
 
 @dataclass(frozen=True)
 class Prover:
-    fixes: Sequence[Fix]  # all, since one may need those before it
-    chosen: Sequence[Fix]
+    fixes: Sequence[CatalogPatch]  # all, since one may need those before it
+    chosen: Sequence[CatalogPatch]
     releases: Releases
     host: HostTools
     offline: bool
 
     def prove(
-        self, workspace: Workspace | None, entries: Sequence[Entry], more: Iterable[Interpreter]
+        self,
+        workspace: Workspace | None,
+        entries: Sequence[PyTorchEntry],
+        more: Iterable[Interpreter],
     ) -> list[Proof]:
         proofs: list[Proof] = []
         for entry in entries:
@@ -83,7 +86,7 @@ class Prover:
             except Unavailable as error:
                 proofs += [Proof(fix.name, entry.id, "not-run", str(error)) for fix in fixes]
         for interpreter in more:
-            proofs += self._on(Witness.of(interpreter))
+            proofs += self._on(UnpatchedTorch.of(interpreter))
         for fix in self.chosen:
             if all(proof.patch != fix.name for proof in proofs):
                 reason = f"there is no PyTorch in its range, {fix.range}"
@@ -91,7 +94,7 @@ class Prover:
         order = [fix.name for fix in self.chosen]
         return sorted(proofs, key=lambda proof: order.index(proof.patch))
 
-    def _on(self, witness: Witness) -> Iterator[Proof]:
+    def _on(self, witness: UnpatchedTorch) -> Iterator[Proof]:
         for fix in covering(self.chosen, witness.release):
             with progress.step(f"Proving {fix.name} on {witness.id}"):
                 try:
@@ -101,7 +104,7 @@ class Prover:
                 except Error as error:
                     yield Proof(fix.name, witness.id, "failed", str(error))
 
-    def _prove(self, fix: Fix, witness: Witness) -> str:
+    def _prove(self, fix: CatalogPatch, witness: UnpatchedTorch) -> str:
         """Returns how the fault showed."""
         if fix.reproducer is None:
             raise Unavailable("it has no reproducer")
@@ -119,7 +122,9 @@ class Prover:
             raise Error("the reproducer passes without the patch too, so it proves nothing")
         return f"without it: {without.words}"
 
-    def _run(self, fix: Fix, series: Sequence[Fix], witness: Witness) -> Result:
+    def _run(
+        self, fix: CatalogPatch, series: Sequence[CatalogPatch], witness: UnpatchedTorch
+    ) -> Result:
         assert fix.reproducer
         snapshot = hotfix.originals(witness.folder, witness.release, series, self.releases)
         for one in series:
@@ -142,16 +147,16 @@ class Prover:
             )
             if built.returncode:
                 errors = [line for line in built.stderr.splitlines() if "error" in line]
-                raise Error("\n".join([*errors[:1], last_words(built, 1)]))
-            torch = Torch(witness.torch.python, [site, *witness.torch.folders])
+                raise Error("\n".join([*errors[:1], stderr_tail(built, 1)]))
+            torch = TorchEnvironment(witness.torch.python, [site, *witness.torch.folders])
             return torch.reproduce(fix.reproducer)
 
 
 @contextlib.contextmanager
-def _witness(workspace: Workspace, entry: Entry) -> Iterator[Witness]:
+def _witness(workspace: Workspace, entry: PyTorchEntry) -> Iterator[UnpatchedTorch]:
     """An installed wheel is patched, so a fresh copy is unpacked."""
     if entry.interpreter:
-        yield Witness.of(entry.interpreter, entry.id)
+        yield UnpatchedTorch.of(entry.interpreter, entry.id)
         return
     if entry.origin != "wheel":
         raise Unavailable("only wheels and interpreters give a torch without the patch")
@@ -170,5 +175,7 @@ def _witness(workspace: Workspace, entry: Entry) -> Iterator[Witness]:
                 with zipfile.ZipFile(path) as archive:
                     archive.extractall(name)
         site = Path(name)
-        torch = Torch(python, [site])
-        yield Witness(entry.id, entry.release, torch, site / "torch", stack.torch.cxx_standard)
+        torch = TorchEnvironment(python, [site])
+        yield UnpatchedTorch(
+            entry.id, entry.release, torch, site / "torch", stack.torch.cxx_standard
+        )

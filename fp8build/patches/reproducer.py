@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from fp8build.util.process import capture, clean_environment, last_words
+from fp8build.util.process import capture, clean_environment, stderr_tail
 
 _NOT_AFFECTED = 77  # as automake's tests say "skipped"
 _SECONDS = 300
@@ -32,7 +32,7 @@ class Result(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Torch:
+class TorchEnvironment:
     """A Python that can import a torch, with `folders` ahead of its own packages."""
 
     python: Path
@@ -47,14 +47,14 @@ class Torch:
         with tempfile.TemporaryDirectory() as folder:
             command = self.command(script.absolute())
             result = capture(command, env=env, timeout=_SECONDS, cwd=Path(folder))
-        code, words = result.returncode, last_words(result, 1)
+        code, words = result.returncode, stderr_tail(result, 1)
         if code == 0:
             return Result("passes")
         if code == _NOT_AFFECTED:
             return Result("not affected", (result.stdout.strip().splitlines() or [words])[-1])
         plain = capture(self.command(""), env=env, timeout=_SECONDS)
         if plain.returncode:
-            return Result("cannot run", f"torch does not import: {last_words(plain, 1)}")
+            return Result("cannot run", f"torch does not import: {stderr_tail(plain, 1)}")
         if code == 127:
             return Result("fails", f"no end after {_SECONDS} s")
         return Result("fails", str(signal.strsignal(-code)) if code < 0 else words)

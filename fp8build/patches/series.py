@@ -10,10 +10,10 @@ from pathlib import Path
 
 from fp8build.host.module import Module
 from fp8build.patches import levels
-from fp8build.patches.catalog import Fix
-from fp8build.patches.check import Fit, check
-from fp8build.patches.easyconfig import Easyconfig, Listed
-from fp8build.patches.overview import Row
+from fp8build.patches.catalog import CatalogPatch
+from fp8build.patches.check import CheckResult, check
+from fp8build.patches.easyconfig import Easyconfig, PatchItem
+from fp8build.patches.overview import CheckRow
 from fp8build.patches.releases import Releases
 from fp8build.patches.snapshot import Snapshot, open_source
 from fp8build.sources.diff import Patch, read_patch
@@ -29,7 +29,9 @@ _HARMLESS = re.compile(
 
 
 class Series:
-    def __init__(self, recipe: Easyconfig, search: Sequence[Path], fixes: Sequence[Fix]) -> None:
+    def __init__(
+        self, recipe: Easyconfig, search: Sequence[Path], fixes: Sequence[CatalogPatch]
+    ) -> None:
         """`search` holds the source path and the robot path."""
         self._recipe = recipe
         self._merged = {fix.name: fix.table.merged for fix in fixes}
@@ -41,7 +43,7 @@ class Series:
         ]
         self._items = [(item, self._load(item)) for item in recipe.patches]
 
-    def check(self, source: Path | None, releases: Releases) -> list[Row]:
+    def check(self, source: Path | None, releases: Releases) -> list[CheckRow]:
         """A patch that fails changes nothing, and the later ones are still tried."""
         recipe = self._recipe
         source = source or next(filter(None, map(self._find, recipe.sources[:1])), None)
@@ -49,9 +51,11 @@ class Series:
         try:
             snapshot = self._read(source, releases)
         except Unavailable as error:
-            lacking = Fit("no-source", str(error).splitlines())
-            return [Row(item.name, label, lacking) for item, _ in self._items]
-        return [Row(item.name, label, self._apply(item, it, snapshot)) for item, it in self._items]
+            lacking = CheckResult("no-source", str(error).splitlines())
+            return [CheckRow(item.name, label, lacking) for item, _ in self._items]
+        return [
+            CheckRow(item.name, label, self._apply(item, it, snapshot)) for item, it in self._items
+        ]
 
     def _find(self, name: str) -> Path | None:
         return next((path for top in self._folders if (path := top / name).is_file()), None)
@@ -62,19 +66,19 @@ class Series:
             return f"{path} does not have the checksum in the recipe, {expected[0]}"
         return None
 
-    def _load(self, item: Listed) -> Patch | Path | Fit:
+    def _load(self, item: PatchItem) -> Patch | Path | CheckResult:
         if odd := [word for word in item.opts.split() if not _HARMLESS.fullmatch(word)]:
             message = f"{item.name} has the option {odd[0]}, which fp8build does not pass to patch"
             raise BadInput(f"{self._recipe.path}: {message}.\nCheck a copy without it.")
         path = self._find(item.name)
         if path is None:
-            return Fit(
+            return CheckResult(
                 "fails", ["the file is not beside the recipe, nor on the source or robot path"]
             )
         try:
             return path if item.copy_to is not None else read_patch(path)
         except BadInput as error:
-            return Fit("fails", str(error).splitlines())
+            return CheckResult("fails", str(error).splitlines())
 
     def _read(self, source: Path | None, releases: Releases) -> Snapshot:
         patches = [(item, it) for item, it in self._items if isinstance(it, Patch)]
@@ -92,8 +96,10 @@ class Series:
         }
         return releases.read([self._recipe.version], paths)
 
-    def _apply(self, item: Listed, loaded: Patch | Path | Fit, snapshot: Snapshot) -> Fit:
-        if isinstance(loaded, Fit):
+    def _apply(
+        self, item: PatchItem, loaded: Patch | Path | CheckResult, snapshot: Snapshot
+    ) -> CheckResult:
+        if isinstance(loaded, CheckResult):
             return loaded
         if isinstance(loaded, Path):
             fit = _copy(item, loaded, snapshot)
@@ -101,23 +107,25 @@ class Series:
             fit = self._patch(item, loaded, snapshot)
         path = loaded if isinstance(loaded, Path) else loaded.path
         if error := self._checksum_error(item.name, path):
-            return Fit("fails", [*(fit.details if fit.status == "fails" else ()), error])
+            return CheckResult("fails", [*(fit.details if fit.status == "fails" else ()), error])
         return fit
 
-    def _patch(self, item: Listed, patch: Patch, snapshot: Snapshot) -> Fit:
+    def _patch(self, item: PatchItem, patch: Patch, snapshot: Snapshot) -> CheckResult:
         folder = _folder(item)
         if folder.startswith(("..", "/")) or (
             item.after_install and "site-packages" not in item.sourcepath
         ):
-            return Fit("no-source", ["it is applied outside the source"])
+            return CheckResult("no-source", ["it is applied outside the source"])
         if folder and (why := snapshot.cannot_tell(f"{folder}/__init__.py")):
-            return Fit("no-source", [why])
+            return CheckResult("no-source", [why])
         inside = snapshot.within(folder)
         level = levels.as_easybuild(patch, inside) if item.level is None else item.level
         options = [word for word in item.opts.split() if word not in ("-s", "--silent")]
         fit = check(patch, inside, level, merged=self._merged.get(patch.name, ()), options=options)
         if level is None and fit.after:
-            return Fit("fails", ["EasyBuild finds no level for it: list it as (name, level)"])
+            return CheckResult(
+                "fails", ["EasyBuild finds no level for it: list it as (name, level)"]
+            )
         fit.apply_to(snapshot.files, folder)
         return fit
 
@@ -128,7 +136,7 @@ def _md5(path: Path, expected: Sequence[str]) -> str | None:
     return hashlib.md5(path.read_bytes(), usedforsecurity=False).hexdigest() if wanted else None
 
 
-def _folder(item: Listed) -> str:
+def _folder(item: PatchItem) -> str:
     """Where in the source the patch is applied. A wheel's top is site-packages."""
     path = item.sourcepath
     path = (
@@ -139,9 +147,9 @@ def _folder(item: Listed) -> str:
     return "" if (path := posixpath.normpath(path)) == "." else path
 
 
-def _copy(item: Listed, path: Path, snapshot: Snapshot) -> Fit:
+def _copy(item: PatchItem, path: Path, snapshot: Snapshot) -> CheckResult:
     target = posixpath.normpath(item.copy_to or ".")
     is_folder = target in snapshot.folders or (item.copy_to or "/").endswith("/")
     name = posixpath.normpath(posixpath.join(target, path.name)) if is_folder else target
     snapshot.files[name] = File(path.read_bytes(), False)
-    return Fit("applies", [f"copied to {name}"])
+    return CheckResult("applies", [f"copied to {name}"])

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from fp8build.sources.diff import decode
-from fp8build.sources.tree import File, Tree
+from fp8build.sources.tree import File, SourceTree
 from fp8build.util.errors import BadInput
 
 _VERSION_FILES = ("version.txt", "torch/version.py")
@@ -73,7 +73,7 @@ def open_source(path: Path) -> Source:
     return Folder(path) if path.is_dir() else Archive(path)
 
 
-def of_tree(files: Tree) -> Snapshot:
+def of_tree(files: SourceTree) -> Snapshot:
     return Snapshot(dict(files), _parents(files))
 
 

@@ -7,14 +7,14 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from fp8build.pulls.github import Comment, Pull, Target
+from fp8build.pulls.github import Comment, PullRequest, PullRequestId
 from fp8build.pulls.post import Reporter
-from fp8build.pulls.pull_run import Trial
+from fp8build.pulls.pull_run import PullRequestRun
 from fp8build.results import EXIT_CODES, load_results
 from fp8build.run.rundir import RunDir, RunState
 from fp8build.util import progress
 from fp8build.util.errors import Error
-from fp8build.util.lock import Lock
+from fp8build.util.lock import DirectoryLock
 
 _COMMAND = re.compile(r"/fp8-ci(?:[ \t]+([0-9a-f]{12,64}))?[ \t]*(?:\r?\n|\Z)")
 _ANSWERED, _HEAD = "answered", "head"
@@ -22,7 +22,7 @@ _ANSWERED, _HEAD = "answered", "head"
 
 @dataclass(frozen=True)
 class Bot:
-    trial: Trial
+    trial: PullRequestRun
     repo: str
     allowed: Collection[str]
     folder: Path  # has a run's folder for each request
@@ -31,14 +31,14 @@ class Bot:
     def one_pass(self) -> int:
         """Returns the worst exit code of what it did."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        lock = Lock(self.folder / "lock")
+        lock = DirectoryLock(self.folder / "lock")
         if not lock.acquire_unless_alive():
             progress.say(f"The last pass still runs, as {lock.holder()}.")
             return 0
         codes = []
         try:
             for pull in self.trial.forge.open_pulls(self.repo):
-                target = Target(self.repo, pull.number)
+                target = PullRequestId(self.repo, pull.number)
                 try:
                     codes.append(self._serve(target))
                 except (Error, OSError) as error:
@@ -54,7 +54,7 @@ class Bot:
         unedited = comment.updated_at == comment.created_at
         return bool(allowed and unedited and _COMMAND.match(comment.body.lstrip()))
 
-    def _serve(self, target: Target) -> int:
+    def _serve(self, target: PullRequestId) -> int:
         forge = self.trial.forge
         reporter, comments = Reporter(forge, target, self.site), forge.comments(target)
         answered = max((one.request for one in reporter.standing(comments)), default=0)
@@ -89,7 +89,7 @@ class Bot:
         reporter.post(results, request.id)
         return EXIT_CODES[results.verdict]
 
-    def _objection(self, target: Target, pull: Pull, request: Comment) -> str | None:
+    def _objection(self, target: PullRequestId, pull: PullRequest, request: Comment) -> str | None:
         match = _COMMAND.match(request.body.lstrip())
         named, head = match[1] if match else None, pull.head.sha
         # An author can make two commits that begin alike, so a part of a hash proves nothing.

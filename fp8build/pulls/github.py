@@ -20,7 +20,7 @@ from pydantic import BaseModel, ValidationError
 
 from fp8build.util import progress, scrub
 from fp8build.util.errors import BadInput, Unavailable
-from fp8build.util.process import capture, last_words
+from fp8build.util.process import capture, stderr_tail
 
 GITHUB = "https://api.github.com"
 COMMENT_LIMIT = 65_536
@@ -30,12 +30,12 @@ _SECONDS = 60
 Model = TypeVar("Model", bound=BaseModel)
 
 
-class Target(NamedTuple):
+class PullRequestId(NamedTuple):
     repo: str
     number: int
 
     @classmethod
-    def parse(cls, text: str) -> Target:
+    def parse(cls, text: str) -> PullRequestId:
         repo, _, number = text.strip().partition("#")
         if not re.fullmatch(r"[1-9]\d*", number, re.ASCII):
             raise BadInput(f"{text!r} is not a pull request.\nWrite it as OWNER/REPO#12.")
@@ -88,7 +88,7 @@ class _End(BaseModel):
     repo: Optional[_Repo] = None
 
 
-class Pull(BaseModel):
+class PullRequest(BaseModel):
     number: int
     head: _End
     base: _End
@@ -110,7 +110,7 @@ class _Event(BaseModel):
 
 
 @dataclass
-class Forge:
+class GitHubClient:
     api: str
     token: str | None
 
@@ -144,20 +144,20 @@ class Forge:
                 return "github-actions[bot]"  # a workflow's token is no user's
             raise
 
-    def pull(self, target: Target) -> Pull:
-        return self._get(Pull, f"/repos/{target.repo}/pulls/{target.number}")
+    def pull(self, target: PullRequestId) -> PullRequest:
+        return self._get(PullRequest, f"/repos/{target.repo}/pulls/{target.number}")
 
-    def open_pulls(self, repo: str) -> list[Pull]:
-        return list(self._pages(Pull, f"/repos/{repo}/pulls", state="open"))
+    def open_pulls(self, repo: str) -> list[PullRequest]:
+        return list(self._pages(PullRequest, f"/repos/{repo}/pulls", state="open"))
 
-    def changed_files(self, target: Target) -> list[str]:
+    def changed_files(self, target: PullRequestId) -> list[str]:
         files = self._pages(_File, f"/repos/{target.repo}/pulls/{target.number}/files")
         return [file.filename for file in files]
 
-    def comments(self, target: Target) -> list[Comment]:
+    def comments(self, target: PullRequestId) -> list[Comment]:
         return list(self._pages(Comment, f"/repos/{target.repo}/issues/{target.number}/comments"))
 
-    def add_comment(self, target: Target, body: str) -> Comment:
+    def add_comment(self, target: PullRequestId, body: str) -> Comment:
         """Raises Uncertain rather than trying again, which could double the comment."""
         path = f"/repos/{target.repo}/issues/{target.number}/comments"
         return self._read(Comment, self._send("POST", path, json={"body": body}, repeat=False))
@@ -172,7 +172,7 @@ class Forge:
     def set_status(self, repo: str, commit: str, status: dict[str, str]) -> None:
         self._send("POST", f"/repos/{repo}/statuses/{commit}", json=status)
 
-    def head_precedes(self, target: Target, pull: Pull, comment: Comment) -> bool:
+    def head_precedes(self, target: PullRequestId, pull: PullRequest, comment: Comment) -> bool:
         """Whether the forge shows that the head was pushed first. Commit dates prove nothing."""
         head = pull.head
         if self.is_gitea:
@@ -191,7 +191,7 @@ class Forge:
             return bool(head.repo.pushed_at and head.repo.pushed_at < comment.created_at)
         return last.after == head.sha and last.timestamp < comment.created_at
 
-    def check_out(self, target: Target, pull: Pull, folder: Path) -> None:
+    def check_out(self, target: PullRequestId, pull: PullRequest, folder: Path) -> None:
         """The head commit, into an empty folder. The token is written nowhere."""
         address = pull.base.repo.clone_url if pull.base.repo else ""
         env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
@@ -209,7 +209,7 @@ class Forge:
         fetch = ["fetch", "--quiet", "--depth=1", "--", address, f"refs/pull/{target.number}/head"]
         for step in (["init", "--quiet"], fetch, ["checkout", "--quiet", "--detach", "FETCH_HEAD"]):
             if (result := capture([*git, *step], env=env, timeout=3600)).returncode:
-                raise Unavailable(f"git {step[0]} of {target} failed:\n{last_words(result)}")
+                raise Unavailable(f"git {step[0]} of {target} failed:\n{stderr_tail(result)}")
         if capture([*git, "rev-parse", "HEAD"]).stdout.strip() != pull.head.sha:
             raise Unavailable(f"The head of {target} has just moved.\nAsk again.")
 

@@ -10,7 +10,7 @@ import time
 from dataclasses import dataclass
 
 from fp8build.pulls import github as forges
-from fp8build.pulls.github import Comment, Forge, Refused, Target, Uncertain
+from fp8build.pulls.github import Comment, GitHubClient, PullRequestId, Refused, Uncertain
 from fp8build.report import summary
 from fp8build.report.comment import to_comment
 from fp8build.results import Results
@@ -24,7 +24,7 @@ _ROOM = 1000  # for the mark, and for a notice
 
 
 @dataclass(frozen=True)
-class Standing:
+class SiteComment:
     """A site's comment."""
 
     comment: Comment
@@ -35,14 +35,14 @@ class Standing:
 
 @dataclass(frozen=True)
 class Reporter:
-    forge: Forge
-    target: Target
+    forge: GitHubClient
+    target: PullRequestId
     site: str
 
-    def standing(self, comments: list[Comment]) -> list[Standing]:
+    def standing(self, comments: list[Comment]) -> list[SiteComment]:
         """Only this user's: anybody can copy the mark."""
         return [
-            Standing(comment, mark[2], int(mark[3]), comment.body[mark.end() :])
+            SiteComment(comment, mark[2], int(mark[3]), comment.body[mark.end() :])
             for comment in comments
             if comment.user and comment.user.login.lower() == self.forge.login.lower()
             if (mark := _MARK.match(comment.body)) and mark[1] == self.site
@@ -74,7 +74,7 @@ class Reporter:
         text = f"> **Not run at `{self.site}`:** {why}\n\n{report}"
         self._write(own, text, own[0].commit if own else "", request)
 
-    def _write(self, own: list[Standing], text: str, commit: str, request: int) -> Comment:
+    def _write(self, own: list[SiteComment], text: str, commit: str, request: int) -> Comment:
         request = max([request, *(one.request for one in own)])
         body = body_of(self.site, commit, request, text)
         pauses = iter(forges.PAUSES)
@@ -120,7 +120,7 @@ def status_of(results: Results, site: str) -> dict[str, str]:
     }
 
 
-def dry_run(results: Results, target: Target, site: str) -> str:
+def dry_run(results: Results, target: PullRequestId, site: str) -> str:
     """What would be sent. The forge is not asked anything."""
     text = to_comment(results, site, None, forges.COMMENT_LIMIT - _ROOM)
     why = why_no_status(results)

@@ -16,13 +16,13 @@ from fp8build.matrix import exclusions
 from fp8build.matrix.cells import Node
 from fp8build.matrix.load import load_matrix, load_nodes
 from fp8build.patches.catalog import load_catalog
-from fp8build.pulls.github import Forge, Pull, Target
+from fp8build.pulls.github import GitHubClient, PullRequest, PullRequestId
 from fp8build.recipes import layout
 from fp8build.results import BuildResult, CellResult, Results
 from fp8build.run import pipeline
 from fp8build.run.plan import Plan
 from fp8build.run.rundir import RunDir
-from fp8build.testing.easyconfig import RecipeOrder
+from fp8build.testing.easyconfig import EasyconfigSpec
 from fp8build.util import progress
 from fp8build.util.errors import BadInput, Error, Unavailable
 from fp8build.util.files import read_text, remove_tree
@@ -33,10 +33,10 @@ _PATCH = re.compile(r".*\.patch(\.\w+)?")
 
 
 @dataclass(frozen=True)
-class Trial:
+class PullRequestRun:
     """What a site brings to it."""
 
-    forge: Forge
+    forge: GitHubClient
     prefix: Prefix
     site_matrix: Path | None  # its nodes take the place of the pull request's
     pr_matrix: str = "matrix.toml"
@@ -46,7 +46,7 @@ class Trial:
     eb_arguments: Sequence[str] = ()
     site: str | None = None
 
-    def check_out(self, target: Target, pull: Pull, run_dir: RunDir) -> Path:
+    def check_out(self, target: PullRequestId, pull: PullRequest, run_dir: RunDir) -> Path:
         scratch = run_dir.scratch / pull.head.sha[:12]
         if not (checkout := scratch / "checkout").exists():
             with progress.step(f"Fetching {target} at {pull.head.sha[:12]}"):
@@ -58,8 +58,8 @@ class Trial:
 
     def run(
         self,
-        target: Target,
-        pull: Pull,
+        target: PullRequestId,
+        pull: PullRequest,
         run_dir: RunDir,
         *,
         rerun: bool = False,
@@ -118,7 +118,7 @@ class Trial:
         for node in self._nodes() if recipes else ():
             site = self.prefix.for_node(node.prefix) if node.prefix else self.prefix
             for recipe in recipes:
-                order = RecipeOrder(
+                order = EasyconfigSpec(
                     result=CellResult(id=f"{recipe.stem}@{node.name}", ended=False),
                     recipe=recipe,
                     prefix=site.scratch(prefix.root / "nodes" / node.name),

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fp8build.host.prefix import Prefix
-from fp8build.patches.catalog import Fix
+from fp8build.patches.catalog import CatalogPatch
 from fp8build.patches.check import FITTING
-from fp8build.patches.reproducer import Torch
+from fp8build.patches.reproducer import TorchEnvironment
 from fp8build.patches.snapshot import Archive, Folder
 from fp8build.recipes.stack import Stack
 
@@ -42,7 +42,7 @@ def describe(stack: Stack, prefix: Prefix) -> Iterator[tuple[bool, str]]:
             yield False, f"{text}\nBuild it from source with {fix.name}."
 
 
-def _examine(stack: Stack, prefix: Prefix, fix: Fix) -> tuple[bool | None, str]:
+def _examine(stack: Stack, prefix: Prefix, fix: CatalogPatch) -> tuple[bool | None, str]:
     interpreter, root = stack.entry.interpreter, prefix.install_folder(stack.entry.module)
     if stack.entry.easyconfig:  # eb keeps a copy of each patch that it has applied
         if not root.exists() or any(
@@ -58,19 +58,19 @@ def _examine(stack: Stack, prefix: Prefix, fix: Fix) -> tuple[bool | None, str]:
             return False, ""  # a wheel is patched as it is installed
         return _in_files(fix, interpreter.torch.parent)
     if interpreter:
-        torch = Torch(interpreter.program)
+        torch = TorchEnvironment(interpreter.program)
     else:
         sites = [*root.glob("lib/python*/site-packages"), *root.glob("env/lib/*/site-packages")]
         if not sites or stack.toolchain:
             return False, ""  # there is nothing to try, or not outside its module
-        torch = Torch(prefix.install_folder(stack.python) / "bin" / "python", sites)
+        torch = TorchEnvironment(prefix.install_folder(stack.python) / "bin" / "python", sites)
     if fix.reproducer is None:
         return None, "it has no reproducer"
     outcome, words = torch.reproduce(fix.reproducer)
     return (None if outcome == "cannot run" else outcome == "fails"), words
 
 
-def _in_files(fix: Fix, site: Path) -> tuple[bool | None, str]:
+def _in_files(fix: CatalogPatch, site: Path) -> tuple[bool | None, str]:
     fit = fix.check(Folder(site).read(fix.paths))
     if fit.status in FITTING or fit.portable:
         return True, f"{fix.paths[0]} is not patched"

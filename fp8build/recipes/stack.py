@@ -12,15 +12,15 @@ from packaging.version import Version
 from fp8build.host.cuda import newest_gcc
 from fp8build.host.easybuild import is_before_5
 from fp8build.host.module import Module, Toolchain
-from fp8build.host.requirements import CMake, Cuda, Gcc, Need, Python, Tool
+from fp8build.host.requirements import CMake, Cuda, Gcc, Python, Tool, ToolRequirement
 from fp8build.host.torch_build import TorchBuild
-from fp8build.matrix.cells import Entry, Matrix
-from fp8build.patches.catalog import Fix, covering, load_catalog
+from fp8build.matrix.cells import Matrix, PyTorchEntry
+from fp8build.patches.catalog import CatalogPatch, covering, load_catalog
 from fp8build.patches.hotfix import pack as hotfix
 from fp8build.patches.releases import Releases
 from fp8build.recipes import package, wrappers
 from fp8build.recipes.render import Recipe, render
-from fp8build.sources.locks import BaseLock, CondaLock, Lock, PackageLock, tools_lock
+from fp8build.sources.locks import CondaLock, PackageLock, ToolchainLock, WheelLock, tools_lock
 
 # The oldest GCC that compiles torch's headers under each C++ standard.
 _OLDEST_GCC = {14: 8, 17: 9, 20: 11}
@@ -33,15 +33,15 @@ def oldest_gcc(standard: int) -> int:
 @dataclass(frozen=True)
 class Stack:
     matrix: Matrix
-    entry: Entry
-    lock: Lock | None  # of PyTorch's wheels
+    entry: PyTorchEntry
+    lock: WheelLock | None  # of PyTorch's wheels
     releases: Releases | None = None  # where a hotfix gets its C++ files
     conda: CondaLock | None = None
-    base: BaseLock | None = None  # with a toolchain or an easyconfig
+    base: ToolchainLock | None = None  # with a toolchain or an easyconfig
     package: PackageLock | None = None  # with a source from an index, or dependencies
 
     @functools.cached_property
-    def fixes(self) -> list[Fix]:
+    def fixes(self) -> list[CatalogPatch]:
         """The patches whose range covers this PyTorch."""
         return covering(load_catalog(self.matrix.folder), self.entry.release)
 
@@ -160,7 +160,7 @@ class Stack:
         return None if self.toolchain else self._gcc()
 
     @property
-    def needs(self) -> list[Need]:
+    def needs(self) -> list[ToolRequirement]:
         cmake = None if self.cmake.of_site else CMake()
         needs = [
             None if self.entry.interpreter or self.base else Python(self.entry.python),
@@ -177,7 +177,7 @@ class Stack:
         modules = dict.fromkeys(one for one in needed if one.of_site)
         return sorted(modules, key=lambda one: one.name == "PyTorch")
 
-    def recipes(self, tool_for: Callable[[Need], Tool]) -> list[Recipe]:
+    def recipes(self, tool_for: Callable[[ToolRequirement], Tool]) -> list[Recipe]:
         """All of them, each after those that it depends on."""
         recipes = [wrappers.wrap_tool(need, tool_for(need)) for need in self.needs]
         if interpreter := self.entry.interpreter:

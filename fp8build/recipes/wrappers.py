@@ -9,12 +9,12 @@ from pathlib import Path, PurePosixPath
 
 from fp8build.host.interpreter import Interpreter
 from fp8build.host.module import Module
-from fp8build.host.requirements import Cuda, Gcc, Need, Python, Tool
+from fp8build.host.requirements import Cuda, Gcc, Python, Tool, ToolRequirement
 from fp8build.recipes.render import Recipe, render
 from fp8build.util.files import read_text
 
 
-def wrap_tool(need: Need, tool: Tool) -> Recipe:
+def wrap_tool(need: ToolRequirement, tool: Tool) -> Recipe:
     if isinstance(need, Python):
         return wrap_python(need.module, tool.program)
     # Scripts rather than links, because these programs find their files from their own path.

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fp8build.patches.check import FITTING
-from fp8build.patches.overview import Row
+from fp8build.patches.overview import CheckRow
 from fp8build.report import summary
 from fp8build.results import FAILING, Results
 
@@ -43,7 +43,7 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     _console().print(table)
 
 
-def print_fits(rows: Sequence[Row]) -> None:
+def print_fits(rows: Sequence[CheckRow]) -> None:
     """A table of patch by source, and below it what needs attention."""
     sources = list(dict.fromkeys(row.source for row in rows))
     with contextlib.suppress(InvalidVersion):

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from fp8build.jobs.job import Job, Ticket, write
+from fp8build.jobs.job import JobDir, Submission, write
 from fp8build.jobs.schedulers import slurm
 from fp8build.results import FILENAME, Results, load_results
 from fp8build.run.rundir import RunDir, RunState, set_aside
@@ -60,9 +60,9 @@ def conduct(
         return results
 
 
-def _unfinished(path: Path) -> list[Job]:
+def _unfinished(path: Path) -> list[JobDir]:
     """The jobs that Slurm may still have."""
-    jobs = [Job(ticket.parent) for ticket in path.glob("*/*/ticket.json")]
+    jobs = [JobDir(ticket.parent) for ticket in path.glob("*/*/ticket.json")]
     return [job for job in jobs if job.ticket and not job.ticket.failure and not job.is_done]
 
 
@@ -83,7 +83,7 @@ def refuse_if_busy(path: Path) -> None:
             )
 
 
-def _live_states(ticket: Ticket) -> set[str]:
+def _live_states(ticket: Submission) -> set[str]:
     try:
         return {e.state for e in slurm.queue(ticket.cluster) if e.is_live and e.name == ticket.name}
     except slurm.TryAgain:

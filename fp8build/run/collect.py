@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from fp8build.jobs.job import Job, read
+from fp8build.jobs.job import JobDir, read
 from fp8build.results import CellResult, Results, load_results
-from fp8build.testing.events import Ledger
+from fp8build.testing.events import EventLog
 
 
 def collect(folder: Path, known: CellResult) -> CellResult:
-    job = Job(folder)
+    job = JobDir(folder)
     if finished := read(job.result, CellResult):
         return finished
     result = read(job.progress, CellResult) or known.model_copy()
-    ledger, ticket = Ledger(folder), job.ticket
-    ledger.read()
-    result.tests = ledger.tests
+    events, ticket = EventLog(folder), job.ticket
+    events.read()
+    result.tests = events.tests
     result.job = result.job or (ticket.id if ticket else None)
     result.log = result.log or (str(job.log) if job.log.exists() else None)
     return result

@@ -8,16 +8,16 @@ from collections.abc import Iterator, Sequence
 
 from fp8build.build import trees
 from fp8build.build.builder import as_installed
-from fp8build.build.trees import Built, Tree
+from fp8build.build.trees import PrefixCells, StagedBuilds
 from fp8build.host import easybuild
 from fp8build.jobs.dispatcher import Dispatcher
-from fp8build.jobs.job import Job, read, write
+from fp8build.jobs.job import JobDir, read, write
 from fp8build.matrix import exclusions
-from fp8build.matrix.cells import Cell, Entry
+from fp8build.matrix.cells import Cell, PyTorchEntry
 from fp8build.results import BuildResult, Results
 from fp8build.run.collect import collect
 from fp8build.run.plan import Plan
-from fp8build.run.rerun import Earlier
+from fp8build.run.rerun import PreviousRun
 from fp8build.run.rundir import RunDir
 from fp8build.store.publish import publish
 from fp8build.testing.spec import prepare
@@ -52,7 +52,7 @@ def _uninterrupted() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _require_writable(all_trees: Sequence[Tree]) -> None:
+def _require_writable(all_trees: Sequence[PrefixCells]) -> None:
     for tree in all_trees:
         if tree.node and not is_writable(folder := tree.workspace.prefix.modules):
             raise BadInput(
@@ -64,11 +64,11 @@ def _require_writable(all_trees: Sequence[Tree]) -> None:
 def _submit_builds(
     dispatcher: Dispatcher,
     workspace: Workspace,
-    all_trees: Sequence[Tree],
+    all_trees: Sequence[PrefixCells],
     run_dir: RunDir,
     eb_arguments: Sequence[str],
-) -> dict[Job, Tree]:
-    jobs = {Job(run_dir.tree(tree.name)): tree for tree in all_trees if tree.node}
+) -> dict[JobDir, PrefixCells]:
+    jobs = {JobDir(run_dir.tree(tree.name)): tree for tree in all_trees if tree.node}
     for job, tree in jobs.items():
         assert tree.node
         if not job.order.exists():
@@ -78,13 +78,15 @@ def _submit_builds(
     return jobs
 
 
-def _built_by(job: Job, tree: Tree, failure: str | None) -> Built:
-    return read(job.result, Built) or Built.nothing(tree, failure or "Its result is unreadable.")
+def _built_by(job: JobDir, tree: PrefixCells, failure: str | None) -> StagedBuilds:
+    return read(job.result, StagedBuilds) or StagedBuilds.nothing(
+        tree, failure or "Its result is unreadable."
+    )
 
 
 def build(
     workspace: Workspace, cells: Sequence[Cell], run_dir: RunDir, eb_arguments: Sequence[str]
-) -> list[tuple[Entry, BuildResult]]:
+) -> list[tuple[PyTorchEntry, BuildResult]]:
     """Builds each tree, and shows users what built."""
     all_trees, done = trees.trees_of(workspace, cells), []
     _require_writable(all_trees)
@@ -110,11 +112,11 @@ def build(
 
 
 class Coordinator:
-    def __init__(self, plan: Plan, run_dir: RunDir, earlier: Earlier | None = None) -> None:
+    def __init__(self, plan: Plan, run_dir: RunDir, earlier: PreviousRun | None = None) -> None:
         self._plan, self._run_dir, self._earlier = plan, run_dir, earlier
         self._trees = trees.trees_of(plan.workspace, plan.cells) if plan.workspace else []
-        self._built: list[tuple[Tree, Built]] = []
-        self._jobs: dict[Job, int] = {}  # of the cells that have not ended
+        self._built: list[tuple[PrefixCells, StagedBuilds]] = []
+        self._jobs: dict[JobDir, int] = {}  # of the cells that have not ended
         self._scrubber = Scrubber(plan.secrets())
         self.results = plan.blank_results()
         # Choosing fewer cells for a rerun must not make those that did not pass disappear.
@@ -145,7 +147,7 @@ class Coordinator:
     def _run(self, dispatcher: Dispatcher) -> None:
         builds = {}
         for index, (order, node) in enumerate(self._plan.recipes, start=len(self._plan.cells)):
-            job = Job(self._run_dir.cell(order.result.id))
+            job = JobDir(self._run_dir.cell(order.result.id))
             if not job.order.exists():
                 job.create(order, node.setup)
             self._jobs[job] = index
@@ -171,26 +173,26 @@ class Coordinator:
                 f"{result.id}: {result.verdict}" if self._plan.mode != "audit" else result.id
             )
 
-    def _build_here(self, tree: Tree) -> Built:
-        workspace, kept = tree.workspace, Job(self._run_dir.tree(tree.name)).result
-        if built := read(kept, Built):
+    def _build_here(self, tree: PrefixCells) -> StagedBuilds:
+        workspace, kept = tree.workspace, JobDir(self._run_dir.tree(tree.name)).result
+        if built := read(kept, StagedBuilds):
             return built
         if self._plan.mode == "run":
             built = trees.stage(
                 workspace, tree.entries, self._run_dir.build_logs, self._plan.eb_arguments
             )
         else:
-            built = Built(
+            built = StagedBuilds(
                 entries={entry.id: as_installed(workspace, entry) for entry in tree.entries}
             )
         write(kept, built)
         return built
 
-    def _start_cells(self, dispatcher: Dispatcher, tree: Tree, built: Built) -> None:
+    def _start_cells(self, dispatcher: Dispatcher, tree: PrefixCells, built: StagedBuilds) -> None:
         self._built.append((tree, built))
         for cell in tree.cells:
             index, staged = self._plan.cells.index(cell), built.entries[cell.entry.id]
-            result, job = self.results.cells[index], Job(self._run_dir.cell(cell.id))
+            result, job = self.results.cells[index], JobDir(self._run_dir.cell(cell.id))
             result.build = staged.result
             if staged.result.verdict != "passed":
                 result.ended = True

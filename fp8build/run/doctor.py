@@ -14,7 +14,7 @@ from packaging.version import Version
 
 from fp8build.build import committed
 from fp8build.build.trees import trees_of
-from fp8build.host.requirements import Gcc, Need, module_tool, why_not_compiling
+from fp8build.host.requirements import Gcc, ToolRequirement, module_tool, why_not_compiling
 from fp8build.jobs.schedulers import slurm
 from fp8build.matrix import exclusions
 from fp8build.matrix.cells import Cell, Node
@@ -48,7 +48,7 @@ class Finding:
 def examine(workspace: Workspace, cells: Sequence[Cell]) -> list[Finding]:
     stacks = list(filter(None, map(workspace.known_stack, entries_of(cells))))
     own = (need for stack in stacks for need in stack.needs)
-    needs = list(dict.fromkeys([module_tool(workspace.prefix.style), *own]))
+    needs = list(dict.fromkeys([module_tool(workspace.prefix.naming), *own]))
     of_input = [
         *_matrix(workspace, cells),
         *(finding for cell in cells for finding in _gpu(workspace, cell)),
@@ -196,7 +196,7 @@ def _system(stacks: Sequence[Stack]) -> Iterator[Finding]:
             yield Finding("warning", text)
 
 
-def _tool(workspace: Workspace, need: Need) -> Finding:
+def _tool(workspace: Workspace, need: ToolRequirement) -> Finding:
     name = f"compiler {need}" if isinstance(need, Gcc) else str(need)
     tool = workspace.host.find(need)
     if tool is None and workspace.offline:
@@ -215,7 +215,10 @@ def _installed_size(recipe: Recipe) -> int:
 
 
 def _disk(
-    workspace: Workspace, cells: Sequence[Cell], stacks: Sequence[Stack], needs: Sequence[Need]
+    workspace: Workspace,
+    cells: Sequence[Cell],
+    stacks: Sequence[Stack],
+    needs: Sequence[ToolRequirement],
 ) -> Iterator[Finding]:
     prefix = workspace.prefix
     todos = {}
@@ -229,14 +232,17 @@ def _disk(
         for recipe in todo
         for file in recipe.downloads
         if not (path := prefix.sources / recipe.module.folder / file.filename).exists()
-        if not (prefix.below and (prefix.below.sources / path.relative_to(prefix.sources)).exists())
+        if not (
+            prefix.parent and (prefix.parent.sources / path.relative_to(prefix.sources)).exists()
+        )
     }
     wanted = [
         (prefix.sources, sum(downloads.values()) / 1e9),
         *(
             (one.software, sum(map(_installed_size, todos[one])) / 1e9)
             for one in todos
-            if one.main is None or is_writable(one.software)  # only its nodes may be able to write
+            if one.shared_state is None
+            or is_writable(one.software)  # only its nodes may be able to write
         ),
         (prefix.software, _UNLOCKED_GB * (len(entries_of(cells)) - len(stacks))),
         (prefix.state, sum(need.gigabytes for need in needs if not workspace.host.find(need))),

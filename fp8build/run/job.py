@@ -10,9 +10,9 @@ import sys
 from pathlib import Path
 
 from fp8build.build import trees
-from fp8build.jobs.job import Job, write
+from fp8build.jobs.job import JobDir, write
 from fp8build.testing import cell, easyconfig
-from fp8build.testing.spec import CellOrder
+from fp8build.testing.spec import CellSpec
 from fp8build.util.errors import Error
 from fp8build.util.files import tail
 from fp8build.util.scrub import Scrubber, secrets_in
@@ -31,7 +31,7 @@ def allocated_cores() -> int:
     return min(cores, int(given)) if given.isdigit() else cores
 
 
-def _is_first(job: Job, id: str) -> bool:
+def _is_first(job: JobDir, id: str) -> bool:
     """If sbatch timed out, the job may have been submitted twice."""
     try:
         with job.started.open("x") as file:
@@ -41,22 +41,20 @@ def _is_first(job: Job, id: str) -> bool:
     return True
 
 
-def main(job: Job) -> None:
+def main(job: JobDir) -> None:
     id = os.environ.get("SLURM_JOB_ID")
     if id and not _is_first(job, id):
         return
     document = json.loads(job.order.read_bytes())
     if document["kind"] == "build":
-        write(
-            job.result, trees.execute(trees.BuildOrder(**document), job.folder, allocated_cores())
-        )
+        write(job.result, trees.execute(trees.BuildSpec(**document), job.folder, allocated_cores()))
         return
     if document["kind"] == "recipe":
-        recipe_order = easyconfig.RecipeOrder(**document)
+        recipe_order = easyconfig.EasyconfigSpec(**document)
         result, secrets = recipe_order.result, set()
         easyconfig.execute(recipe_order, job.folder, allocated_cores())
     else:
-        order = CellOrder(**document)
+        order = CellSpec(**document)
         result, secrets = order.result, secrets_in(order.env)
         more = {key: text for key, text in os.environ.items() if not _NOT_FOR_TESTS.fullmatch(key)}
         cell.execute(
@@ -79,7 +77,7 @@ def _stop(*_: object) -> None:
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, _stop)
     try:
-        main(Job(Path(sys.argv[1])))
+        main(JobDir(Path(sys.argv[1])))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGTERM)
     except (Error, OSError) as error:

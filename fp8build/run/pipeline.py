@@ -7,11 +7,11 @@ from pathlib import Path
 
 from fp8build.build.builder import Builder
 from fp8build.host.permissions import adopt_permissions
-from fp8build.matrix.cells import Cell, Entry
+from fp8build.matrix.cells import Cell, PyTorchEntry
 from fp8build.results import BuildResult, Results
 from fp8build.run import attach, coordinator, doctor
 from fp8build.run.plan import Plan
-from fp8build.run.rerun import Earlier
+from fp8build.run.rerun import PreviousRun
 from fp8build.run.rundir import RunDir, RunState, live_holder_of
 from fp8build.util import progress
 from fp8build.util.errors import BadInput, Error, Unavailable
@@ -20,7 +20,7 @@ from fp8build.workspace import Workspace, entries_of
 
 def build(
     workspace: Workspace, cells: Sequence[Cell], run_dir: RunDir, eb_arguments: Sequence[str] = ()
-) -> list[tuple[Entry, BuildResult]]:
+) -> list[tuple[PyTorchEntry, BuildResult]]:
     """Users get each module as soon as it has built."""
     _require_free(run_dir)
     return coordinator.build(workspace, cells, run_dir, eb_arguments)
@@ -28,7 +28,7 @@ def build(
 
 def build_hotfixes(
     workspace: Workspace, cells: Sequence[Cell], run_dir: RunDir
-) -> list[tuple[Entry, BuildResult]]:
+) -> list[tuple[PyTorchEntry, BuildResult]]:
     entries = [entry for entry in entries_of(cells) if entry.hotfix]
     if not entries:
         message = 'no entry asks for one.\nAdd hotfix = true to one with from = "interpreter".'
@@ -103,7 +103,7 @@ def _require_free(run_dir: RunDir) -> None:
 
 def conduct(plan: Plan, run_dir: RunDir, *, rerun: bool) -> Results:
     def coordinate(folder: Path | None) -> Results:
-        return coordinator.Coordinator(plan, run_dir, Earlier(folder) if folder else None).run()
+        return coordinator.Coordinator(plan, run_dir, PreviousRun(folder) if folder else None).run()
 
     matrix = plan.workspace.matrix.path.resolve() if plan.workspace else None
     state = RunState(plan=plan.checksum(), matrix=matrix)

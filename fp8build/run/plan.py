@@ -14,7 +14,7 @@ from fp8build.matrix.cells import Cell, Node
 from fp8build.matrix.pytest_paths import gather_tests
 from fp8build.results import CellResult, ExclusionResult, Results
 from fp8build.run.checkout import commit_of
-from fp8build.testing.easyconfig import RecipeOrder
+from fp8build.testing.easyconfig import EasyconfigSpec
 from fp8build.util.scrub import secrets_in, secrets_in_shell
 from fp8build.workspace import Workspace
 
@@ -27,7 +27,7 @@ class Plan:
     workspace: Workspace | None = None
     cells: Sequence[Cell] = ()
     eb_arguments: Sequence[str] = ()
-    recipes: list[tuple[RecipeOrder, Node]] = field(default_factory=list)
+    recipes: list[tuple[EasyconfigSpec, Node]] = field(default_factory=list)
     settled: list[CellResult] = field(default_factory=list)  # known before anything runs
     package: str | None = None
     commit: str | None = None

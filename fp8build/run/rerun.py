@@ -6,15 +6,15 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
-from fp8build.jobs.job import Job, read, write
+from fp8build.jobs.job import JobDir, read, write
 from fp8build.results import FAILING, CellResult
 from fp8build.run.collect import current_results
-from fp8build.testing.events import Ledger
-from fp8build.testing.spec import CellOrder
+from fp8build.testing.events import EventLog
+from fp8build.testing.spec import CellSpec
 from fp8build.util import progress
 
 
-class Earlier:
+class PreviousRun:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         results = current_results(folder)
@@ -27,11 +27,11 @@ class Earlier:
             cell for cell in self._cells.values() if cell.id in ids and cell.verdict != "passed"
         ]
 
-    def carry_over(self, order: CellOrder, job: Job) -> None:
+    def carry_over(self, order: CellSpec, job: JobDir) -> None:
         """Puts into the job's folder the results that need not be had again."""
         id = order.result.id
-        old_job = Job(self._folder / "cells" / id)
-        cell, old_order = self._cells.get(id), read(old_job.order, CellOrder)
+        old_job = JobDir(self._folder / "cells" / id)
+        cell, old_order = self._cells.get(id), read(old_job.order, CellSpec)
         if cell is None or old_order is None:
             return
         if not order.tests_the_same_as(old_order) or cell.capability != order.result.capability:
@@ -54,7 +54,7 @@ class Earlier:
         # Tests that ran without their GPU have shown nothing, nor have any if pytest itself failed.
         had_gpu = cell.capability is None or (cell.gpu and cell.gpu.capability == cell.capability)
         if had_gpu and not any(name.startswith("(") for name in failing):
-            Ledger(job.folder).record(
+            EventLog(job.folder).record(
                 test
                 for test in cell.tests
                 if test.outcome in ("passed", "xfailed")

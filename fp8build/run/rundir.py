@@ -16,7 +16,7 @@ from fp8build.jobs.job import read
 from fp8build.report.markdown import to_markdown
 from fp8build.util.errors import BadInput
 from fp8build.util.files import is_writable, write_atomically
-from fp8build.util.lock import Lock
+from fp8build.util.lock import DirectoryLock
 
 REPORT = "report.md"
 _MARK = ".fp8build"
@@ -86,8 +86,8 @@ class RunDir:
         return self._chosen
 
     @functools.cached_property
-    def lock(self) -> Lock:
-        return Lock(self.open() / _LOCK)
+    def lock(self) -> DirectoryLock:
+        return DirectoryLock(self.open() / _LOCK)
 
     @property
     def scratch(self) -> Path:
@@ -121,12 +121,12 @@ def latest_run(prefix: Prefix, matrix: Path) -> Path:
 
 def holder_of(path: Path) -> str | None:
     """The fp8build that is conducting a run there."""
-    return Lock(path / _LOCK).holder() if path.is_dir() else None
+    return DirectoryLock(path / _LOCK).holder() if path.is_dir() else None
 
 
 def live_holder_of(path: Path) -> str | None:
     """The same, but it takes the time to tell whether one on another host has died."""
-    lock = Lock(path / _LOCK)
+    lock = DirectoryLock(path / _LOCK)
     if holder_of(path) and lock.acquire_unless_alive():
         lock.release()
     return holder_of(path)

@@ -21,7 +21,7 @@ from fp8build.sources.download import download, lacking
 from fp8build.sources.locks import GLIBC_MINOR, CondaLock, CondaPackage, numpy_for
 from fp8build.util import progress
 from fp8build.util.errors import Failed, Unavailable
-from fp8build.util.process import capture, last_words
+from fp8build.util.process import capture, stderr_tail
 
 # A lock must serve other hosts than the one that made it.
 _HOST = {"__unix": "0", "__linux": "4.18", "__glibc": f"2.{GLIBC_MINOR}"}
@@ -37,7 +37,7 @@ def resolve(version: str, python: str, build: str, folder: Path, cache: Path) ->
     if result.returncode:
         raise Unavailable(
             f"conda-forge gave no PyTorch {version} {build} for Python {python}:\n"
-            f"{last_words(result, 12)}\nCheck version, python and build in the matrix, or name a "
+            f"{stderr_tail(result, 12)}\nCheck version, python and build in the matrix, or name a "
             f"mirror in {CHANNEL_VARIABLE}."
         )
     installer, *packages = (CondaPackage(**one) for one in json.loads(result.stdout))
@@ -77,7 +77,7 @@ def _torch_build(
                 paths = folder / one.filename, scratch / one.name
                 result = capture([program, "package", "extract", *paths], timeout=1800)
                 if result.returncode:
-                    raise Failed(f"{one.filename} cannot be unpacked: {last_words(result)}")
+                    raise Failed(f"{one.filename} cannot be unpacked: {stderr_tail(result)}")
         homes = [*scratch.glob("pytorch/lib/*/site-packages/torch"), *scratch.glob("*torch")]
 
         def read(path: str) -> bytes:

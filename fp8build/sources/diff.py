@@ -117,7 +117,7 @@ class Patch:
         return list(dict.fromkeys(filter(None, (strip(name, level) for name in self.names))))
 
 
-class Applied(NamedTuple):
+class RecipePatch(NamedTuple):
     """A patch as a recipe lists it."""
 
     patch: Patch

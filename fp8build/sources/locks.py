@@ -78,7 +78,7 @@ class LockFile(BaseModel):
         return self.model_dump_json(indent=2) + "\n"
 
 
-class Lock(LockFile):
+class WheelLock(LockFile):
     """Of wheels."""
 
     torch: Optional[TorchBuild] = None
@@ -95,7 +95,7 @@ class CondaLock(LockFile):
         return re.sub(r'\n {6}(?=")|\n {4}(?=})', " ", super().text())
 
 
-class BaseLock(LockFile):
+class ToolchainLock(LockFile):
     """What a toolchain, or upstream's recipe of PyTorch, is made of."""
 
     python: Module
@@ -132,8 +132,8 @@ def lock_name(version: str, python: str) -> str:
     return f"torch-{version}-cp{python.replace('.', '')}-{platform.machine()}.json"
 
 
-def read_lock(path: Path) -> Lock:
-    return read_lock_as(Lock, path)
+def read_lock(path: Path) -> WheelLock:
+    return read_lock_as(WheelLock, path)
 
 
 def read_lock_as(model: type[Model], path: Path) -> Model:
@@ -147,12 +147,12 @@ def read_lock_as(model: type[Model], path: Path) -> Model:
         ) from None
 
 
-def tools_lock() -> Lock:
+def tools_lock() -> WheelLock:
     """setuptools and pytest, as wheels that serve every Python."""
     return read_lock(data.LOCKS / "tools.json")
 
 
-def lock_of(paths: Iterable[Path]) -> Lock:
+def lock_of(paths: Iterable[Path]) -> WheelLock:
     """A lock for the wheels at `paths`."""
     wheels, torch = [], None
     for path in sorted(paths, key=lambda path: (path.name.startswith("torch-"), path.name.lower())):
@@ -171,7 +171,7 @@ def lock_of(paths: Iterable[Path]) -> Lock:
             )
             if name == "torch":
                 torch = _torch_build(archive)
-    return Lock(format=1, torch=torch, wheels=tuple(wheels))
+    return WheelLock(format=1, torch=torch, wheels=tuple(wheels))
 
 
 def _torch_build(archive: zipfile.ZipFile) -> TorchBuild:

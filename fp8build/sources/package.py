@@ -18,8 +18,8 @@ from pathlib import Path, PurePosixPath
 import tomli
 from packaging.version import InvalidVersion, Version
 
-from fp8build.sources.diff import Applied
-from fp8build.sources.tree import File, Tree, read_archive, read_folder
+from fp8build.sources.diff import RecipePatch
+from fp8build.sources.tree import File, SourceTree, read_archive, read_folder
 from fp8build.util import data
 from fp8build.util.errors import BadInput
 
@@ -33,12 +33,12 @@ class SourceError(ValueError):
 
 
 @dataclass(frozen=True, eq=False)
-class Tar:
+class SourceTar:
     """Uncompressed, since compressors do not give the same bytes everywhere."""
 
     stem: str
-    files: Tree
-    patches: tuple[Applied, ...] = ()  # for the recipe to apply
+    files: SourceTree
+    patches: tuple[RecipePatch, ...] = ()  # for the recipe to apply
 
     @property
     def filename(self) -> str:
@@ -65,14 +65,14 @@ class PackageSource:
     version: str
     description: str
     homepage: str
-    files: Tree  # as its patches leave them
-    tar: Tar  # all but the libraries, so that a change in it compiles none of them
-    libraries: Mapping[str, Tar]
+    files: SourceTree  # as its patches leave them
+    tar: SourceTar  # all but the libraries, so that a change in it compiles none of them
+    libraries: Mapping[str, SourceTar]
     project: str | None = None  # its name on pip's index. Then only a fetch brings its files.
-    dependency_patches: tuple[Applied, ...] = ()  # for the wheels that it needs, once installed
+    dependency_patches: tuple[RecipePatch, ...] = ()  # for the wheels that it needs, once installed
 
     @property
-    def patches(self) -> list[Applied]:
+    def patches(self) -> list[RecipePatch]:
         tars = [self.tar, *self.libraries.values()]
         return [*(one for tar in tars for one in tar.patches), *self.dependency_patches]
 
@@ -103,13 +103,13 @@ def open_source(
                 "Name a folder inside the package's source that CMake can build."
             )
             raise SourceError(message, "libraries", index, "source")
-        tars[library] = Tar(f"{library}-{version}", own)
+        tars[library] = SourceTar(f"{library}-{version}", own)
     return PackageSource(
         version=version,
         description=metadata.get("description") or f"{name}, an extension for PyTorch",
         homepage=metadata.get("homepage") or "(none)",
         files=files,
-        tar=Tar(f"{name}-{version}", rest),
+        tar=SourceTar(f"{name}-{version}", rest),
         libraries=tars,
     )
 
@@ -129,7 +129,7 @@ def _from_index(
     if libraries:
         message = "a package from an index is built whole.\nRemove them, or name a folder."
         raise SourceError(message, "libraries")
-    description, tar = f"{name}, an extension for PyTorch", Tar(f"{name}-{exact}", {})
+    description, tar = f"{name}, an extension for PyTorch", SourceTar(f"{name}-{exact}", {})
     return PackageSource(exact, description, "(none)", {}, tar, {}, match[1])
 
 
@@ -145,7 +145,7 @@ def project_name(folder: Path) -> tuple[str, str | None]:
     return name.strip("-_.")[:40] or "package", version if version[:1].isdigit() else None
 
 
-def import_name(project: str, files: Tree) -> str | None:
+def import_name(project: str, files: SourceTree) -> str | None:
     """The Python package in the source that has the project's name, if there is one."""
     name = re.sub(r"\W", "_", project)
     for path in files:
@@ -154,7 +154,7 @@ def import_name(project: str, files: Tree) -> str | None:
     return None
 
 
-def _read(source: str, matrix: Path) -> Tree:
+def _read(source: str, matrix: Path) -> SourceTree:
     way_out = (
         'Name a folder or an archive, starting from this file, "pypi:NAME==VERSION" or '
         '"builtin:fp8ext".'
@@ -176,7 +176,7 @@ def _read(source: str, matrix: Path) -> Tree:
         raise SourceError(f"{error}\n{way_out}", "source") from None
 
 
-def _metadata(files: Tree) -> dict[str, str]:
+def _metadata(files: SourceTree) -> dict[str, str]:
     """What the project's files state plainly. None of its code is run."""
 
     def text(path: str) -> str:

@@ -23,7 +23,7 @@ from fp8build.sources import wheels
 from fp8build.sources.download import download, lacking
 from fp8build.sources.locks import PackageLock, Sdist, Wheel, lock_of
 from fp8build.sources.package import PackageSource, import_name
-from fp8build.sources.tree import Tree, read_archive
+from fp8build.sources.tree import SourceTree, read_archive
 from fp8build.util import progress
 from fp8build.util.errors import Failed
 from fp8build.util.files import sha256
@@ -127,13 +127,13 @@ def fetch(source: PackageSource, sdist: Sdist, folder: Path, *, offline: bool) -
         lacking([sdist], folder, offline=True)
 
 
-def read(path: Path) -> Tree:
+def read(path: Path) -> SourceTree:
     try:
         return read_archive(path)
     except ValueError as error:
         raise Failed(f"{error}\nDelete the file, and fetch it again.") from None
 
 
-def files_of(archive: Sdist | Wheel, folder: Path) -> Tree | None:
+def files_of(archive: Sdist | Wheel, folder: Path) -> SourceTree | None:
     """None before it is fetched."""
     return read(path) if (path := folder / archive.filename).exists() else None

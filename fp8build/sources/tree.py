@@ -17,7 +17,7 @@ class File(NamedTuple):
     executable: bool
 
 
-Tree = Mapping[str, File]  # by relative path
+SourceTree = Mapping[str, File]  # by relative path
 
 # What working in a checkout leaves behind. It must not change the source's checksum.
 _LITTER = (".*", "*~", "*.egg-info", "*.o", "*.pyc", "*.so", "__pycache__")
@@ -26,7 +26,7 @@ _TOP_LITTER = ("build", "dist")
 _NOT_SOURCE = ("pyvenv.cfg", "conda-meta", ".fp8build")
 
 
-def read_folder(root: Path, *, without: Iterable[Path] = ()) -> Tree:
+def read_folder(root: Path, *, without: Iterable[Path] = ()) -> SourceTree:
     left_out = {os.path.realpath(path) for path in without}
     files = {}
 
@@ -50,7 +50,7 @@ def read_folder(root: Path, *, without: Iterable[Path] = ()) -> Tree:
     return files
 
 
-def read_archive(path: Path) -> Tree:
+def read_archive(path: Path) -> SourceTree:
     """The files of a tar or zip archive, without the one folder that may hold them all."""
     try:
         members = _tar_members(path) if tarfile.is_tarfile(path) else _zip_members(path)
@@ -82,7 +82,7 @@ def _zip_members(path: Path) -> dict[str, File]:
         }
 
 
-def write_tree(files: Tree, root: Path) -> None:
+def write_tree(files: SourceTree, root: Path) -> None:
     for name, file in files.items():
         path = root / name
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -15,15 +15,15 @@ from fp8build.sources.pypi import find_sdist
 from fp8build.util import progress
 from fp8build.util.errors import Unavailable
 from fp8build.util.files import remove_tree
-from fp8build.util.process import capture, last_words
+from fp8build.util.process import capture, stderr_tail
 
 _COMPLETE = ".complete"
 
 
 def _folders(prefix: Prefix, name: str) -> list[Path]:
     """This tree's comes first. A node's tree shares the main one's."""
-    trees = filter(None, [prefix, prefix.below])
-    return [(tree.main or tree.state) / "host" / name for tree in trees]
+    trees = filter(None, [prefix, prefix.parent])
+    return [(tree.shared_state or tree.state) / "host" / name for tree in trees]
 
 
 def _complete(prefix: Prefix, name: str) -> Path | None:
@@ -66,7 +66,7 @@ def easyconfigs(prefix: Prefix, version: str, *, offline: bool) -> Path:
 
 def release(
     prefix: Prefix, version: str, old_python: Callable[[], Path], *, offline: bool
-) -> easybuild.Release:
+) -> easybuild.EasyBuildVenv:
     """EasyBuild 4 needs distutils, so under a Python without it, it gets `old_python`."""
 
     def install(folder: Path) -> None:
@@ -81,12 +81,12 @@ def release(
                 result = capture(command, env=env, timeout=None)
                 if result.returncode:
                     raise Unavailable(
-                        f"pip could not install EasyBuild {version}:\n{last_words(result)}\n"
+                        f"pip could not install EasyBuild {version}:\n{stderr_tail(result)}\n"
                         "Check the version, and pip's index settings."
                     )
 
     folder = _provide(prefix, f"EasyBuild-{version}", offline, install)
-    return easybuild.Release(version, folder / "bin" / "python")
+    return easybuild.EasyBuildVenv(version, folder / "bin" / "python")
 
 
 def find_recipes(robot: Sequence[Path], module: Module, pattern: str | None = None) -> list[Path]:

@@ -14,13 +14,13 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from fp8build.sources.download import lacking
-from fp8build.sources.locks import GLIBC_MINOR, Lock, Wheel, lock_of, numpy_for
+from fp8build.sources.locks import GLIBC_MINOR, Wheel, WheelLock, lock_of, numpy_for
 from fp8build.util import progress
 from fp8build.util.errors import Failed, Unavailable
-from fp8build.util.process import Command, capture, last_words
+from fp8build.util.process import Command, capture, stderr_tail
 
 
-def resolve(version: str, python: Path, folder: Path) -> Lock:
+def resolve(version: str, python: Path, folder: Path) -> WheelLock:
     """Downloads torch and what it needs into `folder`, and returns their lock."""
     requirements = [f"torch=={version}", numpy_for(version)]
     return lock_of(download(f"PyTorch {version}", requirements, python, folder, {}))
@@ -48,7 +48,7 @@ def download(
             result = _download(scratch / "venv/bin/python", scratch, [*stand_ins, *options])
         if result.returncode:
             raise Unavailable(
-                f"pip found no wheels of {what} for {python}:\n{last_words(result)}\n"
+                f"pip found no wheels of {what} for {python}:\n{stderr_tail(result)}\n"
                 "Check the versions in the matrix, and pip's index settings."
             )
         real = [p for p in scratch.glob("*.whl") if all(p.name != one.name for one in stand_ins)]
@@ -98,7 +98,7 @@ def _fetch_one(wheel: Wheel, python: str, folder: Path) -> None:
         downloaded = next(scratch.glob("*.whl"), None)
         if result.returncode or downloaded is None:
             raise Unavailable(
-                f"pip could not download {wheel.filename}:\n{last_words(result)}\n"
+                f"pip could not download {wheel.filename}:\n{stderr_tail(result)}\n"
                 f"Check pip's index settings, or put the file into {folder}."
             )
         downloaded.replace(folder / wheel.filename)

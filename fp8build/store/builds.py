@@ -20,7 +20,7 @@ from typing import Literal, Optional
 from pydantic import BaseModel, ValidationError
 
 from fp8build.host.module import Module
-from fp8build.host.naming import Style, root_in, top_of
+from fp8build.host.naming import ModuleNaming, module_root_of, root_in
 from fp8build.host.prefix import Prefix
 from fp8build.util.files import remove_tree, write_atomically
 
@@ -43,7 +43,7 @@ class Installation:
         return cls(module, root, built) if root else None
 
 
-class Record(BaseModel):
+class BuildRecord(BaseModel):
     format: Literal[1] = 1
     module: Module
     root: Path
@@ -58,8 +58,8 @@ class Build:
     """A folder with the record, and with the module file as eb wrote it."""
 
     folder: Path
-    record: Record
-    style: Style = field(default_factory=Style)
+    record: BuildRecord
+    naming: ModuleNaming = field(default_factory=ModuleNaming)
 
     @property
     def modules(self) -> Path:
@@ -67,7 +67,7 @@ class Build:
 
     @property
     def file(self) -> Path:
-        return self.style.file(self.modules / "all", self.record.module)
+        return self.naming.file(self.modules / "all", self.record.module)
 
     @property
     def installation(self) -> Installation | None:
@@ -78,7 +78,7 @@ class Build:
         write_atomically(self.folder / _RECORD, self.record.model_dump_json(indent=1))
 
 
-class Store:
+class BuildStore:
     def __init__(self, prefix: Prefix) -> None:
         self._prefix = prefix
         self._folder = prefix.state / "builds"
@@ -91,12 +91,12 @@ class Store:
         """The newest first."""
         for path in sorted(self._folder.glob(f"{module or '*/*'}/*/{_RECORD}"), reverse=True):
             with contextlib.suppress(FileNotFoundError, ValidationError):
-                record = Record.model_validate_json(path.read_bytes())
-                yield Build(path.parent, record, self._prefix.style)
+                record = BuildRecord.model_validate_json(path.read_bytes())
+                yield Build(path.parent, record, self._prefix.naming)
 
     def build_of(self, one: Installation) -> Build | None:
         """None for what stock eb installed."""
-        below = Store(self._prefix.below).builds(one.module) if self._prefix.below else ()
+        below = BuildStore(self._prefix.parent).builds(one.module) if self._prefix.parent else ()
         builds = itertools.chain(self.builds(one.module), below)
         return next((build for build in builds if build.installation == one), None)
 
@@ -114,11 +114,11 @@ class Store:
         if any(one.module.of_site for one in installations):
             shown += self._prefix.site_modules
         own = [file.parent.parent for file in files]
-        staged = [folder for folder in own if top_of(folder) not in shown]
-        if not self._prefix.style.hierarchical:
+        staged = [folder for folder in own if module_root_of(folder) not in shown]
+        if not self._prefix.naming.hierarchical:
             return list(dict.fromkeys([*staged, *shown]))
-        cores = map(self._prefix.style.entry, shown)
-        tops = [*map(top_of, staged), *shown]  # eb asks for a module by its path from there
+        cores = map(self._prefix.naming.entry, shown)
+        tops = [*map(module_root_of, staged), *shown]  # eb asks for a module by its path from there
         return list(dict.fromkeys([*staged, *cores, *own, *tops]))
 
     def begin(self, module: Module, against: Sequence[Installation]) -> Build:
@@ -127,8 +127,8 @@ class Store:
         root = self._prefix.software / str(module)
         if root.exists() or any(build.record.root == root for build in self.builds(module)):
             root = self._rebuilds / id / str(module)
-        record = Record(module=module, root=root, against=list(against))
-        build = Build(self._folder / str(module) / id, record, self._prefix.style)
+        record = BuildRecord(module=module, root=root, against=list(against))
+        build = Build(self._folder / str(module) / id, record, self._prefix.naming)
         build.save()
         return build
 
@@ -160,7 +160,7 @@ class Store:
         if old := Installation.of(module, self._prefix.module_file(module)):
             build = self.build_of(old)
             if build is None:
-                record = Record(module=module, root=old.root, finished=True)
+                record = BuildRecord(module=module, root=old.root, finished=True)
                 build = Build(self._folder / str(module) / _new_id(), record)
                 file = self._prefix.module_file(module)
                 copy = build.modules / file.relative_to(self._prefix.modules)
@@ -192,7 +192,8 @@ class Store:
         others = [b.record.root for b in self.builds(module) if b.folder != build.folder]
         # Also under the naming scheme that the site may have had before.
         files = (
-            Style(hierarchical=way).file(self._prefix.module_path, module) for way in (False, True)
+            ModuleNaming(hierarchical=way).file(self._prefix.module_path, module)
+            for way in (False, True)
         )
         in_use = root in others or root in map(root_in, files)
         if not in_use and self._prefix.software in root.parents:

@@ -12,10 +12,10 @@ from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 
 from fp8build.host.module import Module
-from fp8build.host.naming import levels
+from fp8build.host.naming import hierarchy_levels
 from fp8build.host.prefix import Prefix
 from fp8build.recipes.render import MARK, Recipe
-from fp8build.store.builds import Installation, Store
+from fp8build.store.builds import BuildStore, Installation
 from fp8build.util import progress
 from fp8build.util.files import read_text
 
@@ -37,7 +37,7 @@ def is_built_from(recipe: Recipe, root: Path) -> bool:
     return any(all(checksum in text for checksum in sums) for text in logs)
 
 
-def fits(store: Store, one: Installation, recipe: Recipe, chosen: Chosen) -> bool:
+def fits(store: BuildStore, one: Installation, recipe: Recipe, chosen: Chosen) -> bool:
     """Whether `one` is what the recipe would build on the `chosen` dependencies."""
     if not all(module in chosen for module in recipe.dependencies):
         return False
@@ -52,14 +52,14 @@ def fits(store: Store, one: Installation, recipe: Recipe, chosen: Chosen) -> boo
 
 def of_site(prefix: Prefix, modules: Iterable[Module]) -> dict[Module, Installation]:
     """Those that are installed, in this tree or another of the site's."""
-    return {module: one for module in modules if (one := Store(prefix).live(module))}
+    return {module: one for module in modules if (one := BuildStore(prefix).live(module))}
 
 
 def live_and_current(
     prefix: Prefix, recipes: Iterable[Recipe], base: Chosen | None = None
 ) -> dict[Module, Installation]:
     """Those of `recipes`, given in build order, that users have as they should be."""
-    store = Store(prefix)
+    store = BuildStore(prefix)
     chosen = dict(base or {})
     for recipe in recipes:
         if (one := store.live(recipe.module)) and fits(store, one, recipe, chosen):
@@ -69,7 +69,7 @@ def live_and_current(
 
 def is_current(prefix: Prefix, recipe: Recipe) -> bool:
     """Of the module that users have, on the dependencies that they have."""
-    store = Store(prefix)
+    store = BuildStore(prefix)
     below = {module: one for module in recipe.dependencies if (one := store.live(module))}
     live = store.live(recipe.module)
     return live is not None and fits(store, live, recipe, below)
@@ -97,8 +97,11 @@ def _hand_made(module_file: Path) -> bool:
 def left_behind(prefix: Prefix, module: Module) -> list[str]:
     """Installed modules that were built against an earlier build of `module`."""
     built, top = prefix.module_file(module).stat().st_mtime, prefix.module_path
-    folders = [prefix.style.entry(top), *(levels(top) if prefix.style.hierarchical else ())]
-    name = re.escape(prefix.style.name(module))
+    folders = [
+        prefix.naming.entry(top),
+        *(hierarchy_levels(top) if prefix.naming.hierarchical else ()),
+    ]
+    name = re.escape(prefix.naming.name(module))
     loads = re.compile(rf'\("{name}"\)|(load|depends-on) {name}$', re.MULTILINE)
     return [
         f"{file.parent.name}/{file.name.removesuffix('.lua')}"
@@ -116,7 +119,7 @@ def warn_of_dependents(prefix: Prefix, modules: Iterable[Module]) -> None:
 
 def unbuilt(prefix: Prefix, recipes: Iterable[Recipe]) -> list[Recipe]:
     """Those of which there is no build at all, shown to users or not."""
-    store = Store(prefix)
+    store = BuildStore(prefix)
 
     def roots(module: Module) -> list[Path]:
         return [prefix.install_folder(module), *(b.record.root for b in store.builds(module))]

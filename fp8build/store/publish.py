@@ -10,10 +10,10 @@ from pydantic import BaseModel
 from fp8build.host.prefix import Prefix
 from fp8build.results import BuildResult
 from fp8build.store import installed
-from fp8build.store.builds import Installation, Store
+from fp8build.store.builds import BuildStore, Installation
 
 
-class Staged(BaseModel):
+class StagedBuild(BaseModel):
     """What the build of one entry came to."""
 
     result: BuildResult
@@ -23,10 +23,10 @@ class Staged(BaseModel):
 
 
 def publish(
-    prefix: Prefix, staged: Mapping[str, Staged], passed: Collection[str]
+    prefix: Prefix, staged: Mapping[str, StagedBuild], passed: Collection[str]
 ) -> dict[str, str]:
     """Shows users the entries that have `passed`. Returns, for each that they lack, why."""
-    store = Store(prefix)
+    store = BuildStore(prefix)
 
     def unseen(entry: str) -> list[Installation]:
         return [one for one in staged[entry].installations if store.live(one.module) != one]

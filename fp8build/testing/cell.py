@@ -19,13 +19,13 @@ from fp8build.matrix.cells import Cell
 from fp8build.matrix.globs import matcher
 from fp8build.report.summary import backends
 from fp8build.results import CaseResult, CellResult, Gpu
-from fp8build.store.builds import Store
+from fp8build.store.builds import BuildStore
 from fp8build.testing.bench import run_bench
-from fp8build.testing.spec import CellOrder, prepare
-from fp8build.testing.supervisor import Job, Supervisor
+from fp8build.testing.spec import CellSpec, prepare
+from fp8build.testing.supervisor import PytestRun, Supervisor
 from fp8build.util.errors import Failed, Unavailable
 from fp8build.util.files import read_text
-from fp8build.util.process import capture, last_words
+from fp8build.util.process import capture, stderr_tail
 from fp8build.workspace import Workspace
 
 _PROBE = Path(__file__).with_name("probe.py")
@@ -42,7 +42,7 @@ def run_cell(workspace: Workspace, cell: Cell, folder: Path, result: CellResult)
 
 
 def execute(
-    order: CellOrder,
+    order: CellSpec,
     folder: Path,
     *,
     threads: int | None = None,
@@ -76,7 +76,7 @@ def execute(
         for one in order.exclusions
         if not one.capabilities or capability in one.capabilities
     ]
-    job = Job(
+    job = PytestRun(
         *(python, order.arguments, env, folder, order.timeout, order.root(order.load[-1])),
         installed=order.installed,
         retries=order.retries,
@@ -98,11 +98,11 @@ def execute(
         result.bench = run_bench(order.bench, env, folder, order.bench_timeout)
 
 
-def _load(order: CellOrder, more: Mapping[str, str]) -> dict[str, str]:
+def _load(order: CellSpec, more: Mapping[str, str]) -> dict[str, str]:
     """Loads the very builds that the order names, though another run may be replacing them."""
     here = order.lmod and order.lmod.exists() and order.lmod
-    lmod = here or HostTools(order.prefix).require(module_tool(order.prefix.style)).program
-    store, name_of = Store(order.prefix), order.prefix.style.name
+    lmod = here or HostTools(order.prefix).require(module_tool(order.prefix.naming)).program
+    store, name_of = BuildStore(order.prefix), order.prefix.naming.name
     own = [one for one in order.installations if not one.module.of_site]
     roots = {name_of(one.module): one.root for one in own}
     for _ in range(3):
@@ -120,7 +120,7 @@ def _load(order: CellOrder, more: Mapping[str, str]) -> dict[str, str]:
             file = files[name_of(order.load[-1])]
             order.result.module_file, order.result.module_root = str(file), str(root_in(file))
             return env
-    tool = order.prefix.style.tool
+    tool = order.prefix.naming.tool
     raise Failed(f"{tool} loads {files[wrong[0]]}, which is not the build in {roots[wrong[0]]}.")
 
 
@@ -140,7 +140,7 @@ def _find_gpu(python: Path, env: dict[str, str], result: CellResult) -> None:
     probe = capture([python, _PROBE], env=env, timeout=600)
     lines = [line for line in probe.stdout.splitlines() if line.startswith('{"')]
     if probe.returncode or not lines:
-        raise Failed(f"PyTorch does not work in the loaded module:\n{last_words(probe, 12)}")
+        raise Failed(f"PyTorch does not work in the loaded module:\n{stderr_tail(probe, 12)}")
     found = json.loads(lines[-1])
     result.no_gpu = found.get("no_gpu")
     result.gpu = None if result.no_gpu else Gpu(**found)

@@ -24,7 +24,7 @@ from fp8build.util.files import read_text
 from fp8build.util.process import capture
 
 
-class RecipeOrder(BaseModel):
+class EasyconfigSpec(BaseModel):
     kind: Literal["recipe"] = "recipe"
     result: CellResult
     recipe: Path
@@ -34,7 +34,7 @@ class RecipeOrder(BaseModel):
     eb_arguments: list[str]
 
 
-def execute(order: RecipeOrder, folder: Path, cores: int) -> None:
+def execute(order: EasyconfigSpec, folder: Path, cores: int) -> None:
     result = order.result
     result.host, result.processor, result.driver = socket.gethostname(), processor(), driver()
     query = ["nvidia-smi", "--query-gpu=name,compute_cap", "--format=csv,noheader"]
@@ -53,9 +53,9 @@ def execute(order: RecipeOrder, folder: Path, cores: int) -> None:
         result.tests.append(_build(order, robot, folder, cores))
 
 
-def _patches(order: RecipeOrder, robot: list[Path]) -> list[CaseResult]:
+def _patches(order: EasyconfigSpec, robot: list[Path]) -> list[CaseResult]:
     """In seconds, where the source is here already. Else eb will find out."""
-    site = order.prefix.below or order.prefix
+    site = order.prefix.parent or order.prefix
     series = Series(
         read_easyconfigs([order.recipe])[0], [site.sources, *robot], load_catalog(Path("/"))
     )
@@ -69,7 +69,7 @@ def _patches(order: RecipeOrder, robot: list[Path]) -> list[CaseResult]:
     ]
 
 
-def _build(order: RecipeOrder, robot: list[Path], folder: Path, cores: int) -> CaseResult:
+def _build(order: EasyconfigSpec, robot: list[Path], folder: Path, cores: int) -> CaseResult:
     prefix = order.prefix
     with prefix.locked():  # two of its recipes may need the same dependency
         before = set(prefix.software.glob(f"*/*/easybuild/{order.recipe.name}"))
@@ -79,7 +79,7 @@ def _build(order: RecipeOrder, robot: list[Path], folder: Path, cores: int) -> C
             prefix,
             robot_paths=robot,
             capabilities=(),
-            lmod=HostTools(prefix).provide(module_tool(prefix.style), offline=False).program,
+            lmod=HostTools(prefix).provide(module_tool(prefix.naming), offline=False).program,
             logs=folder,
             extra=[f"--parallel={cores}", *order.eb_arguments],
             on_step=lambda _: None,

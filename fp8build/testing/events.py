@@ -12,7 +12,7 @@ from fp8build.results import FAILING, CaseResult
 FILENAME = "events.jsonl"
 
 
-class Ledger:
+class EventLog:
     """Whoever reads the file comes to the same results, during the run or after a crash."""
 
     def __init__(self, folder: Path) -> None:

@@ -26,7 +26,7 @@ class Exclusion(BaseModel):
     capabilities: list[str]
 
 
-class CellOrder(BaseModel):
+class CellSpec(BaseModel):
     kind: Literal["cell"] = "cell"
     result: CellResult  # as far as it is known beforehand
     prefix: Prefix
@@ -50,12 +50,12 @@ class CellOrder(BaseModel):
     def root(self, module: Module) -> Path:
         return next(one.root for one in self.installations if one.module == module)
 
-    def tests_the_same_as(self, other: CellOrder) -> bool:
+    def tests_the_same_as(self, other: CellSpec) -> bool:
         """Whether the other's results hold for this one."""
         free: dict[str, Any] = dict.fromkeys(
             ["result", "timeout", "retries", "lmod", "bench_timeout"], True
         )
-        free["prefix"] = {"site_modules": True, "below": {"site_modules"}}
+        free["prefix"] = {"site_modules": True, "parent": {"site_modules"}}
         return self.model_dump(exclude=free) == other.model_dump(exclude=free)
 
 
@@ -68,15 +68,15 @@ def prepare(
     *,
     audit: bool = False,
     bench: bool = False,
-) -> CellOrder:
+) -> CellSpec:
     """Also copies the test files into the cell's folder."""
     matrix, stack = workspace.matrix, workspace.stack(cell.entry)
     installed = _import_names(next(one.root for one in installations if one.module == stack.module))
     arguments, files = gather_tests(matrix, installed, workspace.package_files(cell.entry))
     write_tree(files, folder / "work")
-    lmod = workspace.host.as_built(module_tool(workspace.prefix.style))
-    opens = stack.toolchain if workspace.prefix.style.hierarchical else None
-    return CellOrder(
+    lmod = workspace.host.as_built(module_tool(workspace.prefix.naming))
+    opens = stack.toolchain if workspace.prefix.naming.hierarchical else None
+    return CellSpec(
         result=result,
         prefix=workspace.prefix,
         lmod=lmod.program if lmod else None,

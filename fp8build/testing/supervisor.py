@@ -14,7 +14,7 @@ from typing import IO
 
 from fp8build.matrix.globs import as_regex
 from fp8build.results import FAILING, CaseResult, Outcome
-from fp8build.testing.events import Ledger
+from fp8build.testing.events import EventLog
 from fp8build.util.files import read_text, tail
 from fp8build.util.process import no_orphans, started
 from fp8build.util.scrub import secrets_in
@@ -30,7 +30,7 @@ _PYTEST_OPTIONS = [
 
 
 @dataclass(frozen=True)
-class Job:
+class PytestRun:
     python: str | Path
     arguments: Sequence[str]
     env: Mapping[str, str]
@@ -55,55 +55,55 @@ class Job:
 class Supervisor:
     """Tests that already have a result in the job's folder are not run again."""
 
-    def __init__(self, job: Job, on_progress: Callable[[str], None] = lambda _: None) -> None:
+    def __init__(self, job: PytestRun, on_progress: Callable[[str], None] = lambda _: None) -> None:
         self._job = job
         self._on_progress = on_progress
-        self._ledger = Ledger(job.folder)
+        self._events = EventLog(job.folder)
         self._stack = job.folder / "stack.txt"
 
     @property
     def results(self) -> list[CaseResult]:
         """So far, also after an interruption."""
-        return self._ledger.tests
+        return self._events.tests
 
     def run(self) -> None:
-        job, ledger = self._job, self._ledger
+        job, events = self._job, self._events
         job.work.mkdir(parents=True, exist_ok=True)
         (job.work / "pytest.ini").write_text("[pytest]\n")
-        ledger.record([])
+        events.record([])
         with job.log.open("ab") as log:
-            while self._run_worker(log, done=list(ledger.results)):
-                if all(name in ledger.results for name in ledger.collected):
+            while self._run_worker(log, done=list(events.results)):
+                if all(name in events.results for name in events.collected):
                     break
             for tries in range(1, job.retries + 1):
                 while (again := self._to_retry(tries)) and self._run_worker(
-                    log, done=[name for name in ledger.collected if name not in again]
+                    log, done=[name for name in events.collected if name not in again]
                 ):
                     pass
         self._stack.unlink(missing_ok=True)
 
     def _to_retry(self, tries: int) -> set[str]:
-        ledger = self._ledger
+        events = self._events
         return {
             name
-            for name, result in ledger.results.items()
+            for name, result in events.results.items()
             if result.outcome in FAILING and result.outcome != "flaky"
-            if name in ledger.collected and ledger.tries[name] <= tries
+            if name in events.collected and events.tries[name] <= tries
         }
 
     def _run_worker(self, log: IO[bytes], done: list[str]) -> bool:
         """Returns whether it ended in the middle of a test, so that others may be left."""
-        job, ledger = self._job, self._ledger
-        ledger.running = ledger.code = None
+        job, events = self._job, self._events
+        events.running = events.code = None
         self._stack.write_bytes(b"")
         order = {
             "arguments": [*_PYTEST_OPTIONS, *job.arguments],
             "done": done,
-            "only": list(ledger.collected),
+            "only": list(events.collected),
             "exclusions": [(as_regex(glob), reason) for glob, reason in job.exclusions],
             "secret": [name for name, text in job.env.items() if secrets_in({name: text})],
             "only_excluded": job.only_excluded,
-            "events": str(ledger.path),
+            "events": str(events.path),
             "stack": str(self._stack),
             "root": str(job.root.resolve()),
             "installed": list(job.installed),
@@ -119,31 +119,31 @@ class Supervisor:
             time.sleep(
                 1
             )  # if the whole job is being ended, this process is next; no test is at fault
-        stack, running = read_text(self._stack).strip()[:4000], ledger.running
+        stack, running = read_text(self._stack).strip()[:4000], events.running
         if hung:
             self._blame("timeout", f"No end after {seconds:.0f} s.\n{stack}", seconds)
-        elif ledger.code != child.returncode:
+        elif events.code != child.returncode:
             self._blame(
                 "crashed", f"{_describe(child.returncode)}\n{stack or self._tail()}", seconds
             )
-        elif ledger.code not in (0, 5) and (
+        elif events.code not in (0, 5) and (
             child.returncode > 2 or not self._any_failing()
         ):  # 5: none
-            self._blame("failed", f"pytest ended with code {ledger.code}.\n{self._tail()}", 0)
-        return running is not None and ledger.running is None
+            self._blame("failed", f"pytest ended with code {events.code}.\n{self._tail()}", 0)
+        return running is not None and events.running is None
 
     def _watch(self, child: subprocess.Popen[bytes]) -> tuple[bool, float]:
         """Whether the worker hangs, and the seconds since it was last heard from."""
-        ledger, heard = self._ledger, time.monotonic()
+        events, heard = self._events, time.monotonic()
         while True:
             ended = child.poll() is not None
-            if ledger.read():
+            if events.read():
                 heard = time.monotonic()
-                self._on_progress(f"{len(ledger.results)} of {len(ledger.collected)}")
+                self._on_progress(f"{len(events.results)} of {len(events.collected)}")
             silence = time.monotonic() - heard
             if ended:
                 return False, silence
-            if silence > max(self._job.timeout, 0 if ledger.running else _START_SECONDS):
+            if silence > max(self._job.timeout, 0 if events.running else _START_SECONDS):
                 child.send_signal(signal.SIGUSR1)  # for the stack; the worker ends with it
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     child.wait(5)
@@ -152,12 +152,12 @@ class Supervisor:
                 child.wait(_POLL_SECONDS)
 
     def _blame(self, outcome: Outcome, message: str, seconds: float) -> None:
-        name, seconds = self._ledger.running or _OUTSIDE_TESTS, round(seconds, 3)
+        name, seconds = self._events.running or _OUTSIDE_TESTS, round(seconds, 3)
         result = CaseResult(id=name, outcome=outcome, seconds=seconds, message=message.strip())
-        self._ledger.record([result])
+        self._events.record([result])
 
     def _any_failing(self) -> bool:
-        return any(result.outcome in FAILING for result in self._ledger.results.values())
+        return any(result.outcome in FAILING for result in self._events.results.values())
 
     def _tail(self) -> str:
         return "\n".join(tail(self._job.log, 4000).strip().splitlines()[-20:])

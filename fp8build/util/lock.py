@@ -38,7 +38,7 @@ def _birth(pid: int) -> str | None:
     return fields[19] if fields and fields[0] != "Z" else None
 
 
-class Lock:
+class DirectoryLock:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._own = path / f"{_host()},{os.getpid()},{_birth(os.getpid())},{uuid.uuid4().hex}"

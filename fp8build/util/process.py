@@ -164,7 +164,7 @@ def capture(
         return subprocess.CompletedProcess(command, 127, "", str(error))
 
 
-def last_words(result: subprocess.CompletedProcess[str], lines: int = 3) -> str:
+def stderr_tail(result: subprocess.CompletedProcess[str], lines: int = 3) -> str:
     """The end of what a failed command said, without the passwords of any address."""
     text = "\n".join((result.stderr.strip() or result.stdout.strip()).splitlines()[-lines:])
     return re.sub(r"://[^/\s]*@", "://", text) or f"it ended with code {result.returncode}"

@@ -8,13 +8,13 @@ import tarfile
 import pytest
 from github import HEAD, TOKEN, GitHub
 
-from fp8build.pulls.github import Forge, Target
+from fp8build.pulls.github import GitHubClient, PullRequestId
 from fp8build.pulls.post import Reporter
 from fp8build.results import CaseResult, CellResult, Results
 from fp8build.util.errors import Unavailable
 from support import PREFIX, fp8build
 
-TARGET = Target("owner/repo", 1)
+TARGET = PullRequestId("owner/repo", 1)
 ADD, EDIT, STATUS = "issues/create-comment", "issues/update-comment", "repos/create-commit-status"
 
 
@@ -53,7 +53,7 @@ def run(outcome="passed", commit=HEAD, tests=1):
 
 
 def reporter(github, site="north"):
-    return Reporter(Forge(github.api, TOKEN), TARGET, site)
+    return Reporter(GitHubClient(github.api, TOKEN), TARGET, site)
 
 
 def own(github):
@@ -63,7 +63,7 @@ def own(github):
 def test_the_mock_refuses_what_the_schema_does_not_allow(github):
     for status in ({"state": "incomplete", "description": ""}, {"state": "error", "summary": ""}):
         with pytest.raises(Unavailable):
-            Forge(github.api, TOKEN).set_status("a/b", HEAD, status)
+            GitHubClient(github.api, TOKEN).set_status("a/b", HEAD, status)
     assert len(github.violations) == 2
     github.violations.clear()
 
@@ -131,7 +131,7 @@ def test_a_forge_that_stays_down(github):
 
 
 def test_the_time_of_the_push_decides_whether_the_head_moved(github, tmp_path):
-    client = Forge(github.api, TOKEN)
+    client = GitHubClient(github.api, TOKEN)
     github.add("friend", "/fp8-ci")
     assert client.head_precedes(TARGET, client.pull(TARGET), client.comments(TARGET)[0])
     assert client.changed_files(TARGET) == ["file1.txt"]

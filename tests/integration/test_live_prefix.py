@@ -81,7 +81,7 @@ def test_sigkill_at_each_stage_of_a_rebuild(lab, tmp_path):
     mark, gate = tmp_path / "building", tmp_path / "gate"
     sanity = f"trap '' TERM; echo $$ > {mark}; while [ -e {gate} ]; do sleep 0.1; done"
     version(lab, tmp_path, "killed", 2, sanity=[sanity])
-    publishing = lock.Lock(lab.prefix / "fp8build/publishing")
+    publishing = lock.DirectoryLock(lab.prefix / "fp8build/publishing")
 
     def kill_when(condition, stop=signal.SIGKILL):
         gate.touch()

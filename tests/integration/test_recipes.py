@@ -74,7 +74,7 @@ def test_exported_and_bundled_recipes_pass_upstream_s_checks(tmp_path):
     assert len(recipes) == 12
     tree = Prefix.at(tmp_path / "prefix")
     robot = [tmp_path / "out", downloaded_easyconfigs(tree, easybuild.version())]
-    eb = easybuild.Query(tree, robot, HostTools(tree).require(Lmod()).program)
+    eb = easybuild.EbQuery(tree, robot, HostTools(tree).require(Lmod()).program)
     assert {path.name for path in recipes} < set(eb.resolve(recipes))
     eb.check_contrib(recipes)
     recipes[0].write_text(recipes[0].read_text().replace("checksums =", "local_sums ="))

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from fp8build.sources.package import Tar
+from fp8build.sources.package import SourceTar
 from fp8build.sources.tree import File
 from support import FP8BUILD, ROOT, mock_program, new_shell, write_files
 
@@ -115,7 +115,7 @@ class ToySite:
 
     def give_pytorch_a_source(self, files):
         """Its recipe then unpacks, patches and installs these, as a source build would."""
-        tar = Tar("pytorch", {name: File(text, False) for name, text in files.items()})
+        tar = SourceTar("pytorch", {name: File(text, False) for name, text in files.items()})
         (self.root / "sources").mkdir(parents=True, exist_ok=True)
         (self.root / "sources" / tar.filename).write_bytes(tar.content)
         source = {"easyblock": "Tarball", "sources": [tar.filename], "checksums": [tar.sha256]}

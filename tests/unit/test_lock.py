@@ -14,14 +14,14 @@ def test_the_lock_needs_no_flock_and_lets_one_in(tmp_path):
     code = f"""if True:
         import fcntl, pathlib
         del fcntl.flock, fcntl.lockf
-        from fp8build.util.lock import Lock
+        from fp8build.util.lock import DirectoryLock
         count = pathlib.Path("{tmp_path}/count")
         for _ in range(200):
-            lock = Lock(pathlib.Path("{tmp_path}/lock"))
+            lock = DirectoryLock(pathlib.Path("{tmp_path}/lock"))
             while not lock.try_acquire(): pass
             count.write_text(str(int(count.read_text()) + 1))
             lock.release()
-        assert Lock(pathlib.Path("{tmp_path}/lock")).held("it").__enter__() is None
+        assert DirectoryLock(pathlib.Path("{tmp_path}/lock")).held("it").__enter__() is None
         """
     (tmp_path / "count").write_text("0")
     workers = [subprocess.Popen([sys.executable, "-c", code]) for _ in range(3)]
@@ -33,7 +33,7 @@ def test_the_lock_needs_no_flock_and_lets_one_in(tmp_path):
 def test_a_holder_on_another_host_is_dead_only_without_a_heartbeat(tmp_path, monkeypatch, beating):
     holder = write_files(tmp_path, {"lock/node7+1,42,1,a": ""}) / "lock/node7+1,42,1,a"
     monkeypatch.setattr(lock, "DEAD_SECONDS", 0)
-    mine = lock.Lock(tmp_path / "lock")
+    mine = lock.DirectoryLock(tmp_path / "lock")
     assert mine.holder() == "process 42 on node7"
     if beating:
         os.utime(holder, (1, 1))  # its clock may be far off

@@ -15,7 +15,7 @@ import pytest
 from fp8build.matrix.load import load_matrix
 from fp8build.matrix.pytest_paths import gather_tests
 from fp8build.sources import wheels
-from fp8build.sources.locks import BaseLock, CondaLock, PackageLock, read_lock, read_lock_as
+from fp8build.sources.locks import CondaLock, PackageLock, ToolchainLock, read_lock, read_lock_as
 from fp8build.util.errors import BadInput, Failed, Unavailable
 from support import SAMPLES, toy_matrix, toy_source, write_files
 
@@ -184,7 +184,7 @@ def test_a_download_that_goes_wrong_leaves_nothing(lock, tmp_path, change, error
 
 
 @pytest.mark.parametrize(
-    ("kind", "model"), [("conda", CondaLock), ("base", BaseLock), ("package", PackageLock)]
+    ("kind", "model"), [("conda", CondaLock), ("base", ToolchainLock), ("package", PackageLock)]
 )
 def test_each_other_kind_of_lock_of_format_1_opens_whole(kind, model):
     path = SAMPLES / f"lock-{kind}-1.json"

@@ -3,14 +3,14 @@
 from fp8build.host.module import Module
 from fp8build.host.prefix import Prefix
 from fp8build.results import BuildResult
-from fp8build.store.builds import Store
-from fp8build.store.publish import Staged, publish
+from fp8build.store.builds import BuildStore
+from fp8build.store.publish import StagedBuild, publish
 from support import write_files
 
 
 def mock_build(prefix, name, against=()):
     """A module file and an empty folder stand in for what eb installs."""
-    build = Store(prefix).begin(Module(name, "1"), against)
+    build = BuildStore(prefix).begin(Module(name, "1"), against)
     build.record.root.mkdir(parents=True)
     write_files(build.file.parent, {build.file.name: f'local root = "{build.record.root}"\n'})
     build.record.finished = True
@@ -20,12 +20,12 @@ def mock_build(prefix, name, against=()):
 
 def test_a_shared_library_is_replaced_only_if_all_on_it_pass(tmp_path):
     prefix = Prefix.at(tmp_path)
-    store = Store(prefix)
+    store = BuildStore(prefix)
 
     def stage():
         library = mock_build(prefix, "library")
         return {
-            name: Staged(
+            name: StagedBuild(
                 result=BuildResult(status="built"),
                 installations=(own := [library, mock_build(prefix, name, [library])]),
                 live_before=[live for one in own if (live := store.live(one.module))],

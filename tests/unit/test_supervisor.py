@@ -5,7 +5,7 @@ import sys
 import psutil
 import pytest
 
-from fp8build.testing.supervisor import Job, Supervisor
+from fp8build.testing.supervisor import PytestRun, Supervisor
 from fp8build.util.process import clean_environment
 from support import write_files
 
@@ -14,7 +14,9 @@ from support import write_files
 def run(tmp_path):
     def run(source, *arguments, files=None, timeout=60, **more):
         env = {**clean_environment(), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
-        job = Job(sys.executable, arguments, env, tmp_path, timeout, tmp_path / "module", **more)
+        job = PytestRun(
+            sys.executable, arguments, env, tmp_path, timeout, tmp_path / "module", **more
+        )
         write_files(job.work, {"test_it.py": source, **(files or {})})
         supervisor = Supervisor(job)
         supervisor.run()

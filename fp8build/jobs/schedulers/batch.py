@@ -6,7 +6,7 @@ import time
 import uuid
 from collections.abc import Mapping, Sequence
 
-from fp8build.jobs.job import Job, Ticket
+from fp8build.jobs.job import JobDir, Submission
 from fp8build.jobs.schedulers import slurm
 from fp8build.matrix.cells import Node
 from fp8build.util import progress
@@ -23,11 +23,11 @@ _ENDINGS = {
 
 
 class RemoteJob:
-    def __init__(self, job: Job, label: str, node: Node, env: Mapping[str, str]) -> None:
+    def __init__(self, job: JobDir, label: str, node: Node, env: Mapping[str, str]) -> None:
         self.job, self.label, self._node, self._env = job, label, node, env
         options = list(node.sbatch or ())
         earlier = job.ticket
-        self.ticket = earlier or Ticket(
+        self.ticket = earlier or Submission(
             name=f"fp8-{label.replace(' ', '-')}-{uuid.uuid4().hex[:8]}",
             sbatch=options,
             since=time.time(),
@@ -39,7 +39,7 @@ class RemoteJob:
         self._refusal = ""
         self._since: dict[str, float] = {}
 
-    def update(self, queue: Sequence[slurm.Entry] | None) -> None:
+    def update(self, queue: Sequence[slurm.QueuedJob] | None) -> None:
         """`queue` is None if squeue has not answered."""
         own = [
             entry
@@ -67,7 +67,9 @@ class RemoteJob:
     def _is_overdue(self) -> bool:
         return time.time() - self.ticket.since > self._node.queue_timeout
 
-    def _submit(self, queue: Sequence[slurm.Entry] | None, own: Sequence[slurm.Entry]) -> None:
+    def _submit(
+        self, queue: Sequence[slurm.QueuedJob] | None, own: Sequence[slurm.QueuedJob]
+    ) -> None:
         ticket = self.ticket
         ticket.id = read_text(self.job.started) or (own[0].id if own else None)
         if ticket.id is None and self._refusal and self._is_overdue:
@@ -90,7 +92,7 @@ class RemoteJob:
             self.state = "queued"
             progress.say(f"{self.label}: job {ticket.id}")
 
-    def _watch(self, entry: slurm.Entry) -> None:
+    def _watch(self, entry: slurm.QueuedJob) -> None:
         pending = entry.state == "PENDING"
         self.state = f"queued ({entry.reason})" if pending else entry.state.lower()
         # squeue gives the same reason for a node that is only busy, so sbatch is asked too.
@@ -100,7 +102,7 @@ class RemoteJob:
         elif pending and self._is_overdue:
             self._give_up(f"Job {entry.id} did not start within queue_timeout: {entry.reason}.")
 
-    def _mourn(self, own: Sequence[slurm.Entry]) -> None:
+    def _mourn(self, own: Sequence[slurm.QueuedJob]) -> None:
         id = read_text(self.job.started) or self.ticket.id
         state = next((entry.state for entry in own if entry.id == id), None)
         # A job that one answer leaves out may be in the next.

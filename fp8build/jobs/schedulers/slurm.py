@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fp8build.util.errors import Unavailable
-from fp8build.util.process import capture, clean_environment, last_words
+from fp8build.util.process import capture, clean_environment, stderr_tail
 
 # Any other variable could change a job, or hide one from squeue.
 _SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SBATCH_ACCOUNT", "SBATCH_QOS")
@@ -37,7 +37,7 @@ class TryAgain(Exception):
 
 
 @dataclass(frozen=True)
-class Entry:
+class QueuedJob:
     """A job as squeue shows it."""
 
     id: str
@@ -89,7 +89,7 @@ def submit(
     result = _run("sbatch", *options, *own, script, more=env)
     if match := re.search(r"^(\d+)(?:;(\S+))?$", result.stdout, re.MULTILINE):
         return match[1], match[2]
-    said = last_words(result)
+    said = stderr_tail(result)
     if result.returncode in (0, 127) or _LIMIT.search(result.stderr) or _UNREACHABLE.search(said):
         raise TryAgain(said)
     raise Unavailable(f"sbatch refused its job:\n{said}")
@@ -98,19 +98,19 @@ def submit(
 def why_never(options: Sequence[str]) -> str | None:
     """Why Slurm would not start such a job, however long it waited. Nothing is submitted."""
     result = _run("sbatch", "--test-only", *options, "--wrap=true")
-    said = last_words(result, 1)
+    said = stderr_tail(result, 1)
     passing = _LIMIT.search(result.stderr) or _UNREACHABLE.search(said)
     return said if result.returncode not in (0, 127) and not passing else None
 
 
-def queue(cluster: str | None = None) -> list[Entry]:
+def queue(cluster: str | None = None) -> list[QueuedJob]:
     """This user's jobs, also those that ended in the last minutes. Raises TryAgain."""
     options = ["--noheader", "--all", "--states=all", f"--user={os.getuid()}", *_on(cluster)]
     result = _run("squeue", *options, "--format=%A|%T|%j|%r")
     if result.returncode or "error" in result.stderr:
-        raise TryAgain(last_words(result, 1))
+        raise TryAgain(stderr_tail(result, 1))
     rows = (line.split("|", 3) for line in result.stdout.splitlines())
-    return [Entry(*row) for row in rows if len(row) == 4]
+    return [QueuedJob(*row) for row in rows if len(row) == 4]
 
 
 def partitions() -> list[tuple[str, str, str]]:
@@ -119,7 +119,7 @@ def partitions() -> list[tuple[str, str, str]]:
         return []
     result = _run("sinfo", "--noheader", "--exact", "--format=%a|%R|%G|%f")
     if result.returncode:
-        raise Unavailable(f"sinfo failed: {last_words(result, 1)}")
+        raise Unavailable(f"sinfo failed: {stderr_tail(result, 1)}")
     rows = (line.split("|") for line in result.stdout.splitlines())
     return [(row[1], row[2], row[3]) for row in rows if len(row) == 4 and row[0] == "up"]
 

@@ -10,17 +10,19 @@ from pathlib import Path
 
 from fp8build.host.interpreter import Interpreter
 from fp8build.host.module import Module
-from fp8build.patches.catalog import Fix
+from fp8build.patches.catalog import CatalogPatch
 from fp8build.patches.hotfix.loader import fingerprint
 from fp8build.patches.releases import Releases, of_same_minor
-from fp8build.patches.reproducer import Torch
+from fp8build.patches.reproducer import TorchEnvironment
 from fp8build.patches.snapshot import Folder, Snapshot, is_python
-from fp8build.sources.package import Tar
+from fp8build.sources.package import SourceTar
 from fp8build.sources.tree import File
 from fp8build.util.errors import Failed
 
 
-def originals(torch: Path, release: str, fixes: Sequence[Fix], releases: Releases) -> Snapshot:
+def originals(
+    torch: Path, release: str, fixes: Sequence[CatalogPatch], releases: Releases
+) -> Snapshot:
     """What `fixes` change: Python files as they are installed, others from the release's source."""
     paths = {path for fix in fixes for path in fix.paths}
     python = set(filter(is_python, paths))
@@ -33,7 +35,7 @@ def originals(torch: Path, release: str, fixes: Sequence[Fix], releases: Release
     return snapshot
 
 
-def installer(torch: Path, standard: int, fixes: Sequence[Fix]) -> dict[str, File]:
+def installer(torch: Path, standard: int, fixes: Sequence[CatalogPatch]) -> dict[str, File]:
     """The files that turn a folder of patched sources into a hotfix, by `python install.py DIR`."""
     paths = sorted({path for fix in fixes for path in fix.paths})
     python = list(filter(is_python, paths))
@@ -52,8 +54,8 @@ def installer(torch: Path, standard: int, fixes: Sequence[Fix]) -> dict[str, Fil
 
 
 def pack(
-    module: Module, interpreter: Interpreter, fixes: Sequence[Fix], releases: Releases
-) -> tuple[Tar, list[str]]:
+    module: Module, interpreter: Interpreter, fixes: Sequence[CatalogPatch], releases: Releases
+) -> tuple[SourceTar, list[str]]:
     """The source of a hotfix for this torch's faults, and its reproducers for a shell."""
     wanted = [fix for fix in fixes if fix.is_python or _shows(fix, interpreter)]
     snapshot = originals(interpreter.torch, module.version, wanted, releases)
@@ -70,15 +72,15 @@ def pack(
     }
     standard = interpreter.torch_build().cxx_standard
     files = {**before, **scripts, **installer(interpreter.torch, standard, taken)}
-    tar = Tar(f"{module.name}-{module.version}", files, tuple(fix.applied for fix in taken))
+    tar = SourceTar(f"{module.name}-{module.version}", files, tuple(fix.applied for fix in taken))
     return tar, list(map(shlex.quote, scripts))
 
 
-def _shows(fix: Fix, interpreter: Interpreter) -> bool:
+def _shows(fix: CatalogPatch, interpreter: Interpreter) -> bool:
     """A torch without the fault keeps its own kernels, which may be faster."""
     if not (fix.table.hotfix and fix.reproducer):
         return False
-    outcome, words = Torch(interpreter.program).reproduce(fix.reproducer)
+    outcome, words = TorchEnvironment(interpreter.program).reproduce(fix.reproducer)
     if outcome == "cannot run":
         raise Failed(f"{interpreter.program}: {words}\nRepair that environment.")
     return outcome == "fails"

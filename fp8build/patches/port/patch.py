@@ -11,7 +11,7 @@ from fp8build.patches.port.splice import Refusal, splice
 from fp8build.patches.port.tokens import Code, language_of
 from fp8build.patches.snapshot import Snapshot, open_source
 from fp8build.sources.diff import Patch, Section, decode, encode, lines_of, parse_patch, strip
-from fp8build.sources.tree import Tree
+from fp8build.sources.tree import SourceTree
 from fp8build.util.errors import BadInput, Failed, Unavailable
 from fp8build.util.files import is_writable, write_atomically
 
@@ -114,7 +114,7 @@ def _hunks(old: str, new: str, section: Section) -> list[str]:
     return [line[:-1] + "\r\n" if crlf else line for line in lines]
 
 
-def _doubts(result: Patch, level: int, files: Tree, texts: dict[str, str]) -> list[str]:
+def _doubts(result: Patch, level: int, files: SourceTree, texts: dict[str, str]) -> list[str]:
     """GNU patch must make of the new patch exactly what was meant."""
     tried = gnu.attempt(result, level, files)
     made = {path: decode(file.content) for path, file in tried.files.items()}
