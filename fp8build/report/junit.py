@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-import html
 import re
 from collections.abc import Iterator
+from xml.etree.ElementTree import Element, SubElement, tostring
 
 from fp8build.report import summary
 from fp8build.results import CaseResult, CellResult, Results
@@ -18,49 +17,37 @@ _ELEMENTS = {
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 
-@functools.lru_cache(maxsize=2**17)
-def _text(text: str) -> str:
-    return html.escape(_NOT_XML.sub(lambda match: ascii(match[0])[1:-1], text))
-
-
 def to_junit(results: Results) -> Iterator[str]:
-    """In pieces, since it can be large."""
-    yield '<?xml version="1.0" encoding="utf-8"?>\n'
-    yield f'<testsuites name="{_text(results.package or "")}">\n'
+    root = Element("testsuites", name=results.package or "")
     differing = results.differing_digests()
     for cell in results.cells:
-        reasons = cell.problems(differing)
         unexplained = cell.verdict != "passed" and not cell.findings(differing)
-        yield _suite(cell, [*reasons, *([f"It is {cell.verdict}."] if unexplained else [])])
+        _add_suite(
+            root, cell, [f"It is {cell.verdict}."] if unexplained else cell.problems(differing)
+        )
     if results.verdict != "passed" and all(cell.verdict == "passed" for cell in results.cells):
-        yield _suite(CellResult(id="(run)"), [summary.headline(results), *summary.remarks(results)])
-    yield "</testsuites>\n"
+        remarks = [summary.headline(results), *summary.remarks(results)]
+        _add_suite(root, CellResult(id="(run)"), remarks)
+    xml = tostring(root, "unicode")
+    yield _NOT_XML.sub(lambda match: ascii(match[0])[1:-1], xml) + "\n"
 
 
-def _suite(cell: CellResult, reasons: list[str]) -> str:
-    own = (
-        [CaseResult(id="(cell)", outcome="crashed", message="\n".join(reasons))] if reasons else []
-    )
-    tests, name = [*cell.tests, *own], _text(cell.id)
+def _add_suite(root: Element, cell: CellResult, problems: list[str]) -> None:
+    """Add the cell's tests, and one more in error for any problem that no test shows."""
+    own = CaseResult(id="(cell)", outcome="crashed", message="\n".join(problems))
+    tests, name = [*cell.tests, *([own] if problems else [])], str(cell.id)
     kinds = [_ELEMENTS.get(test.outcome) for test in tests]
-    counts = f'failures="{kinds.count("failure")}" errors="{kinds.count("error")}"'
-    counts += f' skipped="{kinds.count("skipped")}" time="{sum(t.seconds for t in tests):.3f}"'
-    lines = [f'<testsuite name="{name}" tests="{len(tests)}" {counts}>', "<properties>"]
-    facts = [("Verdict", cell.verdict), *summary.hardware(cell)]
-    lines += [f'<property name="{key}" value="{_text(value)}"/>' for key, value in facts]
-    lines.append("</properties>")
-    for test, kind in zip(tests, kinds):
-        start = f'<testcase classname="{name}" name="{_text(test.id)}" time="{test.seconds}"'
-        if kind is None:
-            lines.append(f"{start}/>")
-            continue
-        message, outcome = (
-            test.message or test.outcome,
-            cell.verdict if test.id == "(cell)" else test.outcome,
-        )
-        first = _text(message.strip().partition("\n")[0][:200])
-        body = "" if kind == "skipped" else _text(message)
-        lines.append(
-            f'{start}><{kind} type="{outcome}" message="{first}">{body}</{kind}></testcase>'
-        )
-    return "\n".join([*lines, "</testsuite>\n"])
+    suite = SubElement(root, "testsuite", name=name, tests=str(len(tests)))
+    for key, kind in {"failures": "failure", "errors": "error", "skipped": "skipped"}.items():
+        suite.set(key, str(kinds.count(kind)))
+    suite.set("time", f"{sum(test.seconds for test in tests):.3f}")
+    properties = SubElement(suite, "properties")
+    for key, value in [("Verdict", cell.verdict), *summary.hardware(cell)]:
+        SubElement(properties, "property", name=key, value=value)
+    for test, tag in zip(tests, kinds):
+        case = SubElement(suite, "testcase", classname=name, name=test.id, time=str(test.seconds))
+        if tag:
+            message = test.message or test.outcome
+            outcome = SubElement(case, tag, type=cell.verdict if test is own else test.outcome)
+            outcome.set("message", message.strip().partition("\n")[0][:200])
+            outcome.text = None if tag == "skipped" else message
