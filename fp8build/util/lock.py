@@ -32,16 +32,19 @@ def _host() -> str:
     return f"{socket.gethostname()}+{zlib.crc32(boot.encode()):08x}"
 
 
-def _birth(pid: int) -> str | None:
-    """Tells a process from a later one with its id. None if it has ended."""
-    fields = read_text(Path(f"/proc/{pid}/stat")).rpartition(")")[2].split()
-    return fields[19] if fields and fields[0] != "Z" else None
+def _start_time(pid: int) -> str | None:
+    """Return the clock tick since boot at which a process began, or None if it has ended."""
+    with contextlib.suppress(psutil.Error):
+        boot, process = psutil.boot_time(), psutil.Process(pid)
+        if process.status() != psutil.STATUS_ZOMBIE:
+            return str(round((process.create_time() - boot) * os.sysconf("SC_CLK_TCK")))
+    return None
 
 
 class DirectoryLock:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._own = path / f"{_host()},{os.getpid()},{_birth(os.getpid())},{uuid.uuid4().hex}"
+        self._own = path / f"{_host()},{os.getpid()},{_start_time(os.getpid())},{uuid.uuid4().hex}"
         self._released = threading.Event()
         self._seen: dict[Path, tuple[float, float]] = {}  # a heartbeat, and since when it stands
 
@@ -63,9 +66,7 @@ class DirectoryLock:
         prepared = self.path.with_name(f".{self.path.name}.{uuid.uuid4().hex}")
         prepared.mkdir()
         try:
-            prepared.chmod(
-                self.path.parent.stat().st_mode
-            )  # others of the group may have to break it
+            prepared.chmod(self.path.parent.stat().st_mode)  # so that the group can break it
             (prepared / self._own.name).touch()
             with contextlib.suppress(OSError):  # over NFS, a rename that worked may report failure
                 prepared.rename(self.path)
@@ -112,13 +113,11 @@ class DirectoryLock:
                 os.utime(self._own)
 
     def _is_dead(self, file: Path) -> bool:
-        host, pid, birth, *_ = [*file.name.split(","), "", ""]
+        host, pid, start, *_ = [*file.name.split(","), "", ""]
         if host == _host() and pid.isdigit():
-            born = _birth(int(pid))
-            hidden = (
-                born is None and not Path("/proc", pid).exists() and psutil.pid_exists(int(pid))
-            )
-            return born != birth and not hidden  # /proc may hide other users' processes
+            # /proc may hide other users' processes.
+            hidden = psutil.pid_exists(int(pid)) and not Path("/proc", pid).exists()
+            return _start_time(int(pid)) != start and not hidden
         # Only this host's clock is used, since the clocks of two hosts may differ.
         beat, now = file.stat().st_mtime, time.monotonic()
         if self._seen.get(file, (None,))[0] != beat:
