@@ -7,7 +7,7 @@ import contextlib
 import gc
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Optional
 
@@ -15,6 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fp8build.util.errors import BadInput
 from fp8build.util.files import write_atomically
+from fp8build.util.records import describe
 
 FORMAT = 1
 FILENAME = "results.json"
@@ -144,6 +145,18 @@ class CellResult(_Record):
         tally = self._tally(sum(test.outcome in FAILING for test in self.tests))
         return [text for _, text in self.findings(differing_digests) if text != tally]
 
+    def scrub(self, clean: Callable[[str], str]) -> None:
+        """Pass all text that may hold a secret through `clean`."""
+        for record in (self, self.build, self.bench):
+            for key in ("error", "no_gpu", "log_tail"):
+                if text := getattr(record, key, None):
+                    setattr(record, key, clean(text))
+        if self.bench:
+            self.bench.ratios = {clean(name): ratio for name, ratio in self.bench.ratios.items()}
+        self.failed_before = list(map(clean, self.failed_before))
+        for test in self.tests:  # setattr would take most of the time
+            vars(test).update(id=clean(test.id), message=test.message and clean(test.message))
+
     def _tally(self, failing: int) -> str:
         return f"{failing} of {len(self.tests)} tests did not pass."
 
@@ -200,34 +213,23 @@ class Results(_Record):
         verdict = worst(cell.verdict for cell in self.cells)
         self.verdict = verdict if self.ended and not self.audit else worst([verdict, "incomplete"])
 
-    def pieces(self) -> Iterator[str]:
-        """Its JSON, with one line for each test."""
-        yield _opened(_said(self.model_dump(exclude={"cells"})), "cells", "")
-        for number, cell in enumerate(self.cells):
-            record = _said(cell.model_dump(exclude={"tests"}))
-            record["build"] = record["build"] and _said(record["build"])
-            cases = [{**vars(test), **(test.model_extra or {})} for test in cell.tests]
-            tests = json.dumps(cases)[1:-1].replace('}, {"id": ', '},\n    {"id": ')
-            yield ",\n" if number else "\n"
-            yield f"{_opened(record, 'tests', '  ')}\n    {tests}\n   ]\n  }}"
-        yield "\n ]\n}\n"
+    def scrub(self, clean: Callable[[str], str]) -> None:
+        for cell in self.cells:
+            cell.scrub(clean)
+        for exclusion in self.exclusions:
+            exclusion.reason = clean(exclusion.reason)
 
-    def text(self) -> str:
-        return "".join(self.pieces())
+    def to_json(self) -> Iterator[str]:
+        yield json.dumps(self, default=_stored_keys) + "\n"
 
     def save(self, run_dir: Path) -> None:
         self.judge()
-        write_atomically(run_dir / FILENAME, self.text())
+        write_atomically(run_dir / FILENAME, "".join(self.to_json()))
 
 
-def _said(record: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in record.items() if value or key not in _IF_SET}
-
-
-def _opened(record: dict[str, Any], key: str, indent: str) -> str:
-    """The record as JSON, up to the bracket that opens its last key's list."""
-    lines = [f"{indent} {json.dumps(name)}: {json.dumps(value)}," for name, value in record.items()]
-    return "\n".join([f"{indent}{{", *lines, f'{indent} "{key}": ['])
+def _stored_keys(record: _Record) -> dict[str, Any]:
+    keys = {**vars(record), **(record.model_extra or {})}
+    return {key: value for key, value in keys.items() if value or key not in _IF_SET}
 
 
 def _lightened(cell: CellResult) -> CellResult:
@@ -265,12 +267,8 @@ def load_results(run_dir: Path) -> Results:
         results = _validated(document)
     except OSError as error:
         raise BadInput(f"{path}: {error.strerror}.\n{way_out}") from None
-    except ValidationError as error:
-        detail = error.errors()[0]
-        key = ".".join(map(str, detail["loc"])) or "not results"
-        raise BadInput(f"{path}: {key}: {detail['msg']}.\n{way_out}") from None
     except ValueError as error:
-        raise BadInput(f"{path}: not JSON: {error}.\n{way_out}") from None
+        raise BadInput(f"{path}: {describe(error)}.\n{way_out}") from None
     overall, stored = results.verdict, [cell.verdict for cell in results.cells]
     results.judge()
     for cell, verdict in zip(results.cells, stored):

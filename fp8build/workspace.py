@@ -25,7 +25,7 @@ from fp8build.sources.locks import (
     ToolchainLock,
     WheelLock,
     lock_name,
-    read_lock_as,
+    read_lock,
 )
 from fp8build.sources.tree import SourceTree
 from fp8build.util import data
@@ -119,7 +119,7 @@ class Workspace:
 
     def _find(self, wanted: Wanted) -> LockFile | None:
         for path in filter(Path.exists, self._lock_paths(wanted.name)):
-            lock = read_lock_as(wanted.model, path)
+            lock = read_lock(wanted.model, path)
             if isinstance(lock, WheelLock) and lock.torch is None:
                 raise BadInput(f"{path}: it has no torch.\nDelete the file to lock anew.")
             asked = tuple(self.matrix.package.dependencies)

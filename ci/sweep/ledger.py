@@ -11,17 +11,16 @@ from typing import Literal, Optional
 
 from pydantic import BaseModel
 
-from fp8build.jobs.job import read, write
 from fp8build.results import CellResult
 from fp8build.util import progress
 from fp8build.util.errors import Error
+from fp8build.util.records import read_record, write_record
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 
 
 class Finding(BaseModel):
-    format: Literal[1] = 1
     inputs: str = ""
     date: str = ""
     error: Optional[str] = None
@@ -45,7 +44,7 @@ class Ledger:
         return self._folder / step.part / f"{step.name}.json"
 
     def current(self, step: Step) -> Finding | None:
-        finding = read(self._path(step), Finding)
+        finding = read_record(self._path(step), Finding)
         return finding if finding and finding.inputs == _checksum(step) else None
 
     def take(self, step: Step) -> Finding:
@@ -59,7 +58,7 @@ class Ledger:
                 progress.say(str(error), "red")
                 finding = Finding(error=str(error))
             finding.inputs, finding.date = _checksum(step), str(datetime.date.today())
-            write(self._path(step), finding)
+            write_record(self._path(step), finding)
         return finding
 
 

@@ -17,13 +17,13 @@ from fp8build.host.prefix import Prefix
 from fp8build.host.torch_build import TorchBuild
 from fp8build.matrix.cells import Matrix
 from fp8build.matrix.load import load_matrix
-from fp8build.matrix.schema import parse_range
 from fp8build.patches.catalog import covering, load_catalog
-from fp8build.sources.locks import CondaLock, WheelLock, lock_name, read_lock_as
+from fp8build.sources.locks import CondaLock, WheelLock, lock_name, read_lock
 from fp8build.sources.package import project_name
 from fp8build.util import data, progress
 from fp8build.util.errors import BadInput
 from fp8build.util.files import is_writable, write_atomically
+from fp8build.util.versions import parse_range
 
 _LOCK = re.compile(r"(?:conda-(\w+)-)?torch-([\d.]+)-cp(\d)(\d+)-\w+\.json")
 _OLDEST_TOOLKIT = "12.4"  # of those that conda-forge has whole
@@ -135,9 +135,7 @@ def _locked(gpus: bool) -> list[_Choice]:
     for path in sorted(data.LOCKS.iterdir(), reverse=True):
         match = _LOCK.fullmatch(path.name)
         if match and path.name.endswith(lock_name(match[2], python := f"{match[3]}.{match[4]}")):
-            torch = (
-                read_lock_as(CondaLock, path) if match[1] else read_lock_as(WheelLock, path)
-            ).torch
+            torch = (read_lock(CondaLock, path) if match[1] else read_lock(WheelLock, path)).torch
             if torch and (gpus or match[1] != "cuda"):
                 origin = "conda" if match[1] else "wheel"
                 keys: dict[str, object] = {"from": origin, "version": match[2], "python": python}

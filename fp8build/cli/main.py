@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
 import sys
@@ -34,6 +35,8 @@ from fp8build.run.rundir import RunDir
 from fp8build.store.builds import KEEP_DAYS, BuildStore
 from fp8build.util import progress
 from fp8build.util.errors import Error
+from fp8build.util.process import ignore_signal
+from fp8build.util.scrub import masking
 from fp8build.workspace import entries_of
 
 _INTERRUPTED = 130
@@ -265,19 +268,21 @@ for _command in (patches_group, report_command, reports.compare_command, reports
 
 
 def main() -> NoReturn:
-    reports.take_token()
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
-            signal.signal(number, signal.default_int_handler)
-    try:
-        code = cli.main(prog_name="fp8build", standalone_mode=False)
-    except click.ClickException as error:
-        error.show()
-        code = error.exit_code
-    except (click.Abort, KeyboardInterrupt):
-        progress.say("Interrupted.", "red")
-        code = _INTERRUPTED
-    except (Error, OSError) as error:
-        progress.say(str(error), "red")
-        code = getattr(error, "exit_code", Error.exit_code)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        ignored = signal.getsignal(number) is signal.SIG_IGN  # as under nohup
+        signal.signal(number, ignore_signal if ignored else signal.default_int_handler)
+    token = os.environ.pop("GITHUB_TOKEN", "").strip()
+    with masking(token), contextlib.ExitStack() as scope:
+        try:
+            invocation = reports.Invocation(token, scope)
+            code = cli.main(prog_name="fp8build", standalone_mode=False, obj=invocation)
+        except click.ClickException as error:
+            error.show()
+            code = error.exit_code
+        except (click.Abort, KeyboardInterrupt):
+            progress.say("Interrupted.", "red")
+            code = _INTERRUPTED
+        except (Error, OSError) as error:
+            progress.say(str(error), "red")
+            code = getattr(error, "exit_code", Error.exit_code)
     sys.exit(code or 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import os
@@ -32,19 +33,19 @@ from fp8build.util.errors import BadInput, Unavailable
 
 _FORMATS: dict[str, Callable[[Results], Iterable[str]]] = {
     "md": lambda results: [to_markdown(results)],
-    "json": Results.pieces,
+    "json": Results.to_json,
     "junit": to_junit,
     "html": to_html,
 }
 _COMPARED = 200  # rows of a table
-_tokens: list[str] = []
 
 
-def take_token() -> None:
-    """Out of the environment, so that no process that fp8build starts can inherit it."""
-    if token := os.environ.pop("GITHUB_TOKEN", "").strip():
-        _tokens.append(token)
-        scrub.remember(token)
+@dataclass
+class Invocation:
+    """What main() hands to every command."""
+
+    token: str  # from GITHUB_TOKEN, which is removed so that no child process inherits it
+    scope: contextlib.ExitStack  # ends after the last error message is printed
 
 
 @dataclass
@@ -73,8 +74,8 @@ class ApiOptions:
         return [word for name, value in given.items() if value for word in (name, str(value))]
 
     def forge(self, *, to_write: bool) -> GitHubClient:
-        take_token()
-        token = _tokens[-1] if _tokens else None
+        invocation: Invocation = click.get_current_context().obj
+        token = invocation.token
         if self.token_file:
             try:
                 file = Path(os.path.expanduser(self.token_file))
@@ -84,10 +85,11 @@ class ApiOptions:
                 raise BadInput(
                     f"{self.token_file}: {cause}.\nName a file with the token."
                 ) from None
-        if (to_write and not token) or not re.fullmatch(r"[!-~]*", token or ""):
+        if (to_write and not token) or not re.fullmatch(r"[!-~]*", token):
             raise BadInput(
                 "There is no token, or it is not one word.\nSet GITHUB_TOKEN or --token-file."
             )
+        invocation.scope.enter_context(scrub.masking(token))
         return GitHubClient(self.api_url, token)
 
 
@@ -161,7 +163,9 @@ def trial_of(
 
 
 def _stored(path: Path) -> Results:
-    return scrub.Scrubber().results(current_results(Path(os.path.expanduser(path))))
+    results = current_results(Path(os.path.expanduser(path)))
+    results.scrub(scrub.Scrubber().text)
+    return results
 
 
 @click.command("report")

@@ -251,7 +251,7 @@ def build(
         options = [f"--{name}={path}" for name, path in paths.items()]
         options += [] if kind == "of site" else ["--rebuild"]
         arguments = [*eb, str(recipe), *options, *_PLAIN_OUTPUT, *extra]
-        with started(arguments, env=env, output=file, cwd=Path(scratch), guarded=True) as child:
+        with started(arguments, env=env, output=file, cwd=Path(scratch)) as child:
             while True:
                 try:
                     return child.wait(timeout=0.5)

@@ -5,14 +5,12 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from fp8build.host import conda
 from fp8build.host.naming import current_module_path, module_root_of
 from fp8build.host.prefix import Prefix
 from fp8build.host.requirements import Cuda, CudaBinaryTools, Tool, ToolRequirement
 from fp8build.util.errors import Unavailable
-from fp8build.util.files import read_text, write_atomically
+from fp8build.util.records import read_record, write_record
 
 
 class HostTools:
@@ -33,8 +31,8 @@ class HostTools:
 
     def as_built(self, need: ToolRequirement) -> Tool | None:
         """The tool that the tree was built with. A node's own may not be on this host."""
-        below = _read(self._below._record(need)) if self._below else None
-        return (_read(self._record(need)) or below) if self._main else self.find(need)
+        below = read_record(self._below._record(need), Tool) if self._below else None
+        return (read_record(self._record(need), Tool) or below) if self._main else self.find(need)
 
     def require(self, need: ToolRequirement) -> Tool:
         tool = self.find(need)
@@ -50,7 +48,7 @@ class HostTools:
         if isinstance(need, Cuda):
             readers = self.provide(CudaBinaryTools(need.toolkit, tool.program), offline=offline)
             tool = tool.model_copy(update={"programs": {**tool.programs, **readers.programs}})
-        write_atomically(self._record(need), tool.model_dump_json(indent=2))
+        write_record(self._record(need), tool)
         self._found[need] = tool
         return tool
 
@@ -65,7 +63,7 @@ class HostTools:
 
     def _recorded(self, need: ToolRequirement) -> Tool | None:
         # A scratch tree takes the site's choice, so that it can stand on the site's modules.
-        own = _if_here(_read(self._record(need)))
+        own = _if_here(read_record(self._record(need), Tool))
         return own or (self._below._recorded(need) if self._below else None)
 
     def _search(self, need: ToolRequirement) -> Tool | None:
@@ -83,7 +81,7 @@ class HostTools:
                 return tool
         # A compute node may have no network, but it may see what the main tree has.
         for main in filter(None, [self._main, self._below._main if self._below else None]):
-            if tool := _if_here(_read(main / self._record(need).name)):
+            if tool := _if_here(read_record(main / self._record(need).name, Tool)):
                 return tool
         target = self._conda_folder(need)
         return need.inspect(target / need.conda()[1]) if conda.is_installed(target) else None
@@ -103,13 +101,6 @@ class HostTools:
                 f"Put one on PATH, or delete {target} to install it again."
             )
         return tool
-
-
-def _read(record: Path) -> Tool | None:
-    try:
-        return Tool.model_validate_json(read_text(record))
-    except ValidationError:
-        return None  # only a cache
 
 
 def _if_here(tool: Tool | None) -> Tool | None:

@@ -80,7 +80,7 @@ class Dispatcher:
 
     def _ask_slurm(self) -> None:
         following = [one for one in self._remote if not one.has_ended]
-        queues: dict[str | None, list[slurm.PyTorchEntry] | None] = {}
+        queues: dict[str | None, list[slurm.QueuedJob] | None] = {}
         for cluster in {one.ticket.cluster for one in following}:
             try:
                 queues[cluster] = slurm.queue(cluster)

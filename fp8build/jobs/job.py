@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Optional, TypeVar
+from typing import Optional
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from fp8build.util.files import write_atomically
 from fp8build.util.process import own_python
-
-Model = TypeVar("Model", bound=BaseModel)
+from fp8build.util.records import read_record, write_record
 
 
 class Submission(BaseModel):
@@ -68,10 +66,10 @@ class JobDir:
 
     @property
     def ticket(self) -> Submission | None:
-        return read(self.folder / "ticket.json", Submission)
+        return read_record(self.folder / "ticket.json", Submission)
 
     def save(self, ticket: Submission) -> None:
-        write(self.folder / "ticket.json", ticket)
+        write_record(self.folder / "ticket.json", ticket)
 
     def create(self, order: BaseModel, setup: Sequence[str]) -> None:
         lines = ["#!/bin/bash"]
@@ -83,16 +81,4 @@ class JobDir:
         lines.append("unset GITHUB_TOKEN GH_TOKEN")  # a profile that the setup reads may set them
         lines.append(f"exec {shlex.join(own_python('fp8build.run.job', str(self.folder)))}")
         write_atomically(self.script, "\n".join(lines) + "\n")
-        write(self.order, order)
-
-
-def read(path: Path, model: type[Model]) -> Model | None:
-    try:
-        return model.model_validate(json.loads(path.read_bytes()))
-    except (FileNotFoundError, NotADirectoryError, ValueError, ValidationError):
-        return None
-
-
-def write(path: Path, content: BaseModel) -> None:
-    # Through json, since a test's output may hold what is not UTF-8.
-    write_atomically(path, json.dumps(content.model_dump(), default=str))
+        write_record(self.order, order)

@@ -17,11 +17,11 @@ from fp8build.matrix.schema import (
     ExclusionTable,
     Origin,
     PackageTable,
-    parse_range,
 )
 from fp8build.sources.package import PackageSource
 from fp8build.util.errors import BadInput
 from fp8build.util.toml import Key, mistake
+from fp8build.util.versions import parse_range
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from typing import Literal
 
 from fp8build.matrix.cells import Cell, Matrix, Node
 from fp8build.matrix.globs import matcher
-from fp8build.matrix.schema import ExclusionTable, Table, key
+from fp8build.matrix.schema import ExclusionTable
 from fp8build.results import FAILING, CaseResult, CellResult, ExclusionResult
 from fp8build.util import data
-from fp8build.util.toml import Tables, parse_as
+from fp8build.util.toml import Table, key, read_toml
 
 
 class _File(Table):
@@ -21,8 +21,7 @@ class _File(Table):
 
 
 def built_in() -> list[ExclusionTable]:
-    tables: Tables = {"": _File, "exclusions": ExclusionTable}
-    return parse_as(_File, tables, data.PATCHES / "exclusions.toml", 1).exclusions
+    return read_toml(_File, data.PATCHES / "exclusions.toml").exclusions
 
 
 def is_expired(exclusion: ExclusionTable) -> bool:

@@ -9,15 +9,19 @@ from pathlib import Path
 from fp8build.host.prefix import Prefix
 from fp8build.matrix.cells import Cell, Matrix, Node, spelled_as_in
 from fp8build.matrix.entries import load_entry
-from fp8build.matrix.schema import MOST_CELLS, MatrixFile, NodeTable
+from fp8build.matrix.schema import FORMAT, MOST_CELLS, MatrixFile, NodeTable
 from fp8build.patches.package import patched, with_dependency_patches
 from fp8build.sources.package import PackageSource, SourceError, open_source
 from fp8build.util.errors import BadInput
-from fp8build.util.toml import mistake, parse
+from fp8build.util.toml import mistake, read_toml
 
 # Modules that fp8build makes besides the package's own.
 _RESERVED = {"cmake", "cuda", "fp8build-tools", "gcc", "python", "pytorch", "pytorch-hotfix"}
 _OWN_OPTIONS = r"(?s)--(array|wrap|export-file|get-user-env)(=.*)?|-a.*|-W|--wait|--test-only"
+
+
+def parse(path: Path) -> MatrixFile:
+    return read_toml(MatrixFile, path, FORMAT)
 
 
 def load_nodes(path: Path) -> list[Node]:

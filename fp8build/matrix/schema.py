@@ -3,44 +3,20 @@
 from __future__ import annotations
 
 import datetime
-import re
-from typing import Annotated, Any, Literal, Optional
+from typing import Annotated, Literal, Optional
 
 from packaging.requirements import InvalidRequirement, Requirement
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator
+from pydantic import AfterValidator, BeforeValidator, PlainValidator
 
 from fp8build.host.cuda import Capability
 from fp8build.host.module import Toolchain
+from fp8build.util.toml import Number, Range, Table, Text, Texts, as_list, as_text, key, matching
 
 FORMAT = 1
 QUEUE_SECONDS = 48 * 3600.0
 DRAIN_SECONDS = 60.0
 MOST_ENTRIES, MOST_NODES, MOST_CELLS, MOST_EXCLUSIONS = 64, 64, 512, 1000
-
-
-class Number(float):
-    """A decimal number of TOML that remembers how it was typed, so that 2.10 is not 2.1."""
-
-    text: str
-
-    def __new__(cls, text: str) -> Number:
-        number = super().__new__(cls, text)
-        number.text = text
-        return number
-
-    def __repr__(self) -> str:
-        return self.text
-
-
-def _matching(pattern: str, what: str) -> AfterValidator:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text, re.ASCII):
-            raise ValueError(f"{text!r} is not {what}.")
-        return text
-
-    return AfterValidator(check)
 
 
 def _at_least(oldest: str) -> AfterValidator:
@@ -57,24 +33,6 @@ def _version(text: str) -> str:
         return str(Version(text))
     except InvalidVersion:
         raise ValueError(f"{text!r} is not a version.") from None
-
-
-def parse_range(text: str) -> SpecifierSet:
-    """From ">=1.13,<2", or from a version: "2.1" is every 2.1.x."""
-    text = text.strip()
-    bare = re.fullmatch(r"\d+(\.\d+)*", text)
-    try:
-        if text:
-            return SpecifierSet(f"=={text}.*" if bare else text, prereleases=True)
-    except InvalidSpecifier:
-        pass
-    raise ValueError(f"{text!r} is not a version or a range of versions.")
-
-
-def _as_text(value: object) -> str:
-    if isinstance(value, bool) or not isinstance(value, (str, int, float)):
-        raise ValueError(f"{value!r} is not a string.")
-    return str(value)
 
 
 def _number_as_text(value: object) -> object:
@@ -99,42 +57,27 @@ def _as_date(value: object) -> datetime.date:
     if isinstance(value, datetime.date):
         return datetime.date(value.year, value.month, value.day)
     try:
-        return datetime.date.fromisoformat(_as_text(value).strip())
+        return datetime.date.fromisoformat(as_text(value).strip())
     except ValueError:
         raise ValueError(f"{value!r} is not a date.") from None
 
 
-def _as_list(value: object) -> object:
-    return value if isinstance(value, (list, dict)) else [value]
-
-
-Text = Annotated[str, _matching(r"[^\0]+", "usable: it is empty or holds a NUL")]
-Texts = Annotated[list[Text], BeforeValidator(_as_list)]
 Name = Annotated[
-    str, _matching(r"[A-Za-z0-9][\w.-]{0,39}", "a name of up to 40 letters, digits, '_', '.', '-'")
+    str, matching(r"[A-Za-z0-9][\w.-]{0,39}", "a name of up to 40 letters, digits, '_', '.', '-'")
 ]
 Numeral = Annotated[str, BeforeValidator(_number_as_text)]
 Minor = Annotated[
-    Numeral, _matching(r"[1-9]\d{0,3}\.(0|[1-9]\d{0,3})", "a major and a minor version")
+    Numeral, matching(r"[1-9]\d{0,3}\.(0|[1-9]\d{0,3})", "a major and a minor version")
 ]
-_Release = Annotated[Numeral, _matching(r"\d{1,4}\.\d{1,4}(\.\d{1,4}(\+\w+)?)?", "a version")]
-Variable = Annotated[str, _matching(r"[A-Za-z_]\w*", "the name of a variable")]
-Variables = dict[Variable, Annotated[Numeral, _matching(r"[^\0]*", "usable: it holds a NUL")]]
-Range = Annotated[SpecifierSet, PlainValidator(lambda value: parse_range(_as_text(value)))]
+_Release = Annotated[Numeral, matching(r"\d{1,4}\.\d{1,4}(\.\d{1,4}(\+\w+)?)?", "a version")]
+Variable = Annotated[str, matching(r"[A-Za-z_]\w*", "the name of a variable")]
+Variables = dict[Variable, Annotated[Numeral, matching(r"[^\0]*", "usable: it holds a NUL")]]
 ParsedCapability = Annotated[
-    Capability, PlainValidator(lambda value: Capability.parse(_as_text(value)))
+    Capability, PlainValidator(lambda value: Capability.parse(as_text(value)))
 ]
 
 
 Origin = Literal["wheel", "conda", "easyconfig", "interpreter"]
-
-
-def key(example: str, default: Any = ..., **limits: Any) -> Any:
-    return Field(default, description=f"Write, for example: {example}", **limits)
-
-
-class Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
 
 class LibraryTable(Table):
@@ -155,9 +98,9 @@ class PackageTable(Table):
     version: Optional[Annotated[Numeral, AfterValidator(_version)]] = key('version = "1.0"', None)
     env: Variables = key('env = { MAX_JOBS = "4" }', {})
     dependencies: Annotated[
-        list[Annotated[str, AfterValidator(_requirement)]], BeforeValidator(_as_list)
+        list[Annotated[str, AfterValidator(_requirement)]], BeforeValidator(as_list)
     ] = key('dependencies = ["einops>=0.7"]', [])
-    capabilities: Optional[Annotated[list[ParsedCapability], BeforeValidator(_as_list)]] = key(
+    capabilities: Optional[Annotated[list[ParsedCapability], BeforeValidator(as_list)]] = key(
         'capabilities = ["8.0", "9.0"]', None, min_length=1
     )
     patches: Texts = key('patches = ["patches/myext-1.0_fix-build.patch"]', [])
@@ -175,15 +118,15 @@ class PyTorchTable(Table):
     interpreter: Optional[Text] = key('interpreter = "envs/lab/bin/python"', None)
     cuda: Optional[Annotated[Minor, _at_least("11.0")]] = key('cuda = "12.4"', None)
     hotfix: bool = key("hotfix = true", False)
-    build: Optional[Annotated[str, _matching(r"[\w*.]{1,60}", "a build string")]] = key(
+    build: Optional[Annotated[str, matching(r"[\w*.]{1,60}", "a build string")]] = key(
         'build = "cuda112*"', None
     )
     toolchain: Optional[
-        Annotated[Toolchain, PlainValidator(lambda value: Toolchain.parse(_as_text(value)))]
+        Annotated[Toolchain, PlainValidator(lambda value: Toolchain.parse(as_text(value)))]
     ] = key('toolchain = "foss/2023a"', None)
     easyconfig: Optional[Text] = key('easyconfig = "PyTorch-2.1.2-foss-2023a-CUDA-12.1.1.eb"', None)
     easybuild: Optional[
-        Annotated[Numeral, _matching(r"\d\.\d{1,2}\.\d{1,2}", "a full version"), _at_least("4.9")]
+        Annotated[Numeral, matching(r"\d\.\d{1,2}\.\d{1,2}", "a full version"), _at_least("4.9")]
     ] = key('easybuild = "4.9.4"', None)
     env: Variables = key('env = { FORCE_CUDA = "1" }', {})
 
@@ -205,11 +148,11 @@ class ExclusionTable(Table):
     tests: Text = key('tests = "*test_ring_attention*"')
     suite: Literal["package", "pytorch"] = key('suite = "pytorch"', "package")
     node: Optional[Text] = key('node = "a100"', None)
-    capability: Annotated[list[ParsedCapability], BeforeValidator(_as_list)] = key(
+    capability: Annotated[list[ParsedCapability], BeforeValidator(as_list)] = key(
         'capability = "8.0"', []
     )
     pytorch: Optional[Range] = key('pytorch = "<2.0"', None)
-    reason: Annotated[str, _matching(r"\s*\S[^\0]*", "a reason")] = key('reason = "hangs in NCCL"')
+    reason: Annotated[str, matching(r"\s*\S[^\0]*", "a reason")] = key('reason = "hangs in NCCL"')
     expires: Annotated[datetime.date, PlainValidator(_as_date)] = key("expires = 2027-06-30")
 
 
@@ -225,13 +168,3 @@ class MatrixFile(Table):
     exclusions: list[ExclusionTable] = key(
         "[[exclusions]], once for each", [], max_length=MOST_EXCLUSIONS
     )
-
-
-TABLES: dict[str, type[BaseModel]] = {
-    "": MatrixFile,
-    "package": PackageTable,
-    "libraries": LibraryTable,
-    "pytorch": PyTorchTable,
-    "nodes": NodeTable,
-    "exclusions": ExclusionTable,
-}

@@ -10,14 +10,13 @@ from typing import Optional
 
 from packaging.specifiers import SpecifierSet
 
-from fp8build.matrix.schema import Range, Table, Text, Texts, key
 from fp8build.patches import levels
 from fp8build.patches.check import CheckResult, check
 from fp8build.patches.snapshot import Snapshot, is_python
 from fp8build.sources.diff import Patch, RecipePatch, read_for_recipe, read_patch
 from fp8build.util import data
 from fp8build.util.errors import BadInput
-from fp8build.util.toml import mistake, parse_as
+from fp8build.util.toml import Range, Table, Text, Texts, key, mistake, read_toml
 
 FORMAT = 1
 FILENAME = "patches.toml"
@@ -110,7 +109,7 @@ def load_catalog(folder: Path) -> list[CatalogPatch]:
 
 
 def read_catalog(path: Path) -> list[CatalogPatch]:
-    file = parse_as(PatchesFile, {"": PatchesFile, "patch": PatchTable}, path, FORMAT)
+    file = read_toml(PatchesFile, path, FORMAT)
     fixes: list[CatalogPatch] = []
     for index, table in enumerate(file.patch):
         fixes.append(fix := _fix(path, index, table))

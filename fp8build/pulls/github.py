@@ -16,10 +16,11 @@ from typing import Any, NamedTuple, Optional, TypeVar
 from urllib.parse import urlsplit
 
 import requests
+import tenacity
 from pydantic import BaseModel, ValidationError
 
 from fp8build.util import progress, scrub
-from fp8build.util.errors import BadInput, Unavailable
+from fp8build.util.errors import BadInput, Error, Unavailable
 from fp8build.util.process import capture, stderr_tail
 
 GITHUB = "https://api.github.com"
@@ -61,6 +62,12 @@ class Refused(Unavailable):
 
 class Uncertain(Unavailable):
     """The request may have had its effect all the same."""
+
+
+class RateLimited(Unavailable):
+    def __init__(self, message: str, seconds: float) -> None:
+        super().__init__(message)
+        self.seconds = seconds
 
 
 class User(BaseModel):
@@ -124,7 +131,6 @@ class GitHubClient:
             {"Accept": "application/vnd.github+json", "User-Agent": "fp8build"}
         )
         if self.token:
-            scrub.remember(self.token)
             self._session.auth = self._sign  # and so no .netrc is read
 
     def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
@@ -200,16 +206,16 @@ class GitHubClient:
         )
         env.update(GIT_TERMINAL_PROMPT="0", GIT_ALLOW_PROTOCOL="http:https")
         own = urlsplit(self.api)
+        basic = base64.b64encode(f"x-access-token:{self.token}".encode()).decode()
         if self.token and urlsplit(address)[:2] in (own[:2], (own[0], own[1].removeprefix("api."))):
-            basic = base64.b64encode(f"x-access-token:{self.token}".encode()).decode()
-            scrub.remember(basic)
             env.update(GIT_CONFIG_COUNT="1", GIT_CONFIG_KEY_0=f"http.{address}.extraHeader")
             env.update(GIT_CONFIG_VALUE_0=f"Authorization: Basic {basic}")
         git = ["git", "-C", str(folder), "-c", "core.hooksPath=/dev/null"]
         fetch = ["fetch", "--quiet", "--depth=1", "--", address, f"refs/pull/{target.number}/head"]
         for step in (["init", "--quiet"], fetch, ["checkout", "--quiet", "--detach", "FETCH_HEAD"]):
             if (result := capture([*git, *step], env=env, timeout=3600)).returncode:
-                raise Unavailable(f"git {step[0]} of {target} failed:\n{stderr_tail(result)}")
+                said = stderr_tail(result).replace(basic, scrub.MASK)
+                raise Unavailable(f"git {step[0]} of {target} failed:\n{said}")
         if capture([*git, "rev-parse", "HEAD"]).stdout.strip() != pull.head.sha:
             raise Unavailable(f"The head of {target} has just moved.\nAsk again.")
 
@@ -247,37 +253,47 @@ class GitHubClient:
     def _send(
         self, method: str, path: str, *, repeat: bool = True, **options: Any
     ) -> requests.Response:
-        what, pauses = f"{method} {self.api}{path.partition('?')[0]}", iter(PAUSES)
-        while True:
-            asked = None
-            try:
-                # A redirected POST would turn into a GET, and seem to have worked.
-                answer = self._session.request(
-                    method,
-                    self.api + path,
-                    timeout=_SECONDS,
-                    allow_redirects=method == "GET",
-                    **options,
-                )
-            except OSError as error:  # its text may hold the password of a proxy
-                problem = f"{what}: no answer ({type(error).__name__})."
-            else:
-                if answer.status_code < 300:
-                    return answer
-                problem, asked = (
-                    f"{what}: {answer.status_code} {_reason(answer)}",
-                    _rate_limit(answer),
-                )
-                if answer.status_code < 500 and asked is None:
-                    hint = "\nCheck the token, its rights, and the name of the pull request."
-                    raise Refused(problem + hint, answer.status_code)
-            if asked is None and not repeat:
-                raise Uncertain(problem)
-            pause = next(pauses, None)
-            if pause is None or (asked or 0) > _LONGEST_WAIT:
-                raise Unavailable(problem)
-            progress.say(f"{problem} Trying again.", "yellow")
-            time.sleep(max(pause, asked or 0))
+        """Without `repeat`, try again only where the server says that it did nothing."""
+        again = RateLimited if not repeat else (RateLimited, Uncertain)
+        return retrying(again, "Trying again.")(self._send_once, method, path, **options)
+
+    def _send_once(self, method: str, path: str, **options: Any) -> requests.Response:
+        what = f"{method} {self.api}{path.partition('?')[0]}"
+        options["allow_redirects"] = method == "GET"  # a POST would turn into a GET, and seem sent
+        try:
+            answer = self._session.request(method, self.api + path, timeout=_SECONDS, **options)
+        except OSError as error:  # its text may hold the password of a proxy
+            raise Uncertain(f"{what}: no answer ({type(error).__name__}).") from None
+        if answer.status_code < 300:
+            return answer
+        problem = f"{what}: {answer.status_code} {_reason(answer)}"
+        if (seconds := _rate_limit(answer)) is not None:
+            raise (
+                RateLimited(problem, seconds) if seconds <= _LONGEST_WAIT else Unavailable(problem)
+            )
+        if answer.status_code >= 500:
+            raise Uncertain(problem)
+        advice = "Check the token, its rights, and the name of the pull request."
+        raise Refused(f"{problem}\n{advice}", answer.status_code)
+
+
+def retrying(errors: type[Error] | tuple[type[Error], ...], notice: str) -> tenacity.Retrying:
+    """Return a policy that retries after `errors`, and waits as long as a rate limit asks."""
+
+    def pause(state: tenacity.RetryCallState) -> float:
+        error = state.outcome and state.outcome.exception()
+        own = PAUSES[min(state.attempt_number, len(PAUSES)) - 1]
+        return max(own, error.seconds if isinstance(error, RateLimited) else 0)
+
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(errors),
+        stop=tenacity.stop_after_attempt(len(PAUSES) + 1),
+        wait=pause,
+        before_sleep=lambda state: progress.say(
+            f"{state.outcome and state.outcome.exception()} {notice}", "yellow"
+        ),
+        reraise=True,
+    )
 
 
 def _reason(answer: requests.Response) -> str:

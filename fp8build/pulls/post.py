@@ -6,11 +6,17 @@ import contextlib
 import json
 import re
 import textwrap
-import time
 from dataclasses import dataclass
 
-from fp8build.pulls import github as forges
-from fp8build.pulls.github import Comment, GitHubClient, PullRequestId, Refused, Uncertain
+from fp8build.pulls.github import (
+    COMMENT_LIMIT,
+    Comment,
+    GitHubClient,
+    PullRequestId,
+    Refused,
+    Uncertain,
+    retrying,
+)
 from fp8build.report import summary
 from fp8build.report.comment import to_comment
 from fp8build.results import Results
@@ -48,14 +54,17 @@ class Reporter:
             if (mark := _MARK.match(comment.body)) and mark[1] == self.site
         ]
 
+    def _own_comments(self) -> list[SiteComment]:
+        return self.standing(self.forge.comments(self.target))
+
     def post(self, results: Results, request: int = 0) -> None:
         head, commit = self.forge.pull(self.target).head.sha, results.commit or ""
-        own = self.standing(self.forge.comments(self.target))
+        own = self._own_comments()
         if own and own[0].commit == head and commit not in (head, "") and not request:
             progress.say("The comment is about the head commit, and this run is not, so it stays.")
             comment = own[0].comment
         else:
-            text = to_comment(results, self.site, head, forges.COMMENT_LIMIT - _ROOM)
+            text = to_comment(results, self.site, head, COMMENT_LIMIT - _ROOM)
             comment = self._write(own, text, commit, request)
             progress.say(f"Reported: {comment.html_url}")
         if why := why_no_status(results):
@@ -69,7 +78,7 @@ class Reporter:
 
     def decline(self, request: int, why: str) -> None:
         """Says so above the last report, which stays."""
-        own = self.standing(self.forge.comments(self.target))
+        own = self._own_comments()
         report = _NOTICE.sub("", own[0].text) if own else ""
         text = f"> **Not run at `{self.site}`:** {why}\n\n{report}"
         self._write(own, text, own[0].commit if own else "", request)
@@ -77,20 +86,14 @@ class Reporter:
     def _write(self, own: list[SiteComment], text: str, commit: str, request: int) -> Comment:
         request = max([request, *(one.request for one in own)])
         body = body_of(self.site, commit, request, text)
-        pauses = iter(forges.PAUSES)
-        while not own:
-            try:
+        for attempt in () if own else retrying(Uncertain, "Looking whether it arrived."):
+            with attempt:
+                if attempt.retry_state.attempt_number > 1 and (own := self._own_comments()):
+                    continue
                 added = self.forge.add_comment(self.target, body)
-            except Uncertain as error:
-                added, pause = None, next(pauses, None)
-                if pause is None:
-                    raise
-                progress.say(f"{error} Looking whether it arrived.", "yellow")
-                time.sleep(pause)
-            # Also another fp8build of this site may have added one meanwhile.
-            own = self.standing(self.forge.comments(self.target))
-            if added and len(own) < 2:
-                return added
+                # Another fp8build of this site may have added one meanwhile.
+                if len(own := self._own_comments()) < 2:
+                    return added
         comment = self.forge.edit_comment(self.target.repo, own[0].comment.id, body)
         for double in own[1:]:
             with contextlib.suppress(Unavailable):
@@ -122,7 +125,7 @@ def status_of(results: Results, site: str) -> dict[str, str]:
 
 def dry_run(results: Results, target: PullRequestId, site: str) -> str:
     """What would be sent. The forge is not asked anything."""
-    text = to_comment(results, site, None, forges.COMMENT_LIMIT - _ROOM)
+    text = to_comment(results, site, None, COMMENT_LIMIT - _ROOM)
     why = why_no_status(results)
     status = f"Status of {results.commit}: {json.dumps(status_of(results, site))}"
     body = body_of(site, results.commit or "", 0, text)

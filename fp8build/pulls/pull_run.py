@@ -14,7 +14,7 @@ from fp8build.host import easybuild
 from fp8build.host.prefix import Prefix
 from fp8build.matrix import exclusions
 from fp8build.matrix.cells import Node
-from fp8build.matrix.load import load_matrix, load_nodes
+from fp8build.matrix.load import load_matrix, load_nodes, parse
 from fp8build.patches.catalog import load_catalog
 from fp8build.pulls.github import GitHubClient, PullRequest, PullRequestId
 from fp8build.recipes import layout
@@ -25,8 +25,7 @@ from fp8build.run.rundir import RunDir
 from fp8build.testing.easyconfig import EasyconfigSpec
 from fp8build.util import progress
 from fp8build.util.errors import BadInput, Error, Unavailable
-from fp8build.util.files import read_text, remove_tree
-from fp8build.util.toml import parse
+from fp8build.util.files import atomic_path, read_text, remove_tree
 from fp8build.workspace import Workspace
 
 _PATCH = re.compile(r".*\.patch(\.\w+)?")
@@ -49,11 +48,10 @@ class PullRequestRun:
     def check_out(self, target: PullRequestId, pull: PullRequest, run_dir: RunDir) -> Path:
         scratch = run_dir.scratch / pull.head.sha[:12]
         if not (checkout := scratch / "checkout").exists():
-            with progress.step(f"Fetching {target} at {pull.head.sha[:12]}"):
-                remove_tree(partial := scratch / f".{os.getpid()}")
-                partial.mkdir(parents=True)
+            title = f"Fetching {target} at {pull.head.sha[:12]}"
+            with progress.step(title), atomic_path(checkout) as partial:
+                partial.mkdir()
                 self.forge.check_out(target, pull, partial)
-                partial.rename(checkout)
         return checkout
 
     def run(

@@ -10,12 +10,14 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from fp8build.jobs.job import JobDir, Submission, write
+from fp8build.jobs.job import JobDir, Submission
 from fp8build.jobs.schedulers import slurm
 from fp8build.results import FILENAME, Results, load_results
 from fp8build.run.rundir import RunDir, RunState, set_aside
 from fp8build.util import progress
 from fp8build.util.errors import BadInput
+from fp8build.util.process import ignore_signal
+from fp8build.util.records import write_record
 
 _CANCEL = "cancel"
 _DYING_SECONDS = 60
@@ -30,7 +32,7 @@ def conduct(
         old = RunState.read(path)
         same = old is not None and old.plan == state.plan
         if old and same and old.phase == "ended" and (followed or (old.unseen and not rerun)):
-            write(path / RunState.FILE, old.model_copy(update={"unseen": False}))
+            write_record(path / RunState.FILE, old.model_copy(update={"unseen": False}))
             return load_results(path)
         if old and same and old.phase == "cancelled" and followed:
             raise KeyboardInterrupt
@@ -44,7 +46,7 @@ def conduct(
             aside = set_aside(path)
             state.earlier = aside.name if aside and rerun else None
         (path / _CANCEL).unlink(missing_ok=True)
-        write(path / RunState.FILE, state)
+        write_record(path / RunState.FILE, state)
         with _outliving_the_terminal(path) as hung_up, _heeding_cancel(path):
             try:
                 results = coordinate(path / "earlier" / state.earlier if state.earlier else None)
@@ -56,7 +58,7 @@ def conduct(
                 progress.say(f"Results and report: {path}")
                 state.unseen = hung_up.is_set()
                 with contextlib.suppress(OSError):
-                    write(path / RunState.FILE, state)
+                    write_record(path / RunState.FILE, state)
         return results
 
 
@@ -127,7 +129,7 @@ def _in_charge(run_dir: RunDir, plan: str) -> Iterator[bool]:
 def _ending_with_the_terminal() -> Iterator[None]:
     """A follower that loses its terminal just ends. That is no Ctrl-C, so the run goes on."""
     before = signal.getsignal(signal.SIGHUP)
-    signal.signal(signal.SIGHUP, before if before is signal.SIG_IGN else signal.SIG_DFL)
+    signal.signal(signal.SIGHUP, before if before is ignore_signal else signal.SIG_DFL)
     try:
         yield
     finally:
@@ -164,7 +166,7 @@ def _outliving_the_terminal(path: Path) -> Iterator[threading.Event]:
                 os.dup2(log.fileno(), stream)
 
     before = signal.getsignal(signal.SIGHUP)
-    if before is not signal.SIG_IGN:  # under nohup, the output has a place already
+    if before is not ignore_signal:  # under nohup, the output has a place already
         signal.signal(signal.SIGHUP, on_hangup)
     try:
         yield hung_up

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from fp8build.jobs.job import JobDir, read
+from fp8build.jobs.job import JobDir
 from fp8build.results import CellResult, Results, load_results
 from fp8build.testing.events import EventLog
+from fp8build.util.records import read_record
 
 
 def collect(folder: Path, known: CellResult) -> CellResult:
     job = JobDir(folder)
-    if finished := read(job.result, CellResult):
+    if finished := read_record(job.result, CellResult):
         return finished
-    result = read(job.progress, CellResult) or known.model_copy()
+    result = read_record(job.progress, CellResult) or known.model_copy()
     events, ticket = EventLog(folder), job.ticket
     events.read()
     result.tests = events.tests

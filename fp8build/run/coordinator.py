@@ -11,7 +11,7 @@ from fp8build.build.builder import as_installed
 from fp8build.build.trees import PrefixCells, StagedBuilds
 from fp8build.host import easybuild
 from fp8build.jobs.dispatcher import Dispatcher
-from fp8build.jobs.job import JobDir, read, write
+from fp8build.jobs.job import JobDir
 from fp8build.matrix import exclusions
 from fp8build.matrix.cells import Cell, PyTorchEntry
 from fp8build.results import BuildResult, Results
@@ -24,6 +24,8 @@ from fp8build.testing.spec import prepare
 from fp8build.util import progress
 from fp8build.util.errors import BadInput
 from fp8build.util.files import is_writable
+from fp8build.util.process import ignore_signal
+from fp8build.util.records import read_record, write_record
 from fp8build.util.scrub import Scrubber
 from fp8build.workspace import Workspace
 
@@ -44,7 +46,7 @@ def _dispatching() -> Iterator[Dispatcher]:
 
 @contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
-    before = {n: signal.signal(n, signal.SIG_IGN) for n in (signal.SIGINT, signal.SIGTERM)}
+    before = {n: signal.signal(n, ignore_signal) for n in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
     finally:
@@ -79,7 +81,7 @@ def _submit_builds(
 
 
 def _built_by(job: JobDir, tree: PrefixCells, failure: str | None) -> StagedBuilds:
-    return read(job.result, StagedBuilds) or StagedBuilds.nothing(
+    return read_record(job.result, StagedBuilds) or StagedBuilds.nothing(
         tree, failure or "Its result is unreadable."
     )
 
@@ -175,7 +177,7 @@ class Coordinator:
 
     def _build_here(self, tree: PrefixCells) -> StagedBuilds:
         workspace, kept = tree.workspace, JobDir(self._run_dir.tree(tree.name)).result
-        if built := read(kept, StagedBuilds):
+        if built := read_record(kept, StagedBuilds):
             return built
         if self._plan.mode == "run":
             built = trees.stage(
@@ -185,7 +187,7 @@ class Coordinator:
             built = StagedBuilds(
                 entries={entry.id: as_installed(workspace, entry) for entry in tree.entries}
             )
-        write(kept, built)
+        write_record(kept, built)
         return built
 
     def _start_cells(self, dispatcher: Dispatcher, tree: PrefixCells, built: StagedBuilds) -> None:
@@ -232,4 +234,5 @@ class Coordinator:
         if plan.workspace:
             own = exclusions.summarize(plan.workspace.matrix, plan.cells, results.cells)
         results.exclusions = [*own, *(one for one in plan.exclusions if one not in own)]
-        self._run_dir.save(self._scrubber.results(results))
+        results.scrub(self._scrubber.text)
+        self._run_dir.save(results)

@@ -10,11 +10,12 @@ import sys
 from pathlib import Path
 
 from fp8build.build import trees
-from fp8build.jobs.job import JobDir, write
+from fp8build.jobs.job import JobDir
 from fp8build.testing import cell, easyconfig
 from fp8build.testing.spec import CellSpec
 from fp8build.util.errors import Error
 from fp8build.util.files import tail
+from fp8build.util.records import write_record
 from fp8build.util.scrub import Scrubber, secrets_in
 
 # A job starts from a clean environment, so any other variable comes from the node's setup.
@@ -47,7 +48,9 @@ def main(job: JobDir) -> None:
         return
     document = json.loads(job.order.read_bytes())
     if document["kind"] == "build":
-        write(job.result, trees.execute(trees.BuildSpec(**document), job.folder, allocated_cores()))
+        write_record(
+            job.result, trees.execute(trees.BuildSpec(**document), job.folder, allocated_cores())
+        )
         return
     if document["kind"] == "recipe":
         recipe_order = easyconfig.EasyconfigSpec(**document)
@@ -62,11 +65,12 @@ def main(job: JobDir) -> None:
             job.folder,
             threads=allocated_cores(),
             more=more,
-            on_start=lambda: write(job.progress, result),
+            on_start=lambda: write_record(job.progress, result),
         )
     result.job, result.ended = id, True
     result.log_tail = tail(Path(result.log)) if result.log else None
-    write(job.result, Scrubber(secrets).cell(result))  # only here are the setup's secrets known
+    result.scrub(Scrubber(secrets).text)  # only here are the setup's secrets known
+    write_record(job.result, result)
 
 
 def _stop(*_: object) -> None:

@@ -6,12 +6,13 @@ import shutil
 from collections.abc import Collection
 from pathlib import Path
 
-from fp8build.jobs.job import JobDir, read, write
+from fp8build.jobs.job import JobDir
 from fp8build.results import FAILING, CellResult
 from fp8build.run.collect import current_results
 from fp8build.testing.events import EventLog
 from fp8build.testing.spec import CellSpec
 from fp8build.util import progress
+from fp8build.util.records import read_record, write_record
 
 
 class PreviousRun:
@@ -31,7 +32,7 @@ class PreviousRun:
         """Puts into the job's folder the results that need not be had again."""
         id = order.result.id
         old_job = JobDir(self._folder / "cells" / id)
-        cell, old_order = self._cells.get(id), read(old_job.order, CellSpec)
+        cell, old_order = self._cells.get(id), read_record(old_job.order, CellSpec)
         if cell is None or old_order is None:
             return
         if not order.tests_the_same_as(old_order) or cell.capability != order.result.capability:
@@ -47,7 +48,7 @@ class PreviousRun:
                 "build": order.result.build,
                 "held_back": None,
             }
-            write(job.result, cell.model_copy(update=own))
+            write_record(job.result, cell.model_copy(update=own))
             return
         failing = [test.id for test in cell.tests if test.outcome in FAILING]
         order.result.failed_before = list(dict.fromkeys([*cell.failed_before, *failing]))

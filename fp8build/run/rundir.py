@@ -12,11 +12,11 @@ from pydantic import BaseModel
 
 from fp8build import results
 from fp8build.host.prefix import Prefix, user_folder
-from fp8build.jobs.job import read
 from fp8build.report.markdown import to_markdown
 from fp8build.util.errors import BadInput
 from fp8build.util.files import is_writable, write_atomically
 from fp8build.util.lock import DirectoryLock
+from fp8build.util.records import read_record
 
 REPORT = "report.md"
 _MARK = ".fp8build"
@@ -28,7 +28,6 @@ class RunState(BaseModel):
 
     FILE: ClassVar[str] = "run.json"
 
-    format: Literal[1] = 1
     plan: str  # a checksum of the inputs and options
     matrix: Optional[Path]
     phase: Literal["open", "ended", "cancelled"] = "open"
@@ -37,7 +36,7 @@ class RunState(BaseModel):
 
     @classmethod
     def read(cls, folder: Path) -> RunState | None:
-        return read(folder / cls.FILE, cls)
+        return read_record(folder / cls.FILE, cls)
 
     @property
     def is_over(self) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Protocol
@@ -12,7 +11,7 @@ import requests
 from requests.adapters import HTTPAdapter, Retry
 
 from fp8build.util.errors import Failed, Unavailable
-from fp8build.util.files import sha256
+from fp8build.util.files import atomic_path, sha256
 
 _SECONDS = 120
 
@@ -48,28 +47,27 @@ def download(session: requests.Session, address: str, path: Path, checksum: str 
     retries = Retry(3, backoff_factor=1, status_forcelist=(429, 500, 502, 503, 504))
     for scheme in ("http://", "https://"):
         session.mount(scheme, HTTPAdapter(max_retries=retries))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial, hashed = path.with_name(f".{path.name}.{os.getpid()}"), hashlib.sha256()
+    hashed, headers = hashlib.sha256(), {"Accept-Encoding": "identity"}
     try:
-        headers = {"Accept-Encoding": "identity"}
-        with session.get(address, headers=headers, stream=True, timeout=_SECONDS) as answer:
+        with (
+            session.get(address, headers=headers, stream=True, timeout=_SECONDS) as answer,
+            atomic_path(path) as partial,
+            partial.open("wb") as file,
+        ):
             if answer.status_code != 200:
-                raise Unavailable(_no_luck(path, f"the server answers {answer.status_code}"))
-            with partial.open("wb") as file:
-                for block in answer.iter_content(2**20):
-                    file.write(block)
-                    hashed.update(block)
-        if checksum not in (None, hashed.hexdigest()):
-            raise Failed(
-                f"The server's {path.name} does not have the checksum in its lock, {checksum}.\n"
-                "Check the index or mirror."
-            )
-        partial.replace(path)
+                raise _download_error(path, f"the server answers {answer.status_code}")
+            for block in answer.iter_content(2**20):
+                file.write(block)
+                hashed.update(block)
+            if checksum not in (None, hashed.hexdigest()):
+                raise Failed(
+                    f"The server's {path.name} does not have the checksum in its lock, "
+                    f"{checksum}.\nCheck the index or mirror."
+                )
     except requests.RequestException as error:  # its text may hold a password
-        raise Unavailable(_no_luck(path, type(error).__name__)) from None
-    finally:
-        partial.unlink(missing_ok=True)
+        raise _download_error(path, type(error).__name__) from None
 
 
-def _no_luck(path: Path, cause: str) -> str:
-    return f"{path.name} cannot be downloaded: {cause}.\nTry again, or put it into {path.parent}."
+def _download_error(path: Path, cause: str) -> Unavailable:
+    advice = f"Try again, or put it into {path.parent}."
+    return Unavailable(f"{path.name} cannot be downloaded: {cause}.\n{advice}")

@@ -20,6 +20,7 @@ from fp8build.host.torch_build import TorchBuild, read_torch_build
 from fp8build.util import data
 from fp8build.util.errors import BadInput
 from fp8build.util.files import sha256
+from fp8build.util.records import describe
 
 GLIBC_MINOR = 28  # a lock must serve other hosts than the one that made it, down to RHEL 8
 
@@ -132,24 +133,17 @@ def lock_name(version: str, python: str) -> str:
     return f"torch-{version}-cp{python.replace('.', '')}-{platform.machine()}.json"
 
 
-def read_lock(path: Path) -> WheelLock:
-    return read_lock_as(WheelLock, path)
-
-
-def read_lock_as(model: type[Model], path: Path) -> Model:
+def read_lock(model: type[Model], path: Path) -> Model:
     try:
         return model.model_validate_json(path.read_bytes())
     except ValidationError as error:
-        detail = error.errors()[0]
-        key = ".".join(map(str, detail["loc"])) or "not a lock"
-        raise BadInput(
-            f"{path}: {key}: {detail['msg']}.\nRestore the file, or delete it to lock anew."
-        ) from None
+        advice = "Restore the file, or delete it to lock anew."
+        raise BadInput(f"{path}: {describe(error)}.\n{advice}") from None
 
 
 def tools_lock() -> WheelLock:
     """setuptools and pytest, as wheels that serve every Python."""
-    return read_lock(data.LOCKS / "tools.json")
+    return read_lock(WheelLock, data.LOCKS / "tools.json")
 
 
 def lock_of(paths: Iterable[Path]) -> WheelLock:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import fnmatch
 import os
+import shutil
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping
+from hashlib import sha256
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
+
+from fp8build.util.records import fingerprint
 
 
 class File(NamedTuple):
@@ -20,8 +23,8 @@ class File(NamedTuple):
 SourceTree = Mapping[str, File]  # by relative path
 
 # What working in a checkout leaves behind. It must not change the source's checksum.
-_LITTER = (".*", "*~", "*.egg-info", "*.o", "*.pyc", "*.so", "__pycache__")
-_TOP_LITTER = ("build", "dist")
+_IGNORED = (".*", "*~", "*.egg-info", "*.o", "*.pyc", "*.so", "__pycache__")
+_IGNORED_AT_TOP = ("build", "dist")
 # A folder with one of these is an environment, a software tree or a run.
 _NOT_SOURCE = ("pyvenv.cfg", "conda-meta", ".fp8build")
 
@@ -33,10 +36,9 @@ def read_folder(root: Path, *, without: Iterable[Path] = ()) -> SourceTree:
     def visit(folder: Path, above: tuple[Path, ...]) -> None:
         if folder.resolve() in above:
             raise ValueError(f"{folder} is a link to a folder that contains it.")
-        for path in folder.iterdir():
-            patterns = _LITTER if above else _LITTER + _TOP_LITTER
-            if any(fnmatch.fnmatchcase(path.name, pattern) for pattern in patterns):
-                continue
+        names = os.listdir(folder)
+        ignore = shutil.ignore_patterns(*_IGNORED, *(() if above else _IGNORED_AT_TOP))
+        for path in map(folder.joinpath, set(names) - ignore(folder, names)):
             if os.path.realpath(path) in left_out:
                 continue
             if path.is_dir():
@@ -88,3 +90,9 @@ def write_tree(files: SourceTree, root: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(file.content)
         path.chmod(0o755 if file.executable else 0o644)
+
+
+def tree_checksum(files: SourceTree) -> str:
+    return fingerprint(
+        {name: [sha256(file.content).hexdigest(), file.executable] for name, file in files.items()}
+    )

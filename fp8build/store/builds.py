@@ -15,14 +15,15 @@ import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, Optional
+from typing import Optional
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from fp8build.host.module import Module
 from fp8build.host.naming import ModuleNaming, module_root_of, root_in
 from fp8build.host.prefix import Prefix
-from fp8build.util.files import remove_tree, write_atomically
+from fp8build.util.files import remove_tree
+from fp8build.util.records import read_record, write_record
 
 KEEP_DAYS = 30  # longer than any job that may have loaded it
 _RECORD = "build.json"
@@ -44,7 +45,6 @@ class Installation:
 
 
 class BuildRecord(BaseModel):
-    format: Literal[1] = 1
     module: Module
     root: Path
     finished: bool = False
@@ -75,7 +75,7 @@ class Build:
 
     def save(self) -> None:
         self.record.used = time.time()
-        write_atomically(self.folder / _RECORD, self.record.model_dump_json(indent=1))
+        write_record(self.folder / _RECORD, self.record)
 
 
 class BuildStore:
@@ -90,8 +90,7 @@ class BuildStore:
     def builds(self, module: Module | None = None) -> Iterator[Build]:
         """The newest first."""
         for path in sorted(self._folder.glob(f"{module or '*/*'}/*/{_RECORD}"), reverse=True):
-            with contextlib.suppress(FileNotFoundError, ValidationError):
-                record = BuildRecord.model_validate_json(path.read_bytes())
+            if record := read_record(path, BuildRecord):
                 yield Build(path.parent, record, self._prefix.naming)
 
     def build_of(self, one: Installation) -> Build | None:

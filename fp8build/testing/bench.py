@@ -28,12 +28,7 @@ def run_bench(command: str, env: Mapping[str, str], folder: Path, timeout: float
         log.open("wb") as err,
         no_orphans(),
         started(
-            ["bash", "-c", command],
-            env=env,
-            output=out,
-            errors=err.fileno(),
-            cwd=work,
-            guarded=True,
+            ["bash", "-c", command], env=env, output=out, errors=err.fileno(), cwd=work
         ) as child,
     ):
         try:

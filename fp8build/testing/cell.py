@@ -125,6 +125,7 @@ def _load(order: CellSpec, more: Mapping[str, str]) -> dict[str, str]:
 
 
 def processor() -> str:
+    """Return the model name, which neither platform nor psutil gives on Linux."""
     model = re.search(r"^model name\s*: (.*)", read_text(Path("/proc/cpuinfo")), re.MULTILINE)
     return model[1] if model else platform.machine()
 

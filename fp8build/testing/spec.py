@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from pathlib import Path
 from typing import Any, Literal, Optional
 
@@ -15,7 +14,7 @@ from fp8build.matrix import exclusions
 from fp8build.matrix.cells import Cell
 from fp8build.matrix.pytest_paths import gather_tests
 from fp8build.results import CellResult
-from fp8build.sources.tree import write_tree
+from fp8build.sources.tree import tree_checksum, write_tree
 from fp8build.store.builds import Installation
 from fp8build.workspace import Workspace
 
@@ -85,7 +84,7 @@ def prepare(
         # What is loaded last is found first, so the tools shadow nothing that users get.
         load=[*([opens.module] if opens else []), stack.tools, stack.module],
         arguments=arguments,
-        files=hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest(),
+        files=tree_checksum(files),
         installed=installed,
         env=stack.env,
         timeout=matrix.package.timeout,

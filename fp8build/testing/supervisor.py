@@ -112,7 +112,7 @@ class Supervisor:
         command = [job.python, _WORKER, job.folder / "job.json"]
         with (
             no_orphans(),
-            started(command, env=job.env, output=log, cwd=job.work, guarded=True) as child,
+            started(command, env=job.env, output=log, cwd=job.work) as child,
         ):
             hung, seconds = self._watch(child)
         if child.returncode == -signal.SIGTERM:

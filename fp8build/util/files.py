@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import shutil
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
-    """A reader sees the old file or the new one. A file with this content is left untouched."""
-    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
-    if path.is_file() and path.read_bytes() == data:
-        return
+@contextlib.contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """Yield a place to write a file or folder, which becomes `path` if the block ends well."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        partial.write_bytes(data)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial") as scratch:
+        yield Path(scratch, path.name)  # unlike a temporary file, it obeys the site's umask
+        Path(scratch, path.name).replace(path)
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    """Replace the file in one step, unless it has this content already."""
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+    if not (path.is_file() and path.read_bytes() == data):
+        with atomic_path(path) as partial:
+            partial.write_bytes(data)
 
 
 def read_text(path: Path) -> str:

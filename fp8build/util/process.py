@@ -22,7 +22,7 @@ Command = Sequence[Union[str, Path]]
 # that asked for it, and no secret can reach a log.
 _INHERITED = ("HOME", "USER", "LOGNAME", "TMPDIR", "TZ", "CUDA_VISIBLE_DEVICES")
 _FAMILY = "FP8BUILD_PROCESS"
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl
 
 
@@ -49,6 +49,10 @@ def clean_environment(software: Path | None = None, *, libraries: bool = False) 
     return {**env, "LC_ALL": "C.UTF-8", "PYTHONDONTWRITEBYTECODE": "1"}
 
 
+def ignore_signal(*_: object) -> None:
+    """Use this in place of SIG_IGN, which child processes, and so the tests, would inherit."""
+
+
 @contextlib.contextmanager
 def started(
     command: Command,
@@ -57,36 +61,25 @@ def started(
     output: IO[bytes] | int,
     errors: int = subprocess.STDOUT,
     cwd: Path | None = None,
-    guarded: bool = False,
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """Starts `command`. On leaving, it and all that it started are gone.
-
-    If `guarded`, they also go when this process is killed.
-    """
+    """Start `command`. It and its descendants end with the block, or when this process dies."""
     family = uuid.uuid4().hex
-    child = subprocess.Popen(
-        command,
-        env={**env, _FAMILY: family},
-        cwd=cwd,
-        stdin=subprocess.DEVNULL,
-        stdout=output,
-        stderr=errors,
-        start_new_session=True,
-        preexec_fn=_in_child,
-    )
-    with child, contextlib.ExitStack() as guard:
+    with (
+        subprocess.Popen(
+            command,
+            env={**env, _FAMILY: family},
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=errors,
+            start_new_session=True,
+        ) as child,
+        _watchdog(child.pid, family),
+    ):
         try:
-            if guarded:
-                guard.enter_context(_guard(child.pid, family))
             yield child
         finally:
-            _end(child.pid, family, alive=child.poll() is None)
-
-
-def _in_child() -> None:
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-    for number in (signal.SIGHUP, signal.SIGINT):  # nohup's "ignore" would reach the tests
-        signal.signal(number, signal.SIG_DFL)
+            _kill_family(child.pid, family, alive=child.poll() is None)
 
 
 def own_python(module: str, *arguments: str) -> list[str]:
@@ -99,20 +92,21 @@ def own_python(module: str, *arguments: str) -> list[str]:
 
 
 @contextlib.contextmanager
-def _guard(group: int, family: str) -> Iterator[None]:
-    """A shell that waits for its input to close, as it does however this process ends."""
-    command = ["sh", "-c", 'read _; exec "$@"', "sh", *own_python(__name__, str(group), family)]
+def _watchdog(leader: int, family: str) -> Iterator[None]:
+    """Keep a shell that cleans up when its input closes, as it does however this process ends."""
+    script = 'read _; kill -TERM "$0"; exec "$@"'
+    command = ["/bin/sh", "-c", script, str(leader), *own_python(__name__, str(leader), family)]
     quiet, env = subprocess.DEVNULL, clean_environment(libraries=True)
     with subprocess.Popen(
         command, env=env, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
-    ) as guard:
+    ) as watchdog:
         try:
             yield
         finally:
-            guard.kill()
+            watchdog.kill()
 
 
-def _end(group: int, family: str, *, alive: bool) -> None:
+def _kill_family(group: int, family: str, *, alive: bool) -> None:
     doomed = []
     if alive:
         with contextlib.suppress(psutil.Error):
@@ -170,5 +164,7 @@ def stderr_tail(result: subprocess.CompletedProcess[str], lines: int = 3) -> str
     return re.sub(r"://[^/\s]*@", "://", text) or f"it ended with code {result.returncode}"
 
 
-if __name__ == "__main__":  # as the guard
-    _end(int(sys.argv[1]), sys.argv[2], alive=False)
+if __name__ == "__main__":  # as the watchdog
+    with contextlib.suppress(psutil.Error):
+        psutil.Process(int(sys.argv[1])).wait(5)  # a job first ends what it has started itself
+    _kill_family(int(sys.argv[1]), sys.argv[2], alive=False)

@@ -7,10 +7,8 @@ import contextlib
 import os
 import re
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from urllib.parse import quote, unquote
-
-from fp8build.results import CellResult, Results
 
 MASK = "***"
 _SECRET_NAME = re.compile(
@@ -40,12 +38,17 @@ _SHAPES = [
         ),
     ]
 ]
-_remembered: set[str] = set()
+_masked: list[str] = []
 
 
-def remember(secret: str) -> None:
-    """For one that is in no variable, or no longer."""
-    _remembered.add(secret)
+@contextlib.contextmanager
+def masking(secret: str) -> Iterator[None]:
+    """Within the block, every Scrubber also removes a secret that no variable holds."""
+    _masked.append(secret)
+    try:
+        yield
+    finally:
+        _masked.remove(secret)
 
 
 def secrets_in(env: Mapping[str, str]) -> set[str]:
@@ -78,7 +81,7 @@ def secrets_in_shell(lines: Iterable[str]) -> set[str]:
 
 class Scrubber:
     def __init__(self, more: Iterable[str] = ()) -> None:
-        secrets = {*secrets_in(os.environ), *_remembered, *more}
+        secrets = {*secrets_in(os.environ), *filter(None, _masked), *more}
         encoded = (base64.b64encode(os.fsencode(secret)).decode().rstrip("=") for secret in secrets)
         forms = {*secrets, *encoded, *(quote(os.fsencode(secret), safe="") for secret in secrets)}
         self._literals = sorted(forms, key=len, reverse=True)
@@ -103,26 +106,3 @@ class Scrubber:
             return MASK if cut else match[0]
 
         return re.sub(r"(?<![^\s'\"])([^\s'\"]*?)\.\.\.([^\s'\"]*)", mask, text)
-
-    def cell(self, cell: CellResult) -> CellResult:
-        """In place."""
-        for record in (cell, cell.build, cell.bench):
-            for key in ("error", "no_gpu", "log_tail"):
-                if text := getattr(record, key, None):
-                    setattr(record, key, self.text(text))
-        if cell.bench:
-            cell.bench.ratios = {self.text(key): one for key, one in cell.bench.ratios.items()}
-        cell.failed_before = list(map(self.text, cell.failed_before))
-        for test in cell.tests:
-            if (id := self.text(test.id)) != test.id:
-                test.id = id
-            if test.message and (message := self.text(test.message)) != test.message:
-                test.message = message
-        return cell
-
-    def results(self, results: Results) -> Results:
-        for cell in results.cells:
-            self.cell(cell)
-        for exclusion in results.exclusions:
-            exclusion.reason = self.text(exclusion.reason)
-        return results

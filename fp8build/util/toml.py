@@ -1,23 +1,32 @@
-"""Reads matrix.toml and its like, and words each mistake as file, key, cause and way out."""
+"""Reads a TOML file into a schema, and reports each mistake as file, key, cause and remedy."""
 
 from __future__ import annotations
 
-import codecs
 import difflib
-from collections.abc import Mapping, Sequence
+import json
+import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar, Union
+from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 import tomli
-from pydantic import BaseModel, ValidationError
+from packaging.specifiers import SpecifierSet
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+)
 from pydantic_core import ErrorDetails
 
-from fp8build.matrix.schema import FORMAT, TABLES, MatrixFile, Number
 from fp8build.util.errors import BadInput
+from fp8build.util.versions import parse_range
 
 Key = Sequence[Union[str, int]]
-Model = TypeVar("Model", bound=BaseModel)
-Tables = Mapping[str, type[BaseModel]]
+Model = TypeVar("Model", bound="Table")
 
 MOST_BYTES = 2**20
 _MOST_MISTAKES = 20
@@ -32,18 +41,59 @@ _KINDS = {
 }
 
 
+class Number(float):
+    """A decimal number of TOML that remembers how it was typed, so that 2.10 is not 2.1."""
+
+    text: str
+
+    def __new__(cls, text: str) -> Number:
+        number = super().__new__(cls, text)
+        number.text = text
+        return number
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def matching(pattern: str, what: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise ValueError(f"{text!r} is not {what}.")
+        return text
+
+    return AfterValidator(check)
+
+
+def as_text(value: object) -> str:
+    if isinstance(value, bool) or not isinstance(value, (str, int, float)):
+        raise ValueError(f"{value!r} is not a string.")
+    return str(value)
+
+
+def as_list(value: object) -> object:
+    return value if isinstance(value, (list, dict)) else [value]
+
+
+Text = Annotated[str, matching(r"[^\0]+", "usable: it is empty or holds a NUL")]
+Texts = Annotated[list[Text], BeforeValidator(as_list)]
+Range = Annotated[SpecifierSet, PlainValidator(lambda value: parse_range(as_text(value)))]
+
+
+def key(example: str, default: Any = ..., **limits: Any) -> Any:
+    return Field(default, description=f"Write, for example: {example}", **limits)
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+
+
 def mistake(path: Path, key: Key, message: str) -> BadInput:
     names = ".".join(part for part in key if isinstance(part, str) and part != "[key]")
     entry = "".join(f" (entry {part + 1})" for part in key if isinstance(part, int))
     return BadInput(f"{path}: {names}{entry}: {message}")
 
 
-def parse(path: Path) -> MatrixFile:
-    return parse_as(MatrixFile, TABLES, path, FORMAT)
-
-
-def parse_as(model: type[Model], tables: Tables, path: Path, format: int) -> Model:
-    """`tables` has the model of each table by its name, and the file's own under ""."""
+def read_toml(model: type[Model], path: Path, format: int = 1) -> Model:
     document = _read(path)
     found = document.get("format")
     if isinstance(found, int) and found != format:
@@ -55,7 +105,7 @@ def parse_as(model: type[Model], tables: Tables, path: Path, format: int) -> Mod
         # A misspelt key comes first, since it explains a missing one.
         details = sorted(error.errors(), key=lambda detail: detail["type"] == "missing")
         shown, more = details[:_MOST_MISTAKES], len(details) - _MOST_MISTAKES
-        messages = [str(mistake(path, one["loc"], _explain(one, tables))) for one in shown]
+        messages = [str(mistake(path, one["loc"], _explain(one, model))) for one in shown]
         messages += [f"There are {more} more mistakes."] if more > 0 else []
         raise BadInput("\n".join(messages)) from None
 
@@ -68,9 +118,8 @@ def _read(path: Path) -> dict[str, Any]:
         raise BadInput(f"{path}: {error.strerror}.\nName a matrix with --matrix FILE.") from None
     if len(data) > MOST_BYTES:
         raise BadInput(f"{path}: it is larger than 1 MiB.\nName another file, or split this one.")
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return tomli.loads(data.decode("utf-16" if utf16 else "utf-8-sig"), parse_float=Number)
+        return tomli.loads(data.decode(json.detect_encoding(data)), parse_float=Number)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{path}: line {line} is not UTF-8.\nSave the file as UTF-8.") from None
@@ -81,19 +130,22 @@ def _read(path: Path) -> dict[str, Any]:
         ) from None
 
 
-def _table_and_key(location: Key) -> tuple[str, str]:
-    """The innermost table of the schema on the way to `location`, and the key in it."""
-    parts = [part for part in location if isinstance(part, str) and part != "[key]"]
-    if parts[0] == "nodes":
-        return ("nodes", parts[2]) if len(parts) > 2 else ("", "nodes")
-    if parts[:2] == ["package", "libraries"] and len(parts) > 2:
-        return "libraries", parts[2]
-    return (parts[0], parts[1]) if len(parts) > 1 else ("", parts[0])
+def _table_in(annotation: Any) -> type[Table] | None:
+    """Return the table that a field holds: directly, or as the items of a list or dict."""
+    inner = (get_args(annotation) or [annotation])[-1]
+    return inner if inner in Table.__subclasses__() else None
 
 
-def _explain(detail: ErrorDetails, tables: Tables) -> str:
-    table, key = _table_and_key(detail["loc"])
-    fields = {field.alias or name: field for name, field in tables[table].model_fields.items()}
+def _explain(detail: ErrorDetails, model: type[Table]) -> str:
+    table: type[Table] | None = model
+    is_name = False  # of a table in a dict, as in [nodes.NAME]
+    for part in detail["loc"]:
+        if table and not is_name and isinstance(part, str) and part != "[key]":
+            key, fields = part, {f.alias or name: f for name, f in table.model_fields.items()}
+            annotation = fields[key].annotation if key in fields else None
+            table, is_name = _table_in(annotation), get_origin(annotation) is dict
+        else:
+            is_name = False
     kind, value = detail["type"], detail["input"]
     if kind == "extra_forbidden":
         close = difflib.get_close_matches(key.lower()[:60], fields, n=1, cutoff=0.7)

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import re
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
 # For each minor release, the number of its last patch release.
 _LAST = {1: {9: 1, 10: 2, 11: 0, 12: 1, 13: 1}, 2: dict(enumerate([1, 2, 2, 1, 1, 1, 0, 1, 0, 1]))}
 _LAST[2].update({10: 0, 11: 0, 12: 1, 13: 0, 14: 1})
@@ -10,3 +14,15 @@ KNOWN = [f"{a}.{b}.{c}" for a in _LAST for b, last in _LAST[a].items() for c in 
 
 def last_of(minor: str) -> str | None:
     return next((release for release in reversed(KNOWN) if release.startswith(f"{minor}.")), None)
+
+
+def parse_range(text: str) -> SpecifierSet:
+    """From ">=1.13,<2", or from a version: "2.1" is every 2.1.x."""
+    text = text.strip()
+    bare = re.fullmatch(r"\d+(\.\d+)*", text)
+    try:
+        if text:
+            return SpecifierSet(f"=={text}.*" if bare else text, prereleases=True)
+    except InvalidSpecifier:
+        pass
+    raise ValueError(f"{text!r} is not a version or a range of versions.")

@@ -88,7 +88,7 @@ def test_a_stored_verdict_is_never_improved_or_believed(tmp_path, stored, outcom
     [
         (None, "No such file"),
         ('{"format": 1, "cel', "not JSON"),
-        ("[]", "not results"),
+        ("[]", "the whole file: Input should be"),
         ('{"format": 2}', "Upgrade fp8build"),
         (json.dumps({"format": 1, "cells": [cell("fine")]}), "cells.0.tests.0.outcome"),
     ],

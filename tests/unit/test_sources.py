@@ -15,7 +15,7 @@ import pytest
 from fp8build.matrix.load import load_matrix
 from fp8build.matrix.pytest_paths import gather_tests
 from fp8build.sources import wheels
-from fp8build.sources.locks import CondaLock, PackageLock, ToolchainLock, read_lock, read_lock_as
+from fp8build.sources.locks import CondaLock, PackageLock, ToolchainLock, WheelLock, read_lock
 from fp8build.util.errors import BadInput, Failed, Unavailable
 from support import SAMPLES, toy_matrix, toy_source, write_files
 
@@ -100,14 +100,14 @@ def test_tests_are_copied_without_the_package(tmp_path, tests, copied):
 
 def test_a_lock_of_format_1_opens_whole():
     sample = SAMPLES / "lock-1.json"
-    assert json.loads(read_lock(sample).text()) == json.loads(sample.read_text())
+    assert json.loads(read_lock(WheelLock, sample).text()) == json.loads(sample.read_text())
 
 
 def test_a_broken_lock_names_file_and_key(tmp_path):
     path = tmp_path / "lock.json"
     path.write_text((SAMPLES / "lock-1.json").read_text().replace('"numpy-', '"../numpy-'))
     with pytest.raises(BadInput, match=r"lock\.json: wheels\.0\.filename"):
-        read_lock(path)
+        read_lock(WheelLock, path)
 
 
 def make_wheel(folder, name, version, files, requires=""):
@@ -188,4 +188,4 @@ def test_a_download_that_goes_wrong_leaves_nothing(lock, tmp_path, change, error
 )
 def test_each_other_kind_of_lock_of_format_1_opens_whole(kind, model):
     path = SAMPLES / f"lock-{kind}-1.json"
-    assert json.loads(read_lock_as(model, path).text()) == json.loads(path.read_text())
+    assert json.loads(read_lock(model, path).text()) == json.loads(path.read_text())

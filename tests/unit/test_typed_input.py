@@ -9,9 +9,9 @@ import pytest
 
 from fp8build.host.module import Module, Toolchain
 from fp8build.matrix.load import load_matrix
-from fp8build.matrix.schema import TABLES
 from fp8build.patches.catalog import read_catalog
 from fp8build.util.errors import BadInput
+from fp8build.util.toml import Table
 from support import ROOT, SAMPLES, fp8build, toy_matrix, toy_source
 
 MATRIX = (SAMPLES / "matrix-1-site.toml").read_text()
@@ -132,7 +132,7 @@ def test_a_damaged_file_opens_or_is_refused_with_a_way_out(folder, read, text):
 @READERS
 def test_a_mistyped_key_gets_the_right_suggestion(folder, read, text):
     chance = random.Random(0)
-    known = {name for table in TABLES.values() for name in table.model_fields}
+    known = {name for table in Table.__subclasses__() for name in table.model_fields}
     for key in sorted(set(re.findall(r"(?m)^(\w{5,}) =", text))):
         place = chance.randrange(1, len(key) - 1)
         swapped = key[:place] + key[place + 1] + key[place] + key[place + 2 :]

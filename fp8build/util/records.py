@@ -1,0 +1,55 @@
+"""Versioned JSON files that a later process, or a later release, reads back.
+
+Each has the key "format". It is 1 unless its model sets FORMAT, as it must when a key changes.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from fp8build.util.errors import BadInput
+from fp8build.util.files import write_atomically
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def _format_of(model: type[BaseModel]) -> int:
+    return getattr(model, "FORMAT", 1)
+
+
+def read_record(path: Path, model: type[Model]) -> Model | None:
+    """Return None only if there is no such file. One that does not parse is an error."""
+    try:
+        document = json.loads(path.read_bytes())
+        found = document.pop("format", 1) if isinstance(document, dict) else 1
+        if found != (known := _format_of(model)):
+            raise BadInput(f"{path}: format: {found!r} is not {known}.\nUpgrade fp8build.")
+        return model.model_validate(document)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except ValueError as error:
+        raise BadInput(f"{path}: {describe(error)}.\nRestore the file, or delete it.") from None
+
+
+def write_record(path: Path, record: BaseModel) -> None:
+    # pydantic's own JSON refuses the surrogates that stand for bytes of a test's output.
+    document = {"format": _format_of(type(record)), **record.model_dump(by_alias=True)}
+    write_atomically(path, json.dumps(document, default=str))
+
+
+def describe(error: ValueError) -> str:
+    """Return the first mistake in a JSON document, with its key."""
+    if not isinstance(error, ValidationError):
+        return f"not JSON: {error}"
+    detail = error.errors()[0]
+    return f"{'.'.join(map(str, detail['loc'])) or 'the whole file'}: {detail['msg']}"
+
+
+def fingerprint(data: Any) -> str:
+    """Return a checksum of plain data, which no renamed class or reordered key changes."""
+    return hashlib.sha256(json.dumps(data, sort_keys=True, default=str).encode()).hexdigest()
