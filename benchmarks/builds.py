@@ -17,21 +17,22 @@ from pathlib import Path
 from fp8build.host import easybuild
 from fp8build.host.module_load import loaded_environment
 from fp8build.host.prefix import Prefix
+from fp8build.host.tools import HostTools
 from fp8build.matrix.load import load_matrix
+from fp8build.recipes.stacks import stacks_of
 from fp8build.testing.cell import processor
-from fp8build.workspace import Workspace
 
 
 def main() -> None:
     chosen = os.environ.get("FP8BUILD_PREFIX")
     prefix = Prefix.at(Path(chosen)) if chosen else Prefix.of_site(easybuild.site_config())
-    workspace = Workspace(load_matrix(Path("matrix.toml")), prefix, offline=True)
+    tools = HostTools(prefix, offline=True)
     print(f"{processor()}\n\n| PyTorch | CPU seconds | Peak memory, MB |\n|---|--:|--:|")
-    for entry in workspace.matrix.entries:
-        stack = workspace.stack(entry)
+    for stack in stacks_of(load_matrix(Path("matrix.toml")), prefix):
+        entry = stack.entry
         compiler = [stack.compiler.module] if stack.compiler else []
-        modules = [*compiler, stack.tools, entry.module, *stack.libraries]
-        env = loaded_environment(workspace.lmod().program, prefix, modules)
+        modules = [*compiler, stack.test_tools, entry.module, *stack.libraries]
+        env = loaded_environment(tools.require(tools.module_tool).program, prefix, modules)
         with tempfile.TemporaryDirectory() as scratch:
             source = shutil.copytree("extension", Path(scratch, "source"))
             options = ["--quiet", "--no-index", "--no-deps", "--no-build-isolation"]

@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from fp8build.results import CellResult, Results
+from fp8build.results import CellId, CellResult, Results
 from fp8build.testing.cell import processor
 from fp8build.testing.supervisor import PytestRun, Supervisor
 from fp8build.util.process import clean_environment
@@ -30,7 +30,7 @@ def seconds(*, supervised: bool) -> float:
         start = time.perf_counter()
         if supervised:
             (supervisor := Supervisor(job)).run()
-            cell = CellResult(id="cell", tests=supervisor.results)
+            cell = CellResult(id=CellId("cell"), tests=supervisor.results)
             Results(format=1, cells=[cell]).save(folder)
             if cell.counts["passed"] != TESTS:
                 raise SystemExit(f"Not all tests passed: {cell.counts}")

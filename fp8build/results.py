@@ -8,10 +8,11 @@ import gc
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Optional
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidator, ValidationError
 
 from fp8build.util.errors import BadInput
 from fp8build.util.files import write_atomically
@@ -39,6 +40,26 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict:
     """Of none, "incomplete": nothing has passed."""
     order: list[Verdict] = ["passed", "incomplete", "failed"]
     return max(verdicts, key=order.index, default=order[1])
+
+
+@dataclass(frozen=True)
+class CellId:
+    entry: str
+    node: str | None = None  # None for a result that belongs to the run as a whole
+
+    def __str__(self) -> str:
+        return self.entry if self.node is None else f"{self.entry}@{self.node}"
+
+
+def _read_id(stored: object) -> CellId:
+    """Format 1 stores an id as text. This is the one place that takes it apart."""
+    if not isinstance(stored, (str, CellId)):
+        raise ValueError("it must be a string")
+    entry, at, node = str(stored).rpartition("@")
+    return CellId(entry, node) if at else CellId(node)
+
+
+_StoredId = Annotated[CellId, PlainValidator(_read_id), PlainSerializer(str, str)]
 
 
 class _Record(BaseModel):
@@ -82,7 +103,7 @@ class BenchResult(_Record):
 
 
 class CellResult(_Record):
-    id: str
+    id: _StoredId
     verdict: Verdict = "incomplete"
     module: Optional[str] = None
     capability: Optional[str] = None  # that the node declares
@@ -95,7 +116,7 @@ class CellResult(_Record):
     log: Optional[str] = None
     log_tail: Optional[str] = None
     host: Optional[str] = None
-    job: Optional[str] = None  # its id in Slurm
+    job: Optional[str] = None  # its id in the scheduler
     driver: Optional[str] = None
     threads: Optional[int] = None
     backends: list[str] = []  # on which a test passed
@@ -109,6 +130,10 @@ class CellResult(_Record):
     @property
     def counts(self) -> collections.Counter[Outcome]:
         return collections.Counter(test.outcome for test in self.tests)
+
+    @property
+    def passing_backends(self) -> list[str]:
+        return sorted({t.backend for t in self.tests if t.backend and t.outcome == "passed"})
 
     @property
     def gpu_ran(self) -> bool:
@@ -188,7 +213,7 @@ class Results(_Record):
     dirty: bool = False  # what was tested differs from the commit
     pull: Optional[str] = None  # that --from-pr named
     site: Optional[Annotated[str, Field(pattern=r"^[\w.\[\]-]+$")]] = None
-    left_out: list[str] = []  # cells of the matrix that were not selected
+    left_out: list[_StoredId] = []  # cells of the matrix that were not selected
     audit: bool = False  # only the excluded tests ran
     exclusions: list[ExclusionResult] = []
     cells: list[CellResult]
@@ -227,7 +252,9 @@ class Results(_Record):
         write_atomically(run_dir / FILENAME, "".join(self.to_json()))
 
 
-def _stored_keys(record: _Record) -> dict[str, Any]:
+def _stored_keys(record: _Record | CellId) -> dict[str, Any] | str:
+    if isinstance(record, CellId):
+        return str(record)
     keys = {**vars(record), **(record.model_extra or {})}
     return {key: value for key, value in keys.items() if value or key not in _IF_SET}
 

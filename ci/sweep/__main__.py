@@ -8,11 +8,13 @@ from pathlib import Path
 import click
 
 from fp8build.host.prefix import Prefix
+from fp8build.host.tools import HostTools
+from fp8build.matrix.cells import entries_of
 from fp8build.matrix.load import load_matrix
+from fp8build.recipes.stacks import stacks_of
 from fp8build.report.terminal import print_table
 from fp8build.util.errors import Error
 from fp8build.util.files import write_atomically
-from fp8build.workspace import Workspace, entries_of
 from sweep import processors, recipes, releases, table
 from sweep.ledger import HERE, ROOT, Ledger
 
@@ -21,7 +23,9 @@ _PAGE = ROOT / "docs" / "support.md"
 
 
 @click.command()
-@click.option("--prefix", type=click.Path(path_type=Path), required=True, help="A tree of its own.")
+@click.option(
+    "--prefix", type=click.Path(path_type=Path), required=True, help="A prefix of its own."
+)
 @click.option("--pytorch", multiple=True, metavar="SPEC", help="Only these releases.")
 @click.option("--part", "parts", type=click.Choice(_PARTS), multiple=True, help="Only this part.")
 @click.option("--keep", is_flag=True, help="Keep each PyTorch, so that the next sweep is faster.")
@@ -32,23 +36,24 @@ def main(
     prefix: Path, pytorch: tuple[str, ...], parts: tuple[str, ...], keep: bool, docs: bool
 ) -> None:
     """Builds and tests fp8ext everywhere that this host can. A whole sweep writes the docs."""
-    tree = Prefix.at(prefix)
-    sweep = Workspace(load_matrix(HERE / "matrix.toml"), tree)
-    site = Workspace(load_matrix(ROOT / "examples/site/matrix.toml"), tree)
-    steps = [*processors.steps(sweep), *recipes.steps(site), *releases.steps(sweep, keep=keep)]
-    names = [entry.id for entry in entries_of(sweep.matrix.select(pytorch))]
+    tools, sweep = HostTools(Prefix.at(prefix)), load_matrix(HERE / "matrix.toml")
+    site = stacks_of(load_matrix(ROOT / "examples/site/matrix.toml"), tools.prefix)
+    stacks = stacks_of(sweep, tools.prefix)
+    steps = [*processors.steps(sweep, tools), *recipes.steps(site, tools)]
+    steps += releases.steps(stacks, tools, keep=keep)
+    names = [entry.id for entry in entries_of(sweep.select(pytorch))]
     chosen = [
         step
         for step in steps
         if step.part in (parts or (["releases"] if pytorch else _PARTS))
         if step.part != "releases" or step.name in names
     ]
-    ledger = Ledger(tree.root / "findings")
+    ledger = Ledger(tools.prefix.root / "findings")
     taken = [(step, ledger.current(step) if docs else ledger.take(step)) for step in chosen]
     findings = {step.name: found for step in steps if (found := ledger.current(step))}
     if docs or chosen == steps:
         before, _, rest = _PAGE.read_text().partition(table.START)
-        text = table.START + table.tables(sweep, site, findings) + table.END
+        text = table.START + table.tables(stacks, site, findings) + table.END
         write_atomically(_PAGE, before + text + rest.partition(table.END)[2])
 
     problems = [f"{s.name}: {f.error if f else 'not run'}" for s, f in taken if not f or f.error]

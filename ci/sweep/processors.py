@@ -10,27 +10,28 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fp8build.host.requirements import CMake
+from fp8build.host.tools import HostTools
+from fp8build.matrix.cells import Matrix
 from fp8build.util.errors import Failed, Unavailable
 from fp8build.util.process import Command, capture, stderr_tail
-from fp8build.workspace import Workspace
 from sweep.ledger import HERE, ROOT, Finding, Step
 
 TRIPLETS = {"ppc64le": "powerpc64le-linux-gnu", "aarch64": "aarch64-linux-gnu"}
 _DRIVER = HERE / "casts.cpp"
 
 
-def steps(workspace: Workspace) -> Iterator[Step]:
-    inputs = workspace.matrix.source.libraries["fp8kernels"].sha256 + _DRIVER.read_text()
+def steps(matrix: Matrix, tools: HostTools) -> Iterator[Step]:
+    inputs = matrix.source.libraries["fp8kernels"].sha256 + _DRIVER.read_text()
     for name in TRIPLETS:
-        yield Step("processors", name, inputs, functools.partial(_compare, workspace, name))
+        yield Step("processors", name, inputs, functools.partial(_compare, tools, name))
 
 
-def _compare(workspace: Workspace, name: str) -> Finding:
+def _compare(tools: HostTools, name: str) -> Finding:
     for program in (f"{TRIPLETS[name]}-g++", f"qemu-{name}"):
         if not shutil.which(program):
             raise Unavailable(f"There is no {program}.\nOn Debian 12, run: sudo ci/packages sweep")
-    with workspace.prefix.locked():
-        cmake = workspace.provide(CMake()).program
+    with tools.prefix.locked():
+        cmake = tools.provide(CMake()).program
     here, there = _digests(cmake, None), _digests(cmake, name)
     if len(set(here)) < 2 or len(here) != len(there):
         raise Failed(f"{len(here)} casts ran here, and {len(there)} on {name}.")

@@ -3,37 +3,37 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 from fp8build.build import committed
 from fp8build.host import easybuild
-from fp8build.host.requirements import module_tool
-from fp8build.matrix.cells import PyTorchEntry
+from fp8build.host.tools import HostTools
+from fp8build.recipes.generate import portable_recipes
+from fp8build.recipes.stacks.base import Stack
 from fp8build.util.errors import Failed
 from fp8build.util.files import read_text
-from fp8build.workspace import Workspace
 from sweep.ledger import Finding, Step
 
 
-def steps(site: Workspace) -> Iterator[Step]:
-    for entry in site.matrix.entries:
-        if entry.easyconfig:
-            recipes = site.stack(entry).portable_recipes()
-            texts = [read_text(committed.folder(site) / one.module.recipe_path) for one in recipes]
-            inputs = repr([texts, easybuild.version()])
-            yield Step("recipes", entry.module.stem, inputs, functools.partial(_check, site, entry))
+def steps(stacks: Sequence[Stack], tools: HostTools) -> Iterator[Step]:
+    for stack in stacks:
+        if stack.entry.module.of_site:
+            folder = committed.folder(stack.matrix)
+            paths = [folder / recipe.module.recipe_path for recipe in portable_recipes(stack)]
+            inputs = repr([list(map(read_text, paths)), easybuild.version()])
+            check = functools.partial(_check, stack, tools, paths)
+            yield Step("recipes", stack.entry.module.stem, inputs, check)
 
 
-def _check(site: Workspace, entry: PyTorchEntry) -> Finding:
-    folder, recipes = committed.folder(site), site.stack(entry).portable_recipes()
-    paths = [folder / recipe.module.recipe_path for recipe in recipes]
-    with site.prefix.locked():
-        lmod = site.provide(module_tool(site.prefix.naming)).program
-        robot, release = site.base(entry).prepare()
-    eb = easybuild.EbQuery(site.prefix, [folder, *robot], lmod, release)
-    names = eb.resolve(paths)
-    if f"{entry.module.stem}.eb" not in names:
-        raise Failed(f"{paths[-1].name} resolves without {entry.module}.")
+def _check(stack: Stack, tools: HostTools, paths: Sequence[Path]) -> Finding:
+    with tools.prefix.locked():
+        lmod = tools.provide(tools.module_tool).program
+        robot, venv = stack.site_recipes(tools).download()
+    eb = easybuild.EbQuery(tools.prefix, [committed.folder(stack.matrix), *robot], lmod, venv)
+    names, pytorch = eb.resolve(paths), stack.entry.module
+    if f"{pytorch.stem}.eb" not in names:
+        raise Failed(f"{paths[-1].name} resolves without {pytorch}.")
     eb.check_contrib(paths)
-    version = entry.easybuild or easybuild.version()
+    version = stack.easybuild_version or easybuild.version()
     return Finding(detail=f"{len(names)} recipes, EasyBuild {version}")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from fp8build.recipes.stacks.base import Stack
 from fp8build.results import CellResult, Results
-from fp8build.workspace import Workspace
 from sweep.ledger import Finding
 from sweep.processors import TRIPLETS
 
@@ -34,14 +34,14 @@ def agreement(findings: Findings) -> str:
     return f"The {shared} digests that all {tested} tested releases give agree"
 
 
-def tables(sweep: Workspace, site: Workspace, findings: Findings) -> str:
+def tables(sweep: Sequence[Stack], site: Sequence[Stack], findings: Findings) -> str:
     cells = [finding.cell for finding in findings.values() if finding.cell]
     processors = ", ".join(sorted({cell.processor for cell in cells if cell.processor})) or "none"
     passed = sum(cell.verdict == "passed" for cell in cells)
     dates = [finding.date for finding in findings.values()]
     parts = [
         f"Swept on {max(dates, default='no day')}; processor: {processors}. {passed} of "
-        f"{len(sweep.matrix.entries)} releases passed.\n{agreement(findings)}.\n",
+        f"{len(sweep)} releases passed.\n{agreement(findings)}.\n",
         "## Releases\n",
         _table(_RELEASES, _releases(sweep, findings)),
         "## The site matrix\n",
@@ -70,25 +70,29 @@ def _gpu(cell: CellResult | None, capability: str | None = None) -> str:
     return ran.name if ran and capability in (None, ran.capability) else "no"
 
 
-def _releases(sweep: Workspace, findings: Findings) -> Iterator[Sequence[str]]:
-    for entry in sweep.matrix.entries:
-        finding, stack = findings.get(entry.id), sweep.known_stack(entry)
+def _releases(sweep: Sequence[Stack], findings: Findings) -> Iterator[Sequence[str]]:
+    for stack in sweep:
+        entry = stack.entry
+        finding = findings.get(entry.id)
         cell, suite = finding.cell if finding else None, _outcome(finding)
         if cell and finding and not finding.error:
             suite = f"{cell.counts['passed']} passed, {cell.counts['skipped']} skipped"
-        cuda = stack and stack.torch.cuda
+        cuda = stack.is_locked and stack.torch.cuda
         origin = f"{entry.origin}, {f'CUDA {cuda}' if cuda else 'CPU'}"
         kernels = f"CUDA {entry.cuda}" if entry.cuda else "CPU"
         yield entry.release, origin, entry.python, kernels, _built(cell), suite, _gpu(cell)
 
 
-def _site(site: Workspace, findings: Findings) -> Iterator[Sequence[str]]:
+def _site(site: Sequence[Stack], findings: Findings) -> Iterator[Sequence[str]]:
     by_module = {finding.cell.module: finding.cell for finding in findings.values() if finding.cell}
-    for entry in site.matrix.entries:
-        module = str(site.matrix.module_of(entry))
-        nodes = [cell.node for cell in site.matrix.cells if cell.entry is entry]
+    for stack in site:
+        entry = stack.entry
+        module = str(stack.matrix.module_of(entry))
+        nodes = [cell.node for cell in stack.matrix.cells if cell.entry is entry]
         cell = by_module.get(module)
-        resolved = _outcome(findings.get(entry.module.stem)) if entry.easyconfig else _built(cell)
+        resolved = (
+            _outcome(findings.get(entry.module.stem)) if entry.module.of_site else _built(cell)
+        )
         gpus = ", ".join(f"{node.name}: {_gpu(cell, str(node.capability))}" for node in nodes)
         names = ", ".join(node.name for node in nodes)
         yield f"`{module}`", names, resolved, _built(cell), gpus

@@ -11,8 +11,41 @@ from elftools.elf.dynamic import DynamicSection
 from elftools.elf.elffile import ELFFile
 
 from fp8build.host.cuda import Capability
+from fp8build.host.module import Module
+from fp8build.host.tools import HostTools
+from fp8build.recipes.stacks.base import Stack
+from fp8build.store.builds import BuildStore
+from fp8build.store.installed import Selection
 from fp8build.util.errors import Failed
 from fp8build.util.process import capture, stderr_tail
+
+
+def architectures(
+    stack: Stack, tools: HostTools, module: Module, selection: Selection
+) -> list[str]:
+    """Return those of the module's device code. Raise Failed if it is not as declared."""
+    build = BuildStore(tools.prefix).build_of(selection[module])
+    if build and build.record.architectures is not None:
+        return build.record.architectures
+    _check_search_paths(selection[module].root)
+    if stack.toolkit is None or stack.is_prebuilt:
+        return []
+    if stack.host_cuda is None:
+        cuobjdump = [str(selection[stack.toolkit].root / "bin" / "cuobjdump")]
+    elif toolkit := tools.find(stack.host_cuda):
+        cuobjdump = toolkit.programs["cuobjdump"]
+    else:
+        return []
+    is_package = module == stack.module
+    folders = [selection[part].root for part in [module, *(stack.libraries if is_package else [])]]
+    prebuilt = stack.package_lock.device_code if stack.package_lock else ()
+    found = _device_code(folders, cuobjdump, stack.entry.capabilities, prebuilt)
+    if is_package and not found:
+        raise Failed(
+            "The build holds no CUDA code, though its PyTorch entry names a toolkit.\n"
+            "Make the package use nvcc, or remove cuda from the entry."
+        )
+    return found
 
 
 def _libraries(folders: Sequence[Path]) -> Iterator[tuple[Path, ELFFile]]:
@@ -26,7 +59,7 @@ def _libraries(folders: Sequence[Path]) -> Iterator[tuple[Path, ELFFile]]:
                 yield path, elf
 
 
-def check_search_paths(folder: Path) -> None:
+def _check_search_paths(folder: Path) -> None:
     """A stub in place of the driver's library hides every GPU."""
     for path, elf in _libraries([folder]):
         dynamic = elf.get_section_by_name(".dynamic")
@@ -39,11 +72,11 @@ def check_search_paths(folder: Path) -> None:
                     )
 
 
-def device_code(
+def _device_code(
     folders: Sequence[Path],
     cuobjdump: Sequence[str],
     wanted: Sequence[Capability],
-    prebuilt: Sequence[str] = (),
+    prebuilt: Sequence[str],
 ) -> list[str]:
     """The architectures in the libraries under `folders`.
 

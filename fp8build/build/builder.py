@@ -1,204 +1,203 @@
-"""Builds each entry's modules, one recipe at a time, so that a failure stops only its own."""
+"""Builds each stack's modules, one recipe at a time, where users cannot load them yet."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from fp8build.build import backup, binaries
-from fp8build.build.fetch import fetch_sources, missing_of_site, prepare
+from fp8build.build import binaries, fetch
 from fp8build.build.log import BuildFailed, failure_in
+from fp8build.build.site_modules import REBUILD_OPTIONS, SiteBuilder
 from fp8build.host import easybuild
 from fp8build.host.module import Module
-from fp8build.matrix.cells import PyTorchEntry
+from fp8build.host.permissions import adopt_permissions
+from fp8build.host.tools import HostTools
+from fp8build.patches.releases import Releases
 from fp8build.recipes import layout
+from fp8build.recipes.generate import all_recipes, site_modules
 from fp8build.recipes.render import Recipe
-from fp8build.recipes.stack import Stack
-from fp8build.recipes.wrappers import wraps_another
+from fp8build.recipes.stacks.base import Stack
 from fp8build.results import BuildResult
-from fp8build.store import installed
 from fp8build.store.builds import Build, BuildStore, Installation
-from fp8build.store.installed import Chosen
-from fp8build.store.publish import StagedBuild, publish
+from fp8build.store.installed import Selection, find_current, is_built_from, is_foreign
+from fp8build.store.publish import StagedBuild
 from fp8build.util import progress
 from fp8build.util.errors import Error, Failed, Unavailable
 from fp8build.util.files import tail
-from fp8build.workspace import Workspace
 
 
 class Builder:
-    """The prefix must be locked while it builds."""
-
     def __init__(
-        self, workspace: Workspace, logs: Callable[[], Path], eb_arguments: Sequence[str] = ()
+        self, tools: HostTools, logs: Callable[[], Path], eb_arguments: Sequence[str]
     ) -> None:
-        self._workspace = workspace
-        self._prefix = workspace.prefix
-        self._store = BuildStore(workspace.prefix)
-        self._logs = logs
-        self._eb_arguments = eb_arguments
-        self._forced = bool({"--rebuild", "--force", "-f"} & set(eb_arguments))
-        self._tried: dict[Module, Installation | BuildFailed] = {}
+        """`logs` makes the folder for eb's logs, and is called only if something is built."""
+        self._tools, self._prefix, self._store = tools, tools.prefix, BuildStore(tools.prefix)
+        self._logs, self._eb_arguments = logs, eb_arguments
+        self._forced = any(option in eb_arguments for option in REBUILD_OPTIONS)
+        self._built: set[Installation] = set()
+        self._failed: dict[Module, BuildFailed] = {}
 
-    def build(self, entry: PyTorchEntry, only: Module | None = None) -> BuildResult:
-        """Builds, and shows the modules to users at once."""
-        staged = self.stage(entry, only)
-        if staged.result.verdict == "passed":
-            publish(self._prefix, {entry.id: staged}, [entry.id])
-        return staged.result
+    def stage(
+        self, stacks: Sequence[Stack], *, hotfix_only: bool = False
+    ) -> dict[str, StagedBuild]:
+        """Return each entry's build. One that fails stops no other."""
+        adopt_permissions(self._prefix)
+        builds = {}
+        with self._prefix.locked():
+            with self._prefix.publishing(), contextlib.suppress(PermissionError):
+                self._store.prune()
+            for stack in stacks:
+                start, target = (
+                    time.monotonic(),
+                    (hotfix_only and stack.hotfix_module) or stack.module,
+                )
+                staged = StagedBuild(result=BuildResult(status="not-run"), target=str(target))
+                try:
+                    self._stage(stack, target, staged)
+                except Error as error:
+                    staged.result = result = _result_of(error)
+                    progress.say(str(error) + (f"\nLog: {result.log}" if result.log else ""), "red")
+                staged.result.seconds = round(time.monotonic() - start, 1)
+                builds[stack.entry.id] = staged
+        return builds
 
-    def warn_of_dependents(self) -> None:
-        installed.warn_of_dependents(self._prefix, self._tried)
-
-    def stage(self, entry: PyTorchEntry, only: Module | None = None) -> StagedBuild:
-        """Builds out of users' sight. With `only`, no more than that module needs."""
-        start = time.monotonic()
-        target = only or self._workspace.matrix.module_of(entry)
-        staged = StagedBuild(result=BuildResult(status="not-run"), target=str(target))
-        try:
-            self._stage(entry, target, staged)
-        except Error as error:
-            staged.result = result = _result_of(error)
-            progress.say(str(error) + (f"\nLog: {result.log}" if result.log else ""), "red")
-        staged.result.seconds = round(time.monotonic() - start, 1)
-        return staged
-
-    def _stage(self, entry: PyTorchEntry, target: Module, staged: StagedBuild) -> None:
-        recipes = prepare(self._workspace, entry)
-        stack = self._workspace.stack(entry)
-        recipes = _needed_for([target, stack.tools], recipes)
-        if missing := missing_of_site(self._workspace, entry):
-            self._workspace.base(entry).build(missing, self._logs, self._eb_arguments)
-        for recipe in recipes:
-            backup.restore(self._prefix, recipe.module)
-        staged.live_before = [one for r in recipes if (one := self._store.live(r.module))]
-        chosen = installed.of_site(self._prefix, stack.site_modules)
-        for recipe in recipes:
-            if found := self._existing(stack, recipe, chosen):
-                chosen[recipe.module] = found
-        self._refuse_what_is_not_ours(stack, recipes, chosen)
-        todo = [recipe for recipe in recipes if recipe.module not in chosen]
-        fetch_sources(self._workspace, entry, todo)
+    def _stage(self, stack: Stack, target: Module, staged: StagedBuild) -> None:
+        recipes = _needed_for([target, stack.test_tools], fetch.provide_recipes(stack, self._tools))
+        site = SiteBuilder(stack, self._tools, self._eb_arguments)
+        if missing := site.missing():
+            site.build(self._logs())
+        modules = [recipe.module for recipe in recipes]
+        staged.live_before = list(filter(None, map(self._store.published, modules)))
+        for error in filter(None, map(self._failed.get, modules)):
+            raise error
+        selection = find_current(self._store, recipes, functools.partial(self._accept, stack))
+        for kept in set(selection.values()) - set(staged.live_before):
+            if kept.module in modules and (build := self._store.build_of(kept)):
+                build.save()  # so that it is not pruned under this run
+        self._refuse_to_replace_others(stack, recipes, selection)
+        todo = [recipe for recipe in recipes if recipe.module not in selection]
+        fetch.fetch_sources(stack, todo, self._prefix, self._tools.offline)
         for recipe in todo:
             try:
-                made = self._install(stack, recipe, chosen)
-            except BuildFailed as error:
-                self._tried[recipe.module] = error
+                selection[recipe.module] = self._install(stack, recipe, selection)
+            except BuildFailed as failure:
+                self._failed[recipe.module] = failure
                 raise
-            chosen[recipe.module] = self._tried[recipe.module] = made
-        modules = [*stack.site_modules, *(recipe.module for recipe in recipes)]
-        staged.installations = [chosen[module] for module in modules]
+        staged.installations = [selection[module] for module in [*site_modules(stack), *modules]]
         staged.result = BuildResult(
             status="built" if todo or missing else "current",
-            architectures=_architectures(self._workspace, stack, target, chosen),
+            architectures=binaries.architectures(stack, self._tools, target, selection),
             prebuilt=stack.is_prebuilt,
         )
 
-    def _existing(self, stack: Stack, recipe: Recipe, chosen: Chosen) -> Installation | None:
-        """The users' build if it will do, else one that an earlier run left unpublished."""
-        tried = self._tried.get(recipe.module)
-        if isinstance(tried, BuildFailed):
-            raise tried
-        if self._forced and _is_compiled(recipe) and not tried:
-            return None
-        finished = [build for build in self._store.builds(recipe.module) if build.record.finished]
-        for one in (tried, self._store.live(recipe.module), *(b.installation for b in finished)):
-            if one and installed.fits(self._store, one, recipe, chosen):
-                if _is_compiled(recipe) and not _passes(self._workspace, stack, one, chosen):
-                    continue
-                if one != self._store.live(recipe.module) and (build := self._store.build_of(one)):
-                    build.save()  # so that it is not pruned under this run
-                return one
-        return None
+    def _accept(self, stack: Stack, recipe: Recipe, selection: Selection) -> bool:
+        if not recipe.is_compiled:
+            return True
+        try:
+            binaries.architectures(stack, self._tools, recipe.module, selection)
+        except Failed:
+            return False
+        return not self._forced or selection[recipe.module] in self._built
 
-    def _refuse_what_is_not_ours(self, stack: Stack, recipes: list[Recipe], chosen: Chosen) -> None:
+    def _refuse_to_replace_others(
+        self, stack: Stack, recipes: list[Recipe], selection: Selection
+    ) -> None:
         for recipe in recipes:
-            replaces = chosen.get(recipe.module) != self._store.live(recipe.module)
-            if (replaces or recipe.module not in chosen) and installed.is_foreign(
-                self._prefix, recipe
-            ):
+            stays = selection.get(recipe.module, False) == self._store.published(recipe.module)
+            if not stays and is_foreign(self._prefix, recipe):
                 raise Failed(
                     f"{self._prefix.module_file(recipe.module)} did not come from fp8build.\n"
                     "It is left as it is. Remove it, or choose another folder with --prefix."
                 )
-        module, interpreter = stack.entry.module, stack.entry.interpreter
-        live = self._store.live(module)
-        if interpreter and live and not self._forced and wraps_another(live.root, interpreter):
-            raise Failed(
-                f"{module} stands for another environment than {interpreter.program}, and others "
-                'may use it.\nGive the entry another name, or replace it with "-- --rebuild".'
-            )
+        if not self._forced and (why := stack.why_not_replaced(self._prefix)):
+            raise Failed(why)
 
-    def _install(self, stack: Stack, recipe: Recipe, chosen: Chosen) -> Installation:
-        build = self._store.begin(recipe.module, [chosen[one] for one in recipe.dependencies])
+    def _install(self, stack: Stack, recipe: Recipe, selection: Selection) -> Installation:
+        module = recipe.module
+        build = self._store.begin(module, [selection[needed] for needed in recipe.dependencies])
         try:
-            with progress.step(f"Building {recipe.module}") as update:
-                output = self._run_eb(stack, recipe, chosen, build, update)
+            output, record = self._run_eb(stack, recipe, selection, build), build.record
             made = build.installation
-            if made is None or not installed.is_built_from(recipe, build.record.root):
-                raise BuildFailed(recipe.module, "eb ended well, but did not install it.", output)
+            if made is None or not is_built_from(recipe, record.root):
+                raise BuildFailed(module, "eb ended well, but did not install it.", output)
             try:
-                if _is_compiled(recipe):
-                    with_it = {**chosen, recipe.module: made}
-                    found = _architectures(self._workspace, stack, recipe.module, with_it)
-                    build.record.architectures = found
+                if recipe.is_compiled:
+                    with_it = {**selection, module: made}
+                    record.architectures = binaries.architectures(
+                        stack, self._tools, module, with_it
+                    )
             except Failed as error:
-                raise BuildFailed(recipe.module, str(error), output) from None
-            root = build.record.root.stat()
+                raise BuildFailed(module, str(error), output) from None
+            root = record.root.stat()
             # eb sets no permissions on its log and its test report.
-            for log in build.record.root.glob("easybuild/easybuild-*"):
+            for log in record.root.glob("easybuild/easybuild-*"):
                 with contextlib.suppress(PermissionError):
                     log.chmod(root.st_mode & 0o666)
                     os.chown(log, -1, root.st_gid)
-            build.record.finished = True
+            record.finished = True
             build.save()
         except BaseException:
             self._store.discard(build)
             raise
+        self._built.add(made)
         return made
 
-    def _run_eb(
-        self,
-        stack: Stack,
-        recipe: Recipe,
-        chosen: Chosen,
-        build: Build,
-        update: Callable[[str], None],
-    ) -> Path:
-        """Returns the file with eb's output."""
-        module, prefix = recipe.module, self._prefix
-        staged = prefix.state / "recipes"
-        root = prefix.host_recipes if recipe.of_host else staged
-        layout.write(layout.files_for([recipe], root))
-        logs = self._logs() / module.stem
-        on_site = any(one.of_site for one in recipe.dependencies)
-        robot, release = self._workspace.base(stack.entry).prepare() if on_site else ([], None)
-        kept = [one.root / "easybuild" for one in chosen.values() if one.module.of_site]
-        code = easybuild.build(
-            root / module.recipe_path,
-            prefix,
-            robot_paths=[staged, prefix.host_recipes, *robot, *kept],
-            capabilities=stack.entry.capabilities,
-            lmod=self._workspace.lmod().program,
-            logs=logs,
-            extra=self._eb_arguments,
-            on_step=update,
-            into=(build.record.root.parent.parent, build.modules),
-            module_path=self._store.module_path(list(chosen.values())),
-            kind="on site" if on_site else "on host",
-            release=release,
-        )
+    def _run_eb(self, stack: Stack, recipe: Recipe, selection: Selection, build: Build) -> Path:
+        """Return the file with eb's output."""
+        module, prefix, logs = recipe.module, self._prefix, self._logs() / recipe.module.stem
+        portable = prefix.state / "recipes"
+        folder = prefix.host_recipes if recipe.of_host else portable
+        layout.write(layout.files_for([recipe], folder))
+        on_site = any(needed.of_site for needed in recipe.dependencies)
+        robot, venv = stack.site_recipes(self._tools).download() if on_site else ([], None)
+        installations = list(selection.values())
+        kept = [site.root / "easybuild" for site in installations if site.module.of_site]
+        with progress.step(f"Building {module}") as update:
+            code = easybuild.build(
+                folder / module.recipe_path,
+                prefix,
+                robot_paths=[portable, prefix.host_recipes, *robot, *kept],
+                capabilities=stack.entry.capabilities,
+                lmod=self._tools.require(self._tools.module_tool).program,
+                logs=logs,
+                extra=self._eb_arguments,
+                on_step=update,
+                into=(build.record.root.parent.parent, build.modules),
+                module_path=self._store.module_path(installations),
+                kind="on site" if on_site else "on host",
+                release=venv,
+            )
         if code:
             raise failure_in(logs, module, code, prefix.build)
         return logs / "eb.out"
 
 
-def _is_compiled(recipe: Recipe) -> bool:
-    """From a source that the user gave, as against a wrapper or PyTorch itself."""
-    return recipe.of_package or recipe.tar is not None
+def as_published(stack: Stack, tools: HostTools) -> StagedBuild:
+    """Return the modules that users have, if they are up to date. Nothing is built."""
+    module, prefix, store = stack.module, tools.prefix, BuildStore(tools.prefix)
+    state = "out of date" if prefix.module_file(module).exists() else "not built"
+    not_ready = Unavailable(f"{module} is {state} in {prefix.root}. Run fp8build build.")
+    try:
+        if not stack.is_locked or not all(map(tools.as_built, stack.host_tools)):
+            raise not_ready
+        chosen = {wanted: tool for wanted in stack.host_tools if (tool := tools.as_built(wanted))}
+        recipes = all_recipes(stack, chosen, Releases(prefix, offline=tools.offline))
+        recipes = _needed_for([module, stack.test_tools], recipes)
+        modules = [*site_modules(stack), *(recipe.module for recipe in recipes)]
+        selection = find_current(store, recipes)
+        if any(selection.get(needed, False) != store.published(needed) for needed in modules):
+            raise not_ready
+        found = binaries.architectures(stack, tools, module, selection)
+    except Error as error:
+        return StagedBuild(result=_result_of(error))
+    result = BuildResult(status="current", architectures=found, prebuilt=stack.is_prebuilt)
+    return StagedBuild(
+        result=result, installations=[selection[m] for m in modules], target=str(module)
+    )
 
 
 def _needed_for(modules: Sequence[Module], recipes: list[Recipe]) -> list[Recipe]:
@@ -209,73 +208,9 @@ def _needed_for(modules: Sequence[Module], recipes: list[Recipe]) -> list[Recipe
     return [recipe for recipe in recipes if recipe.module in needed]
 
 
-def as_installed(workspace: Workspace, entry: PyTorchEntry) -> StagedBuild:
-    """Builds nothing, and says whether the modules that users have are fit to test."""
-    module = workspace.matrix.module_of(entry)
-    state = "out of date" if workspace.prefix.module_file(module).exists() else "not built"
-    not_ready = Unavailable(f"{module} is {state} in {workspace.prefix.root}. Run fp8build build.")
-    stack = workspace.known_stack(entry)
-    tools = {need: workspace.host.as_built(need) for need in stack.needs} if stack else {}
-    found = {need: tool for need, tool in tools.items() if tool}
-    try:
-        if stack is None or len(found) < len(tools):
-            raise not_ready
-        recipes = _needed_for([module, stack.tools], stack.recipes(found.__getitem__))
-        base = installed.of_site(workspace.prefix, stack.site_modules)
-        chosen = installed.live_and_current(workspace.prefix, recipes, base)
-        if len(chosen) < len(recipes) + len(stack.site_modules):
-            raise not_ready
-        architectures = _architectures(workspace, stack, module, chosen)
-    except Error as error:
-        return StagedBuild(result=_result_of(error))
-    result = BuildResult(status="current", architectures=architectures, prebuilt=stack.is_prebuilt)
-    return StagedBuild(result=result, installations=list(chosen.values()), target=str(module))
-
-
-def verify(workspace: Workspace, entry: PyTorchEntry) -> BuildResult:
-    return as_installed(workspace, entry).result
-
-
-def _architectures(workspace: Workspace, stack: Stack, module: Module, chosen: Chosen) -> list[str]:
-    """Those of the package's or a library's device code. Raises Failed if it is not as declared."""
-    build = BuildStore(workspace.prefix).build_of(chosen[module])
-    if build and build.record.architectures is not None:
-        return build.record.architectures
-    binaries.check_search_paths(chosen[module].root)
-    cuobjdump = _cuobjdump(workspace, stack, chosen)
-    if not cuobjdump or stack.is_prebuilt:
-        return []
-    is_package = module == stack.module
-    folders = [chosen[part].root for part in [module, *(stack.libraries if is_package else [])]]
-    given = stack.package.device_code if stack.package else ()
-    found = binaries.device_code(folders, cuobjdump, stack.entry.capabilities, given)
-    if is_package and not found:
-        raise Failed(
-            "The build holds no CUDA code, though its PyTorch entry names a toolkit.\n"
-            "Make the package use nvcc, or remove cuda from the entry."
-        )
-    return found
-
-
-def _cuobjdump(workspace: Workspace, stack: Stack, chosen: Chosen) -> list[str] | None:
-    if stack.base and stack.base.cuda:
-        return [str(chosen[stack.base.cuda].root / "bin" / "cuobjdump")]
-    toolkit = stack.cuda and workspace.host.find(stack.cuda)
-    return toolkit.programs["cuobjdump"] if toolkit else None
-
-
-def _passes(workspace: Workspace, stack: Stack, one: Installation, chosen: Chosen) -> bool:
-    try:
-        _architectures(workspace, stack, one.module, {**chosen, one.module: one})
-    except Failed:
-        return False
-    return True
-
-
 def _result_of(error: Error) -> BuildResult:
-    return BuildResult(
-        status="not-run" if isinstance(error, Unavailable) else "failed",
-        error=str(error),
-        log=str(error.log) if isinstance(error, BuildFailed) else None,
-        log_tail=tail(error.log) if isinstance(error, BuildFailed) else None,
-    )
+    result = BuildResult(status="not-run" if isinstance(error, Unavailable) else "failed")
+    result.error = str(error)
+    if isinstance(error, BuildFailed):
+        result.log, result.log_tail = str(error.log), tail(error.log)
+    return result

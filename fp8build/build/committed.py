@@ -4,70 +4,70 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
+from fp8build.host.prefix import Prefix
+from fp8build.host.tools import HostTools
+from fp8build.matrix.cells import Matrix
 from fp8build.patches.catalog import load_catalog
 from fp8build.patches.easyconfig import read_easyconfigs
 from fp8build.recipes import layout
+from fp8build.recipes.generate import portable_recipes
+from fp8build.recipes.stacks import stacks_of
+from fp8build.recipes.stacks.base import Stack
 from fp8build.util import data
-from fp8build.workspace import Workspace
 
 
-def folder(workspace: Workspace) -> Path:
-    return workspace.matrix.folder / "easyconfigs"
+def folder(matrix: Matrix) -> Path:
+    return matrix.folder / "easyconfigs"
 
 
-def _lock_path(workspace: Workspace, name: str) -> Path:
-    return workspace.matrix.folder / "locks" / name
-
-
-def _files(workspace: Workspace) -> dict[Path, str]:
-    stacks = list(filter(None, map(workspace.known_stack, workspace.matrix.entries)))
-    recipes = [recipe for stack in stacks for recipe in stack.portable_recipes()]
-    files = layout.files_for(recipes, folder(workspace))
+def _files(matrix: Matrix, stacks: Sequence[Stack]) -> dict[Path, str]:
+    recipes = [recipe for stack in stacks for recipe in portable_recipes(stack)]
+    files = layout.files_for(recipes, folder(matrix))
     for stack in stacks:
-        for wanted in workspace.locks_of(stack.entry):
-            path = _lock_path(workspace, wanted.name)
-            shipped = data.LOCKS.parent in path.parents and (data.LOCKS / wanted.name).exists()
-            if (
-                not (path.exists() or shipped) or wanted.field == "package"
-            ):  # that one follows the matrix
-                files[path] = getattr(stack, wanted.field).text()
+        for spec in stack.lock_specs():
+            path = matrix.folder / "locks" / spec.filename
+            shipped = data.LOCKS.parent in path.parents and (data.LOCKS / spec.filename).exists()
+            if spec.is_current or not (path.exists() or shipped):
+                files[path] = stack.locks.get(spec).text()
     return files
 
 
-def check(workspace: Workspace) -> dict[Path, str]:
-    """What `update` would change. Nothing is written or downloaded."""
-    unlocked = {
-        _lock_path(workspace, name): "missing"
-        for entry in workspace.matrix.entries
-        for name in workspace.unlocked(entry)
-    }
-    return {**unlocked, **layout.differences(_files(workspace), folder(workspace))}
+def check(matrix: Matrix, prefix: Prefix) -> dict[Path, str]:
+    """Return what `update` would change. Nothing is written or downloaded."""
+    stacks = stacks_of(matrix, prefix)
+    missing = [
+        spec for stack in stacks for spec in stack.lock_specs() if not stack.locks.find(spec)
+    ]
+    files = _files(matrix, [stack for stack in stacks if stack.is_locked])
+    locks = {matrix.folder / "locks" / spec.filename: "missing" for spec in missing}
+    return {**locks, **layout.differences(files, folder(matrix))}
 
 
-def lacking_patches(workspace: Workspace, *, generated: bool = True) -> list[str]:
-    """What is wrong with the patches of each PyTorch recipe in easyconfigs/, whoever wrote it."""
-    fixes = load_catalog(workspace.matrix.folder)
-    paths = sorted(folder(workspace).rglob("PyTorch-[0-9]*.eb"))
+def lacking_patches(matrix: Matrix, *, generated: bool = True) -> list[str]:
+    """Return what is wrong with the patches of each PyTorch recipe, whoever wrote it."""
+    catalog, paths = load_catalog(matrix.folder), sorted(folder(matrix).rglob("PyTorch-[0-9]*.eb"))
     recipes = read_easyconfigs([p for p in paths if generated or not layout.is_generated(p)])
     return [
         f"{os.path.relpath(recipe.path)} {problem}"
         for recipe in recipes
-        for problem in recipe.shortcomings(fixes)
+        for problem in recipe.shortcomings(catalog)
     ]
 
 
-def update(workspace: Workspace) -> dict[Path, str]:
-    """Returns what was done to each file that changed."""
-    for entry in workspace.matrix.entries:
-        if workspace.known_stack(entry) is None:
-            with workspace.prefix.locked():
-                workspace.stack(entry)
-    files = _files(workspace)
-    changes = layout.differences(files, folder(workspace))
+def update(matrix: Matrix, tools: HostTools) -> dict[Path, str]:
+    """Write the files, and return what was done to each one that changed."""
+    stacks = stacks_of(matrix, tools.prefix)
+    for stack in stacks:
+        if not stack.is_locked:
+            with tools.prefix.locked():
+                stack.lock(tools)
+    files = _files(matrix, stacks)
+    changes = layout.differences(files, folder(matrix))
     layout.write(files)
-    for path in layout.leftovers(files, folder(workspace)):
+    for path in layout.leftovers(files, folder(matrix)):
         path.unlink()
         with contextlib.suppress(OSError):  # unless it holds more
             path.parent.rmdir()

@@ -15,11 +15,12 @@ from fp8build.host.cuda import Capability
 from fp8build.host.module import Module
 from fp8build.host.prefix import Prefix
 from fp8build.host.torch_build import TorchBuild
+from fp8build.jobs.schedulers.base import GpuNodeType
 from fp8build.matrix.cells import Matrix
 from fp8build.matrix.load import load_matrix
 from fp8build.patches.catalog import covering, load_catalog
 from fp8build.sources.locks import CondaLock, WheelLock, lock_name, read_lock
-from fp8build.sources.package import project_name
+from fp8build.sources.metadata import project_name
 from fp8build.util import data, progress
 from fp8build.util.errors import BadInput
 from fp8build.util.files import is_writable, write_atomically
@@ -52,7 +53,7 @@ def write_matrix(path: Path, prefix: Prefix, specs: Sequence[str] = ()) -> Matri
         raise BadInput(f"{path} is there already.\nName a new file with --matrix FILE.")
     if not is_writable(path.absolute().parent):
         raise BadInput(f"{path}: cannot write there.\nName another file with --matrix FILE.")
-    kinds = discover.gpu_kinds()
+    kinds = discover.gpu_node_types()
     choices = _choices(prefix, specs, path.absolute().parent, gpus=bool(kinds))
     tables = ["format = 1\n", _package(path.absolute().parent)]
     tables += [_table("[[pytorch]]", choice.keys) for choice in choices]
@@ -101,7 +102,7 @@ def _choices(prefix: Prefix, specs: Sequence[str], folder: Path, *, gpus: bool) 
         if found := wanted([c for c in modules if c.toolkit or c.release not in with_cuda]):
             return found
     if interpreter := discover.interpreter_on_path():
-        release = interpreter.torch_version.partition("+")[0]
+        release = interpreter.release
         keys: dict[str, object] = {"from": "interpreter", "interpreter": str(interpreter.program)}
         if covering(load_catalog(folder), release):
             keys["hotfix"] = True
@@ -145,8 +146,8 @@ def _locked(gpus: bool) -> list[_Choice]:
     return choices
 
 
-def _node(kind: discover.GpuKind, choices: Sequence[_Choice]) -> str:
-    keys: dict[str, object] = {"sbatch": [*kind.sbatch, "--cpus-per-task=4", "--time=1:00:00"]}
+def _node(kind: GpuNodeType, choices: Sequence[_Choice]) -> str:
+    keys: dict[str, object] = {**kind.options}
     if kind.capability is None:
         progress.say(f"Nothing names the GPUs of {kind.name}. Give it a capability.", "yellow")
         return _table(f"[nodes.{json.dumps(kind.name)}]", keys)

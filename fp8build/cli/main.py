@@ -1,4 +1,4 @@
-"""The command line. It parses and prints; the stages hold the logic."""
+"""The top-level commands, and the program's entry point."""
 
 from __future__ import annotations
 
@@ -20,24 +20,26 @@ from fp8build.cli.options import PATH, Options, PassesOn, shared_options
 from fp8build.cli.patches import patches_group
 from fp8build.cli.reports import report_command
 from fp8build.host import easybuild
-from fp8build.host.permissions import adopt_permissions
 from fp8build.host.requirements import module_tool
 from fp8build.host.tools import HostTools
+from fp8build.jobs.job import JobDir
 from fp8build.matrix import exclusions
 from fp8build.matrix.cells import Matrix
 from fp8build.matrix.load import load_matrix
 from fp8build.patches.catalog import load_catalog
 from fp8build.pulls.github import PullRequestId
+from fp8build.recipes.stacks import stacks_of
 from fp8build.report.terminal import print_results, print_table
 from fp8build.results import EXIT_CODES, worst
 from fp8build.run import doctor, pipeline
+from fp8build.run.job import run_job
+from fp8build.run.plan import Plan
 from fp8build.run.rundir import RunDir
 from fp8build.store.builds import KEEP_DAYS, BuildStore
 from fp8build.util import progress
 from fp8build.util.errors import Error
 from fp8build.util.process import ignore_signal
 from fp8build.util.scrub import masking
-from fp8build.workspace import entries_of
 
 _INTERRUPTED = 130
 _rerun = click.option(
@@ -76,10 +78,9 @@ def run_command(
     access = reports.ApiOptions.take(given)
     posting, options = reports.Posting(pr, dry_run, access), Options(**given)
     if from_pr is None:
-        workspace, cells, run_dir = options.open_run(rerun=rerun)
-        results = pipeline.run(
-            workspace, cells, run_dir, eb_args, rerun_failed=rerun, site=access.site, bench=bench
-        )
+        matrix, cells, tools, run_dir = options.open_run(rerun=rerun)
+        pipeline.check(plan := Plan("run", tools, matrix, cells, eb_args, access.site, bench))
+        results = pipeline.execute(plan, run_dir, rerun=rerun)
     else:
         target, forge = PullRequestId.parse(from_pr), access.forge(to_write=False)
         trial = reports.trial_of(options, forge, access.site, pr_matrix, eb_args)
@@ -104,13 +105,13 @@ def list_command(**given: Any) -> None:
 def init_command(**given: Any) -> None:
     """Write a first matrix from the site's PyTorch modules and Slurm's GPU nodes."""
     options = Options(**given)
-    _print_cells(write_matrix(options.matrix, options.tree(), options.pytorch))
+    _print_cells(write_matrix(options.matrix, options.open_prefix(), options.pytorch))
     progress.say(f"Wrote {options.matrix}. Check it, and start with: fp8build run")
 
 
 def _print_cells(matrix: Matrix, pytorch: Sequence[str] = (), nodes: Sequence[str] = ()) -> None:
     rows = [
-        (cell.id, cell.entry.python or "-", str(cell.node.capability or "-"), str(module))
+        (str(cell.id), cell.entry.python or "-", str(cell.node.capability or "-"), str(module))
         for cell in matrix.select(pytorch, nodes)
         for module in [matrix.module_of(cell.entry)]
     ]
@@ -136,15 +137,15 @@ def recipes_command(check: bool, folder: Path | None, **given: Any) -> int:
     """Write easyconfigs/ and locks/ beside the matrix, for all of its entries."""
     if check and folder:
         raise click.UsageError("--check writes nothing, so it does not go with --export.")
-    workspace, cells = Options(**given).open()
+    matrix, cells, tools = Options(**given).open()
     if folder:
-        for path in export(workspace, entries_of(cells), folder.expanduser()):
+        for path in export(matrix, cells, tools, folder.expanduser()):
             click.echo(f"wrote: {os.path.relpath(path)}")
         return 0
-    changes = committed.check(workspace) if check else committed.update(workspace)
+    changes = committed.check(matrix, tools.prefix) if check else committed.update(matrix, tools)
     for path, change in changes.items():
         click.echo(f"{change}: {os.path.relpath(path)}")
-    lacking = committed.lacking_patches(workspace, generated=bool(check and changes))
+    lacking = committed.lacking_patches(matrix, generated=bool(check and changes))
     for text in lacking:
         click.echo(text)
     if check and changes:
@@ -159,9 +160,8 @@ def recipes_command(check: bool, folder: Path | None, **given: Any) -> int:
 @shared_options
 def fetch_command(**given: Any) -> int:
     """Gather sources and host tools, so that a build needs no network."""
-    workspace, cells = Options(**given).open()
-    adopt_permissions(workspace.prefix)
-    errors = fetch.fetch(workspace, entries_of(cells))
+    matrix, cells, tools = Options(**given).open()
+    errors = fetch.fetch(stacks_of(matrix, tools.prefix, cells), tools)
     return min((error.exit_code for error in errors), default=0)
 
 
@@ -170,11 +170,11 @@ def fetch_command(**given: Any) -> int:
 def build_command(eb_args: list[str], **given: Any) -> int:
     """Build the modules that are missing or out of date. eb gets what follows "--"."""
     options = Options(**given)
-    workspace, cells = options.open()
-    builds = pipeline.build(workspace, cells, RunDir(options.run_dir, workspace.prefix), eb_args)
+    matrix, cells, tools = options.open()
+    builds = pipeline.build(matrix, cells, tools, RunDir(options.run_dir, tools.prefix), eb_args)
     rows = [
-        (str(workspace.matrix.module_of(entry)), build.status, code)
-        for entry, build in builds
+        (str(module), build.status, code)
+        for module, build in builds
         for code in ["not compiled" if build.prebuilt else " ".join(build.architectures)]
     ]
     print_table(("Module", "Build", "GPU code"), rows)
@@ -187,9 +187,9 @@ def build_command(eb_args: list[str], **given: Any) -> int:
 @_bench
 def test_command(rerun: bool, bench: bool, **given: Any) -> int:
     """Run the package's tests in the modules that are built."""
-    results = pipeline.test(
-        *Options(**given).open_run(rerun=rerun), rerun_failed=rerun, bench=bench
-    )
+    matrix, cells, tools, run_dir = Options(**given).open_run(rerun=rerun)
+    pipeline.check(plan := Plan("test", tools, matrix, cells, bench=bench))
+    results = pipeline.execute(plan, run_dir, rerun=rerun)
     print_results(results)
     return EXIT_CODES[results.verdict]
 
@@ -200,10 +200,9 @@ def test_command(rerun: bool, bench: bool, **given: Any) -> int:
 def env_command(eb: bool, **given: Any) -> None:
     """Print bash lines that make the modules loadable: eval "$(fp8build env)"."""
     options = Options(**given)
-    prefix = options.tree()
+    prefix = options.open_prefix()
     if options.node:
-        workspace, cells = options.open()
-        prefix = workspace.for_node(cells[0].node).prefix
+        prefix = prefix.for_node(options.open()[1][0].node.prefix)
     lmod = HostTools(prefix).require(module_tool(prefix.naming))
     recipes = [options.folder / "easyconfigs"]
     lines = shell.for_stock_eb(prefix, lmod, recipes) if eb else shell.for_modules(prefix, lmod)
@@ -218,7 +217,7 @@ def hooks_command(output: Path | None, site_hooks: Path | None, **given: Any) ->
     """Write hooks for source builds of PyTorch: eb --hooks "$(fp8build hooks)"."""
     options = Options(**given)
     kept = site_hooks or easybuild.site_config().get("hooks")
-    folder = output or options.tree().state / "hooks"
+    folder = output or options.open_prefix().state / "hooks"
     excluded = exclusions.for_source_builds(options.matrix_if_any())
     click.echo(
         hooks.write(folder, load_catalog(options.folder), Path(kept) if kept else None, excluded)
@@ -237,10 +236,10 @@ def hooks_command(output: Path | None, site_hooks: Path | None, **given: Any) ->
 def prune_command(days: float, **given: Any) -> None:
     """Remove the builds that users can no longer load."""
     options = Options(**given)
-    main, matrix = options.tree(), options.matrix_if_any()
+    main, matrix = options.open_prefix(), options.matrix_if_any()
     nodes = [cell.node for cell in matrix.select(options.pytorch, options.node)] if matrix else []
-    for prefix in dict.fromkeys([main, *(main.for_node(n.prefix) for n in nodes if n.prefix)]):
-        with prefix.locked(), prefix.unchanging():
+    for prefix in dict.fromkeys([main, *(main.for_node(node.prefix) for node in nodes)]):
+        with prefix.locked(), prefix.publishing():
             for build in BuildStore(prefix).prune(days):
                 click.echo(f"removed: {build.record.root}")
 
@@ -254,13 +253,20 @@ def exclusions_group() -> None:
 @shared_options
 def audit_command(**given: Any) -> int:
     """Run the excluded tests, and name the exclusions that are no longer needed."""
-    workspace, cells, run_dir = Options(**given).open_run()
-    cells = exclusions.cells_to_audit(workspace.matrix, cells)
-    results = pipeline.audit(workspace, cells, run_dir).cells if cells else []
-    audited = exclusions.audit(workspace.matrix, cells, results)
+    matrix, cells, tools, run_dir = Options(**given).open_run()
+    cells = exclusions.cells_to_audit(matrix, cells)
+    results = pipeline.execute(Plan("audit", tools, matrix, cells), run_dir).cells if cells else []
+    audited = exclusions.audit(matrix, cells, results)
     rows = [(a.exclusion.tests, exclusions.where(a.exclusion), a.verdict, a.why) for a in audited]
     print_table(("Tests", "Where", "Verdict", "Why"), rows)
     return exclusions.audit_exit_code(audited)
+
+
+@cli.command("job", hidden=True)
+@click.argument("folder", type=PATH)
+def job_command(folder: Path) -> None:
+    """Do the work of the job in FOLDER. Its script calls this."""
+    run_job(JobDir(folder))
 
 
 for _command in (patches_group, report_command, reports.compare_command, reports.bot_command):

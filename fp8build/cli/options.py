@@ -12,12 +12,12 @@ import click
 
 from fp8build.host.prefix import Prefix
 from fp8build.host.site_prefix import open_prefix
+from fp8build.host.tools import HostTools
 from fp8build.matrix.cells import Cell, Matrix
 from fp8build.matrix.load import load_matrix
 from fp8build.run.attach import refuse_if_busy
 from fp8build.run.rundir import RunDir, is_finished, latest_run, set_aside
 from fp8build.util.errors import BadInput
-from fp8build.workspace import Workspace
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _DEFAULT_MATRIX = "matrix.toml"
@@ -53,13 +53,15 @@ class Options:
         unnamed = self.matrix == Path(_DEFAULT_MATRIX) and not self.matrix.exists()
         return None if unnamed else self.matrix
 
-    def tree(self) -> Prefix:
+    def open_prefix(self) -> Prefix:
         return open_prefix(self.prefix)
 
-    def open(self) -> tuple[Workspace, list[Cell]]:
+    def host_tools(self) -> HostTools:
+        return HostTools(self.open_prefix(), offline=self.offline)
+
+    def open(self) -> tuple[Matrix, list[Cell], HostTools]:
         matrix = load_matrix(self.matrix)
-        cells = matrix.select(self.pytorch, self.node)
-        return Workspace(matrix, self.tree(), offline=self.offline), cells
+        return matrix, matrix.select(self.pytorch, self.node), self.host_tools()
 
     def set_aside_a_finished_run(self, *, rerun: bool) -> None:
         """Comes first, since even a run that cannot start is not the old one."""
@@ -67,11 +69,11 @@ class Options:
             refuse_if_busy(self.run_dir)
             set_aside(self.run_dir)
 
-    def open_run(self, *, rerun: bool = False) -> tuple[Workspace, list[Cell], RunDir]:
+    def open_run(self, *, rerun: bool = False) -> tuple[Matrix, list[Cell], HostTools, RunDir]:
         self.set_aside_a_finished_run(rerun=rerun)
-        workspace, cells = self.open()
-        chosen = self.run_dir or (latest_run(workspace.prefix, self.matrix) if rerun else None)
-        return workspace, cells, RunDir(chosen, workspace.prefix)
+        matrix, cells, tools = self.open()
+        chosen = self.run_dir or (latest_run(tools.prefix, self.matrix) if rerun else None)
+        return matrix, cells, tools, RunDir(chosen, tools.prefix)
 
 
 class PassesOn(click.Command):
@@ -93,7 +95,7 @@ def shared_options(command: Function) -> Function:
         path(
             "--prefix",
             "DIR",
-            "The software tree. Default: the site's in EasyBuild, else one of your own.",
+            "The install prefix. Default: the site's in EasyBuild, else one of your own.",
             envvar="FP8BUILD_PREFIX",
         ),
         path("--run-dir", "DIR", "For results and logs. Default: a new folder under the prefix."),

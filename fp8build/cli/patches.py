@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +13,19 @@ import click
 from fp8build.cli.options import PATH, Options, shared_options
 from fp8build.host import easybuild
 from fp8build.host.interpreter import inspect_interpreter
-from fp8build.host.tools import HostTools
 from fp8build.patches import catalog, overview, prove
 from fp8build.patches.easyconfig import find_easyconfig
 from fp8build.patches.port.patch import port_file
 from fp8build.patches.releases import Releases, matching
 from fp8build.patches.series import Series
 from fp8build.patches.snapshot import open_source
+from fp8build.recipes.stacks import stacks_of
 from fp8build.report.terminal import print_fits, print_table
 from fp8build.results import EXIT_CODES, worst
 from fp8build.run import pipeline
 from fp8build.sources.diff import read_patch
 from fp8build.util import progress
 from fp8build.util.errors import BadInput
-from fp8build.workspace import Workspace, entries_of
 
 _files = click.argument("files", metavar="[FILE]...", nargs=-1, type=PATH)
 _sources = click.option(
@@ -59,7 +59,7 @@ def check_command(
     if easyconfig:
         if files:
             raise click.UsageError("Name patch files or --easyconfig, not both.")
-        prefix, robot = options.tree(), easybuild.robot_paths()
+        prefix, robot = options.open_prefix(), easybuild.robot_paths()
         recipe = find_easyconfig(easyconfig, [options.folder / "easyconfigs", *robot])
         series = Series(recipe, [prefix.sources, *robot], fixes)
         releases = Releases(prefix, offline=options.offline)
@@ -73,7 +73,7 @@ def check_command(
     else:
         subjects, matrix = overview.subjects(files, fixes), options.matrix_if_any()
         own = {entry.id: entry.release for entry in matrix.entries} if matrix else {}
-        releases = Releases(options.tree(), offline=options.offline)
+        releases = Releases(options.open_prefix(), offline=options.offline)
         asked = matching(options.pytorch, own)
         rows = overview.on_releases(subjects, releases, fixes, list(own.values()), asked)
     if not files and not easyconfig:
@@ -120,18 +120,22 @@ def prove_command(
 ) -> int:
     """Run each reproducer without and with its patch, on the matrix's releases."""
     options = Options(**given)
-    fixes, prefix = catalog.load_catalog(options.folder), options.tree()
+    fixes, tools = catalog.load_catalog(options.folder), options.host_tools()
     try:
         interpreters = [inspect_interpreter(program.absolute()) for program in programs]
     except ValueError as error:
         raise BadInput(f"--interpreter: {error}") from None
     matrix = options.matrix_if_any()
-    workspace = Workspace(matrix, prefix, offline=options.offline) if matrix else None
-    entries = entries_of(matrix.select(options.pytorch, options.node)) if matrix else []
-    releases = Releases(prefix, offline=options.offline, sources=sources)
-    fixes, chosen = catalog.with_files(fixes, files)
-    prover = prove.Prover(fixes, chosen, releases, HostTools(prefix), options.offline)
-    proofs = prover.prove(workspace, entries, interpreters)
+    cells = matrix.select(options.pytorch, options.node) if matrix else []
+    candidates = [
+        prove.Candidate(stack.entry.id, stack.entry.release, partial(stack.unpatched_torch, tools))
+        for stack in (stacks_of(matrix, tools.prefix, cells) if matrix else ())
+    ]
+    for extra in interpreters:
+        set_up = partial(prove.UnpatchedTorch.of, extra)
+        candidates.append(prove.Candidate(str(extra.program), extra.release, set_up))
+    releases = Releases(tools.prefix, offline=options.offline, sources=sources)
+    proofs = prove.Prover(*catalog.with_files(fixes, files), releases, tools).prove(candidates)
     if as_json:
         click.echo(json.dumps([vars(proof) for proof in proofs], indent=1))
     else:
@@ -146,5 +150,5 @@ def prove_command(
 def hotfix_command(**given: Any) -> int:
     """Build only the hotfix modules of the entries that have hotfix = true."""
     builds = pipeline.build_hotfixes(*Options(**given).open_run())
-    print_table(("Module", "Build"), [(str(e.hotfix_module), build.status) for e, build in builds])
+    print_table(("Module", "Build"), [(module, build.status) for module, build in builds])
     return EXIT_CODES[worst(build.verdict for _, build in builds)]

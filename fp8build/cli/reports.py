@@ -158,7 +158,13 @@ def trial_of(
 ) -> PullRequestRun:
     chosen = options.pytorch, options.node, options.offline
     return PullRequestRun(
-        forge, options.tree(), options.matrix_path_if_any(), pr_matrix, *chosen, eb_args, site
+        forge,
+        options.open_prefix(),
+        options.matrix_path_if_any(),
+        pr_matrix,
+        *chosen,
+        eb_args,
+        site,
     )
 
 

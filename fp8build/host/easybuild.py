@@ -73,9 +73,6 @@ def is_before_5(version: str | None) -> bool:
     return bool(version and version.startswith("4."))
 
 
-SETTINGS = settings(ModuleNaming())
-
-
 def site_variables() -> dict[str, str]:
     """Those of the caller's that say how to run eb."""
     site = ("EASYBUILD_", "EB_PYTHON", "XDG_CONFIG_", "LMOD_CMD", "MODULES_CMD")

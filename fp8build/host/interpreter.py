@@ -48,6 +48,10 @@ class Interpreter:
     torch: Path
     torch_version: str
 
+    @property
+    def release(self) -> str:
+        return self.torch_version.partition("+")[0]
+
     def torch_build(self) -> TorchBuild:
         return read_torch_build(
             lambda name: path.read_bytes() if (path := self.torch / name).exists() else b""

@@ -94,9 +94,13 @@ class Prefix:
     def module_paths(self) -> list[Path]:
         return [self.module_path, *([self.parent.module_path] if self.parent else [])]
 
+    @property
+    def all_module_paths(self) -> list[Path]:
+        return list(dict.fromkeys([*self.module_paths, *self.site_modules]))
+
     def visible_file(self, module: Module) -> Path:
         """The module's file in this tree, or else in the one below, or in another of the site."""
-        tops = [*self.module_paths, *(self.site_modules if module.of_site else ())]
+        tops = self.all_module_paths if module.of_site else self.module_paths
         files = (self.naming.file(top, module) for top in tops)
         return next((file for file in files if file.exists()), None) or self.module_file(module)
 
@@ -104,8 +108,10 @@ class Prefix:
         own = Prefix.at(folder)
         return replace(own, parent=self, naming=self.naming, site_modules=self.site_modules)
 
-    def for_node(self, folder: Path) -> Prefix:
+    def for_node(self, folder: Path | None) -> Prefix:
         """A node's own tree. It shares this one's sources and downloaded tools."""
+        if folder is None:
+            return self
         if self.parent:
             site = self.parent.for_node(folder)
             name = f"{zlib.crc32(os.fsencode(site.root)):08x}"
@@ -132,7 +138,7 @@ class Prefix:
             yield
 
     @contextlib.contextmanager
-    def unchanging(self) -> Iterator[None]:
+    def publishing(self) -> Iterator[None]:
         """Keeps other fp8builds from changing what users load, unless the tree is read-only."""
         lock = DirectoryLock(self.state / "publishing")
         can_lock = self.state.is_dir() and is_writable(self.state)

@@ -1,4 +1,4 @@
-"""Chooses a tool for each need, and keeps to that choice."""
+"""Chooses a program on this host for each requirement, and keeps to that choice."""
 
 from __future__ import annotations
 
@@ -8,101 +8,100 @@ from pathlib import Path
 from fp8build.host import conda
 from fp8build.host.naming import current_module_path, module_root_of
 from fp8build.host.prefix import Prefix
-from fp8build.host.requirements import Cuda, CudaBinaryTools, Tool, ToolRequirement
-from fp8build.util.errors import Unavailable
+from fp8build.host.requirements import Cuda, CudaBinaryTools, Tool, ToolRequirement, module_tool
+from fp8build.util.errors import FETCH_FIRST, Unavailable
 from fp8build.util.records import read_record, write_record
 
 
 class HostTools:
-    """Choices are recorded under the prefix, so another shell's PATH rebuilds nothing."""
+    """Choices are recorded in the install prefix, so another shell's PATH rebuilds nothing."""
 
-    def __init__(self, prefix: Prefix) -> None:
-        self._folder = prefix.state / "host"
-        self._main = prefix.shared_state and prefix.shared_state / "host"
-        self._below = HostTools(prefix.parent) if prefix.parent else None
-        self._own_software = prefix.software
+    def __init__(self, prefix: Prefix, *, offline: bool = False) -> None:
+        self.prefix, self.offline = prefix, offline
+        self.module_tool = module_tool(prefix.naming)
+        self._parent = HostTools(prefix.parent) if prefix.parent else None
         self._found: dict[ToolRequirement, Tool | None] = {}
 
-    def find(self, need: ToolRequirement) -> Tool | None:
-        """The tool for `need` if the host has one. Nothing is installed or written."""
-        if need not in self._found:
-            self._found[need] = self._recorded(need) or self._search(need)
-        return self._found[need]
+    def find(self, wanted: ToolRequirement) -> Tool | None:
+        """Return the tool if this host has one. Nothing is installed or written."""
+        if wanted not in self._found:
+            self._found[wanted] = self._recorded(wanted) or self._search(wanted)
+        return self._found[wanted]
 
-    def as_built(self, need: ToolRequirement) -> Tool | None:
-        """The tool that the tree was built with. A node's own may not be on this host."""
-        below = read_record(self._below._record(need), Tool) if self._below else None
-        return (read_record(self._record(need), Tool) or below) if self._main else self.find(need)
+    def as_built(self, wanted: ToolRequirement) -> Tool | None:
+        """Return the tool that the prefix was built with. A node's own may not be on this host."""
+        if self.prefix.shared_state is None:
+            return self.find(wanted)
+        prefixes = filter(None, [self.prefix, self.prefix.parent])
+        return next(filter(None, (_read(prefix.state, wanted) for prefix in prefixes)), None)
 
-    def require(self, need: ToolRequirement) -> Tool:
-        tool = self.find(need)
+    def require(self, wanted: ToolRequirement) -> Tool:
+        tool, folder = self.find(wanted), self.prefix.state / "host"
         if tool is None:
-            raise Unavailable(f"There is no {need} in {self._folder}.\nRun fp8build fetch.")
+            raise Unavailable(f"There is no {wanted} in {folder}.\nRun fp8build fetch.")
         return tool
 
-    def provide(self, need: ToolRequirement, *, offline: bool) -> Tool:
-        tool = self._recorded(need)
-        if tool:
+    def provide(self, wanted: ToolRequirement) -> Tool:
+        """Choose the tool for good, and install it from conda-forge if this host has none."""
+        if tool := self._recorded(wanted):
             return tool
-        tool = self.find(need) or self._install(need, offline)
-        if isinstance(need, Cuda):
-            readers = self.provide(CudaBinaryTools(need.toolkit, tool.program), offline=offline)
-            tool = tool.model_copy(update={"programs": {**tool.programs, **readers.programs}})
-        write_record(self._record(need), tool)
-        self._found[need] = tool
+        tool = self.find(wanted) or self._install(wanted)
+        if isinstance(wanted, Cuda):
+            extra = self.provide(CudaBinaryTools(wanted.toolkit, tool.program))
+            tool = tool.model_copy(update={"programs": {**tool.programs, **extra.programs}})
+        write_record(_record_path(self.prefix.state, wanted), tool)
+        self._found[wanted] = tool
         return tool
 
-    def has_chosen(self, need: ToolRequirement) -> bool:
-        return self._record(need).exists()
+    def has_chosen(self, wanted: ToolRequirement) -> bool:
+        return _record_path(self.prefix.state, wanted).exists()
 
-    def _record(self, need: ToolRequirement) -> Path:
-        return self._folder / f"{need.module.stem}.json"
+    def _conda_folder(self, wanted: ToolRequirement) -> Path:
+        return self.prefix.state / "host" / f"{wanted.module.name}-{wanted.module.version}"
 
-    def _conda_folder(self, need: ToolRequirement) -> Path:
-        return self._folder / f"{need.module.name}-{need.module.version}"
+    def _recorded(self, wanted: ToolRequirement) -> Tool | None:
+        # A scratch prefix takes the site's choice, so that it can reuse the site's modules.
+        own = _if_present(_read(self.prefix.state, wanted))
+        return own or (self._parent._recorded(wanted) if self._parent else None)
 
-    def _recorded(self, need: ToolRequirement) -> Tool | None:
-        # A scratch tree takes the site's choice, so that it can stand on the site's modules.
-        own = _if_here(read_record(self._record(need), Tool))
-        return own or (self._below._recorded(need) if self._below else None)
-
-    def _search(self, need: ToolRequirement) -> Tool | None:
-        trees = [self._own_software]
-        for top in map(module_root_of, current_module_path()):
-            if top.match("modules/all"):
-                trees.append(top.parent.parent / "software")
+    def _search(self, wanted: ToolRequirement) -> Tool | None:
+        roots = [r for r in map(module_root_of, current_module_path()) if r.match("modules/all")]
+        software = [self.prefix.software, *(root.parent.parent / "software" for root in roots)]
         seen = set()
-        for program in need.candidates(trees):
-            if program in seen:
-                continue
-            seen.add(program)
+        for program in wanted.candidates(software):
             is_wrapper = program.parent.parent.name.endswith("-host")
-            if not is_wrapper and (tool := need.inspect(program)):
+            if program not in seen and not is_wrapper and (tool := wanted.inspect(program)):
                 return tool
-        # A compute node may have no network, but it may see what the main tree has.
-        for main in filter(None, [self._main, self._below._main if self._below else None]):
-            if tool := _if_here(read_record(main / self._record(need).name, Tool)):
+            seen.add(program)
+        # A compute node may have no network, but it may see what the main prefix has.
+        for prefix in filter(None, [self.prefix, self.prefix.parent]):
+            if prefix.shared_state and (tool := _if_present(_read(prefix.shared_state, wanted))):
                 return tool
-        target = self._conda_folder(need)
-        return need.inspect(target / need.conda()[1]) if conda.is_installed(target) else None
+        target = self._conda_folder(wanted)
+        return wanted.inspect(target / wanted.conda()[1]) if conda.is_installed(target) else None
 
-    def _install(self, need: ToolRequirement, offline: bool) -> Tool:
-        if offline:
-            raise Unavailable(
-                f"This host has no {need}.\nRun fp8build fetch where there is a network."
-            )
-        specs, program = need.conda()
-        target = self._conda_folder(need)
-        conda.install(str(need), specs, target)
-        tool = need.inspect(target / program)
+    def _install(self, wanted: ToolRequirement) -> Tool:
+        if self.offline:
+            raise Unavailable(f"This host has no {wanted}.\n{FETCH_FIRST}")
+        (specs, program), target = wanted.conda(), self._conda_folder(wanted)
+        conda.install(str(wanted), specs, target)
+        tool = wanted.inspect(target / program)
         if tool is None:
             raise Unavailable(
-                f"{target / program} from conda-forge does not work as {need} here.\n"
+                f"{target / program} from conda-forge does not work as {wanted} here.\n"
                 f"Put one on PATH, or delete {target} to install it again."
             )
         return tool
 
 
-def _if_here(tool: Tool | None) -> Tool | None:
-    whole = tool and all(os.path.exists(command[0]) for command in tool.programs.values())
-    return tool if whole else None
+def _record_path(state: Path, wanted: ToolRequirement) -> Path:
+    return state / "host" / f"{wanted.module.stem}.json"
+
+
+def _read(state: Path, wanted: ToolRequirement) -> Tool | None:
+    return read_record(_record_path(state, wanted), Tool)
+
+
+def _if_present(tool: Tool | None) -> Tool | None:
+    present = tool and all(os.path.exists(command[0]) for command in tool.programs.values())
+    return tool if present else None

@@ -34,3 +34,8 @@ def read_torch_build(read: Callable[[str], bytes]) -> TorchBuild:
         architectures=tuple(max(lists, key=len, default=b"").decode().split()),
         cxx_standard=int(standard[1]) if standard else 17,
     )
+
+
+def oldest_gcc(cxx_standard: int) -> int:
+    """Return the oldest GCC that compiles torch's headers under this standard."""
+    return {14: 8, 17: 9}.get(cxx_standard, 11)

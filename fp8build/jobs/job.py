@@ -1,4 +1,4 @@
-"""A job is a folder. What is in it says how far the job has come, to any fp8build that looks."""
+"""A job is a folder, whose files tell any fp8build how far the job has come."""
 
 from __future__ import annotations
 
@@ -6,57 +6,34 @@ import contextlib
 import os
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Optional
 
 from pydantic import BaseModel
 
-from fp8build.util.files import write_atomically
+from fp8build.util.files import tail, write_atomically
 from fp8build.util.process import own_python
 from fp8build.util.records import read_record, write_record
 
 
 class Submission(BaseModel):
-    """Written before sbatch is called, so that a job can be found whose id was never learnt."""
+    """Written before the scheduler is called, so that a job whose id was lost is found by name."""
 
     name: str
-    sbatch: list[str]
     since: float
+    scheduler: str = "sbatch"  # format 1 knew no other, and left this out
     id: Optional[str] = None
     cluster: Optional[str] = None
     failure: Optional[str] = None  # why it ended without its result
 
 
-@dataclass(frozen=True)
 class JobDir:
-    folder: Path
-
-    @property
-    def order(self) -> Path:
-        return self.folder / "order.json"
-
-    @property
-    def script(self) -> Path:
-        return self.folder / "job.sh"
-
-    @property
-    def log(self) -> Path:
-        return self.folder / "job.log"
-
-    @property
-    def started(self) -> Path:
-        """Holds the id of the one Slurm job that does the work."""
-        return self.folder / "started"
-
-    @property
-    def progress(self) -> Path:
-        """The result so far."""
-        return self.folder / "progress.json"
-
-    @property
-    def result(self) -> Path:
-        return self.folder / "result.json"
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.spec = folder, folder / "order.json"
+        self.script, self.log = folder / "job.sh", folder / "job.log"
+        self.started = folder / "started"  # holds the id of the one batch job that does the work
+        self.progress, self.result = folder / "progress.json", folder / "result.json"
+        self.submission_file = folder / "ticket.json"
 
     @property
     def is_done(self) -> bool:
@@ -65,20 +42,27 @@ class JobDir:
         return False
 
     @property
-    def ticket(self) -> Submission | None:
-        return read_record(self.folder / "ticket.json", Submission)
+    def submission(self) -> Submission | None:
+        return read_record(self.submission_file, Submission)
 
-    def save(self, ticket: Submission) -> None:
-        write_record(self.folder / "ticket.json", ticket)
+    def log_tail(self) -> str:
+        """Return the last lines, each after a line break."""
+        return "".join(f"\n{line}" for line in tail(self.log).splitlines()[-5:])
 
-    def create(self, order: BaseModel, setup: Sequence[str]) -> None:
+    def create(self, spec: BaseModel, setup: Sequence[str]) -> None:
         lines = ["#!/bin/bash"]
         for line in setup:
-            complaint = shlex.quote(f"The setup line failed: {line}")
-            lines.append(
-                f"eval {shlex.quote(line)} || {{ printf '%s\\n' {complaint} >&2; exit 1; }}"
-            )
+            report = f"printf '%s\\n' {shlex.quote(f'The setup line failed: {line}')} >&2"
+            lines.append(f"eval {shlex.quote(line)} || {{ {report}; exit 1; }}")
         lines.append("unset GITHUB_TOKEN GH_TOKEN")  # a profile that the setup reads may set them
-        lines.append(f"exec {shlex.join(own_python('fp8build.run.job', str(self.folder)))}")
+        # A job may wait through an upgrade of fp8build, so this command must stay as it is.
+        lines.append(f"exec {shlex.join(own_python('fp8build', 'job', str(self.folder)))}")
         write_atomically(self.script, "\n".join(lines) + "\n")
-        write_record(self.order, order)
+        write_record(self.spec, spec)
+
+
+def open_submissions(run_dir: Path) -> list[Submission]:
+    """Return those of a run that a scheduler may still have."""
+    jobs = [JobDir(file.parent) for file in run_dir.glob("*/*/ticket.json")]
+    submissions = (job.submission for job in jobs if not job.is_done)
+    return [submission for submission in submissions if submission and not submission.failure]

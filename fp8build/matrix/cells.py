@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import re
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from fp8build.host.cuda import Capability
-from fp8build.host.interpreter import Interpreter
-from fp8build.host.module import Module, Toolchain
+from fp8build.host.module import Module
+from fp8build.matrix.entries.base import PyTorchEntry
 from fp8build.matrix.schema import (
     DRAIN_SECONDS,
     QUEUE_SECONDS,
     ExclusionTable,
-    Origin,
     PackageTable,
 )
+from fp8build.patches.catalog import load_catalog
+from fp8build.results import CellId
 from fp8build.sources.package import PackageSource
 from fp8build.util.errors import BadInput
 from fp8build.util.toml import Key, mistake
@@ -25,62 +26,11 @@ from fp8build.util.versions import parse_range
 
 
 @dataclass(frozen=True)
-class PyTorchEntry:
-    """One [[pytorch]] table."""
-
-    index: int
-    name: str | None
-    version: str
-    python: str  # "" for an easyconfig, whose lock tells
-    cuda: str | None
-    capabilities: tuple[Capability, ...]  # to build for; none without a toolkit
-    interpreter: Interpreter | None
-    hotfix: bool = False
-    build: str | None = None  # the build string of a package from conda-forge
-    toolchain: Toolchain | None = None
-    easyconfig: Path | None = None  # a bare name is looked for on the robot path
-    easybuild: str | None = None
-    env: tuple[tuple[str, str], ...] = ()
-
-    @property
-    def origin(self) -> Origin:
-        if self.interpreter:
-            return "interpreter"
-        return "easyconfig" if self.easyconfig else "conda" if self.build else "wheel"
-
-    @property
-    def id(self) -> str:
-        return self.name or self.release
-
-    @property
-    def release(self) -> str:
-        """The version without a local part such as "+cpu"."""
-        return self.version.partition("+")[0]
-
-    @property
-    def module(self) -> Module:
-        if self.easyconfig and (module := Module.of_easyconfig(self.easyconfig.name)):
-            return module
-        suffix = self.name or {"interpreter": "env", "conda": "conda"}.get(self.origin, "whl")
-        return Module("PyTorch", self.release, f"-{suffix}", self.toolchain)
-
-    @property
-    def hotfix_module(self) -> Module:
-        return Module("PyTorch-hotfix", self.release, self.module.suffix)
-
-    @property
-    def cuda_suffix(self) -> str:
-        """An easyconfig's names its toolkit in full, as upstream's recipes do."""
-        if self.easyconfig and (match := re.search(r"-CUDA-[\d.]+", self.module.suffix)):
-            return match[0]
-        return f"-CUDA-{self.cuda}" if self.cuda else ""
-
-
-@dataclass(frozen=True)
 class Node:
     name: str
-    capability: Capability | None
-    sbatch: tuple[str, ...] | None
+    capability: Capability | None = None
+    scheduler: str | None = None  # the key that holds its `options`; None for this host
+    options: tuple[str, ...] = ()
     prefix: Path | None = None
     setup: tuple[str, ...] = ()
     queue_timeout: float = QUEUE_SECONDS
@@ -93,8 +43,8 @@ class Cell:
     node: Node
 
     @property
-    def id(self) -> str:
-        return f"{self.entry.id}@{self.node.name}"
+    def id(self) -> CellId:
+        return CellId(self.entry.id, self.node.name)
 
 
 @dataclass(frozen=True)
@@ -119,10 +69,16 @@ class Matrix:
         return mistake(self.path, key, message)
 
     def module_of(self, entry: PyTorchEntry) -> Module:
-        kind = entry.module.suffix
-        kind = kind.replace(entry.cuda_suffix, "") if entry.easyconfig else kind
-        suffix = f"-PyTorch-{entry.release}{kind}{entry.cuda_suffix}"
-        return Module(self.package.name, self.source.version, suffix, entry.toolchain)
+        return Module(self.package.name, self.source.version, entry.package_suffix, entry.toolchain)
+
+    def checksum(self) -> str:
+        """Return a checksum of the matrix, the source and all patches."""
+        tars = [self.source.tar, *self.source.libraries.values()]
+        patches = [patch for patch, _ in self.source.patches]
+        patches += [listed.patch for listed in load_catalog(self.folder)]
+        sums = "".join([*(tar.sha256 for tar in tars), *(patch.sha256 for patch in patches)])
+        texts = b"".join(path.read_bytes() for path in (self.path, self.site) if path)
+        return hashlib.sha256(texts + sums.encode()).hexdigest()
 
     def select(self, pytorch: Sequence[str] = (), nodes: Sequence[str] = ()) -> list[Cell]:
         """The cells that one of `pytorch` and one of `nodes` match. Each must match a cell."""
@@ -140,9 +96,13 @@ class Matrix:
         if unmatched:
             raise BadInput(
                 f"{self.path}: no cell for {' with '.join(unmatched)}.\n"
-                f"The cells are {', '.join(cell.id for cell in self.cells)}."
+                f"The cells are {', '.join(str(cell.id) for cell in self.cells)}."
             )
         return cells
+
+
+def entries_of(cells: Iterable[Cell]) -> list[PyTorchEntry]:
+    return list(dict.fromkeys(cell.entry for cell in cells))
 
 
 def spelled_as_in(name: str, names: Sequence[str]) -> str:

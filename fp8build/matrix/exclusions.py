@@ -165,7 +165,7 @@ def _audited(
     if not met and any(may_apply(one, cell) for cell in cells):
         return Audited(one, "unknown", "no cell had such a GPU")
     count = sum(len(tests) for _, tests in met)
-    why = f"its tests pass in {', '.join(cell.id for cell, tests in met if tests)}"
+    why = f"its tests pass in {', '.join(str(cell.id) for cell, tests in met if tests)}"
     return Audited(one, "not needed", why if count else "it matches no test")
 
 

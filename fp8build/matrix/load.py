@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import os
-import re
 from pathlib import Path
 
 from fp8build.host.prefix import Prefix
 from fp8build.matrix.cells import Cell, Matrix, Node, spelled_as_in
 from fp8build.matrix.entries import load_entry
-from fp8build.matrix.schema import FORMAT, MOST_CELLS, MatrixFile, NodeTable
+from fp8build.matrix.schema import FORMAT, MOST_CELLS, SCHEDULER_KEYS, MatrixFile, NodeTable
 from fp8build.patches.package import patched, with_dependency_patches
-from fp8build.sources.package import PackageSource, SourceError, open_source
+from fp8build.sources.kinds import open_source
+from fp8build.sources.package import PackageSource, SourceError, SourceRequest
 from fp8build.util.errors import BadInput
 from fp8build.util.toml import mistake, read_toml
 
 # Modules that fp8build makes besides the package's own.
 _RESERVED = {"cmake", "cuda", "fp8build-tools", "gcc", "python", "pytorch", "pytorch-hotfix"}
-_OWN_OPTIONS = r"(?s)--(array|wrap|export-file|get-user-env)(=.*)?|-a.*|-W|--wait|--test-only"
 
 
 def parse(path: Path) -> MatrixFile:
@@ -89,24 +88,16 @@ def load_matrix(path: Path, site: Path | None = None) -> Matrix:
 
 
 def _node(path: Path, name: str, table: NodeTable) -> Node:
-    sbatch = table.sbatch
-    for before, option in zip(["", *(sbatch or ())], sbatch or ()):
-        if re.fullmatch(_OWN_OPTIONS, option):
-            message = f"{option} is not for a job that fp8build follows.\nRemove it."
-            raise mistake(path, ["nodes", name, "sbatch"], message)
-        is_value = before.startswith("-") and "=" not in before
-        if re.match(r"-[^=\s]*\s", option) or not (option.startswith("-") or is_value):
-            message = f'{option!r} is not one option.\nWrite each as in "--partition=gpu".'
-            raise mistake(path, ["nodes", name, "sbatch"], message)
     prefix = path.absolute().parent / os.path.expanduser(table.prefix) if table.prefix else None
     try:
         prefix = prefix and Prefix.at(prefix).root
     except BadInput as error:
         message = f"{str(error).splitlines()[0]}\nChoose another folder."
         raise mistake(path, ["nodes", name, "prefix"], message) from None
-    options = None if sbatch is None else tuple(sbatch)
+    scheduler = next((key for key in SCHEDULER_KEYS if getattr(table, key) is not None), None)
+    options = tuple(getattr(table, scheduler)) if scheduler else ()
     waits = table.queue_timeout, table.drain_timeout
-    return Node(name, table.capability, options, prefix, tuple(table.setup), *waits)
+    return Node(name, table.capability, scheduler, options, prefix, tuple(table.setup), *waits)
 
 
 def _check_node_of(path: Path, file: MatrixFile, index: int) -> None:
@@ -130,7 +121,8 @@ def _source(path: Path, file: MatrixFile) -> PackageSource:
         taken.add(name.lower())
     try:
         libraries = {library.name: library.source for library in package.libraries}
-        source = open_source(package.name, package.source, package.version, libraries, path)
+        request = SourceRequest(package.name, package.source, package.version, libraries, path)
+        source = open_source(request)
         source = patched(source, libraries, [path.parent / name for name in package.patches])
         if package.dependency_patches and not (package.dependencies or source.project):
             message = "the package has no dependencies.\nList them, or use the key patches."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import re
 from typing import Annotated, Literal, Optional
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -14,6 +15,7 @@ from fp8build.host.module import Toolchain
 from fp8build.util.toml import Number, Range, Table, Text, Texts, as_list, as_text, key, matching
 
 FORMAT = 1
+SCHEDULER_KEYS = ("sbatch",)  # the keys of a node that hold a scheduler's options
 QUEUE_SECONDS = 48 * 3600.0
 DRAIN_SECONDS = 60.0
 MOST_ENTRIES, MOST_NODES, MOST_CELLS, MOST_EXCLUSIONS = 64, 64, 512, 1000
@@ -53,6 +55,17 @@ def _requirement(text: str) -> str:
     return str(requirement)
 
 
+def _sbatch_options(options: list[str]) -> list[str]:
+    refused = r"(?s)--(array|wrap|export-file|get-user-env)(=.*)?|-a.*|-W|--wait|--test-only"
+    for before, option in zip(["", *options], options):
+        if re.fullmatch(refused, option):
+            raise ValueError(f"{option} is not for a job that fp8build follows.\nRemove it.")
+        is_value = before.startswith("-") and "=" not in before
+        if re.match(r"-[^=\s]*\s", option) or not (option.startswith("-") or is_value):
+            raise ValueError(f'{option!r} is not one option.\nWrite each as in "--partition=gpu".')
+    return options
+
+
 def _as_date(value: object) -> datetime.date:
     if isinstance(value, datetime.date):
         return datetime.date(value.year, value.month, value.day)
@@ -75,8 +88,7 @@ Variables = dict[Variable, Annotated[Numeral, matching(r"[^\0]*", "usable: it ho
 ParsedCapability = Annotated[
     Capability, PlainValidator(lambda value: Capability.parse(as_text(value)))
 ]
-
-
+_SbatchOptions = Annotated[list[Text], AfterValidator(_sbatch_options)]
 Origin = Literal["wheel", "conda", "easyconfig", "interpreter"]
 
 
@@ -134,7 +146,7 @@ class PyTorchTable(Table):
 class NodeTable(Table):
     capability: Optional[ParsedCapability] = key('capability = "8.0"', None)
     pytorch: Optional[Range] = key('pytorch = ">=1.13"', None)
-    sbatch: Optional[list[Text]] = key('sbatch = ["--partition=gpu"]', None)
+    sbatch: Optional[_SbatchOptions] = key('sbatch = ["--partition=gpu"]', None)
     prefix: Optional[Text] = key('prefix = "/apps/zen2"', None)
     setup: Texts = key('setup = ["source /etc/profile"]', [])
     queue_timeout: float = key("queue_timeout = 86400", QUEUE_SECONDS, gt=0)

@@ -68,7 +68,7 @@ class Releases:
         self._top = prefix.sources
         self._offline = offline
         self._sources = list(map(open_source, sources))
-        self._index = remote.Index()
+        self._index = remote.TorchIndex()
         self._one_at_a_time = threading.Lock()
 
     def read(self, releases: Sequence[str], paths: Collection[str]) -> Snapshot:

@@ -12,13 +12,14 @@ from pathlib import Path
 from fp8build.build import committed, hooks
 from fp8build.host import easybuild
 from fp8build.host.prefix import Prefix
+from fp8build.host.tools import HostTools
 from fp8build.matrix import exclusions
 from fp8build.matrix.cells import Node
 from fp8build.matrix.load import load_matrix, load_nodes, parse
 from fp8build.patches.catalog import load_catalog
 from fp8build.pulls.github import GitHubClient, PullRequest, PullRequestId
 from fp8build.recipes import layout
-from fp8build.results import BuildResult, CellResult, Results
+from fp8build.results import BuildResult, CellId, CellResult, Results
 from fp8build.run import pipeline
 from fp8build.run.plan import Plan
 from fp8build.run.rundir import RunDir
@@ -26,7 +27,6 @@ from fp8build.testing.easyconfig import EasyconfigSpec
 from fp8build.util import progress
 from fp8build.util.errors import BadInput, Error, Unavailable
 from fp8build.util.files import atomic_path, read_text, remove_tree
-from fp8build.workspace import Workspace
 
 _PATCH = re.compile(r".*\.patch(\.\w+)?")
 
@@ -69,24 +69,24 @@ class PullRequestRun:
         checkout = self.check_out(target, pull, run_dir)
         prefix = self.prefix.scratch(checkout.with_name("prefix"))
         changed = self.forge.changed_files(target)
-        plan = Plan("run", commit=pull.head.sha, pull=str(target), site=self.site)
-        plan.eb_arguments, plan.package = self.eb_arguments, str(target)
+        tools = HostTools(prefix, offline=self.offline)
+        plan = Plan(
+            "run", tools, None, (), self.eb_arguments, self.site, bench, str(target), pull.head.sha
+        )
         try:
-            self._fill(plan, checkout, changed, prefix)
-            if bench:
-                plan.add_bench()
-            if plan.workspace:
-                pipeline.examine(plan.workspace, plan.cells)
+            self._fill(plan, checkout, changed)
+            pipeline.check(plan)
         except Error as error:
-            plan.workspace, plan.cells, plan.recipes = None, (), []
+            plan.matrix, plan.cells, plan.easyconfigs = None, (), []
             plan.settled = [_settled("pull-request", error, checkout)]
-        results = pipeline.conduct(plan, run_dir, rerun=rerun)
+        results = pipeline.execute(plan, run_dir, rerun=rerun)
         if results.verdict == "passed":
             with contextlib.suppress(OSError):  # a follower may be removing it too
                 remove_tree(checkout.parent)
         return results
 
-    def _fill(self, plan: Plan, checkout: Path, changed: Sequence[str], prefix: Prefix) -> None:
+    def _fill(self, plan: Plan, checkout: Path, changed: Sequence[str]) -> None:
+        prefix = plan.tools.prefix
         present = [checkout / name for name in changed if (checkout / name).is_file()]
         recipes = _recipes(checkout, present, changed)
         path = checkout / self.pr_matrix
@@ -94,14 +94,12 @@ class PullRequestRun:
         # What only the recipes use. Any other change may matter to the matrix.
         theirs = {*recipes, *(file for file in present if _is_used_by(file.name, recipes))} - listed
         if path.is_file() and (not recipes or {checkout / name for name in changed} - theirs):
-            matrix = load_matrix(path, site=self.site_matrix)
-            plan.workspace = Workspace(matrix, prefix, offline=self.offline)
+            plan.matrix = matrix = load_matrix(path, site=self.site_matrix)
             try:
                 plan.cells = matrix.select(self.pytorch, self.nodes)
             except BadInput as error:  # what the site asks for is no fault of the pull request
                 raise Unavailable(str(error)) from None
-            plan.package = matrix.title
-            stale = set(committed.check(plan.workspace)) & {checkout / name for name in changed}
+            stale = set(committed.check(matrix, prefix)) & {checkout / name for name in changed}
             if stale:  # the run would build other recipes than those that the pull request shows
                 names = ", ".join(sorted(file.name for file in stale))
                 plan.settled = [
@@ -114,17 +112,17 @@ class PullRequestRun:
         roots = list(dict.fromkeys(_robot_root(recipe, checkout) for recipe in recipes))
         script = self._hooks(plan, checkout.with_name("hooks")) if recipes else None
         for node in self._nodes() if recipes else ():
-            site = self.prefix.for_node(node.prefix) if node.prefix else self.prefix
+            site = self.prefix.for_node(node.prefix)
             for recipe in recipes:
-                order = EasyconfigSpec(
-                    result=CellResult(id=f"{recipe.stem}@{node.name}", ended=False),
+                spec = EasyconfigSpec(
+                    result=CellResult(id=CellId(recipe.stem, node.name), ended=False),
                     recipe=recipe,
                     prefix=site.scratch(prefix.root / "nodes" / node.name),
                     robot=roots,
                     capability=str(node.capability) if node.capability else None,
                     eb_arguments=[f"--hooks={script}", *self.eb_arguments],
                 )
-                plan.recipes.append((order, node))
+                plan.easyconfigs.append((spec, node))
 
     def _hooks(self, plan: Plan, folder: Path) -> Path:
         """The site's own, and the exclusions. A recipe is tested with the patches that it lists."""
@@ -140,7 +138,7 @@ class PullRequestRun:
         return hooks.write(folder, [], Path(kept) if kept else None, excluded)
 
     def _nodes(self) -> list[Node]:
-        nodes = load_nodes(self.site_matrix) if self.site_matrix else [Node("local", None, None)]
+        nodes = load_nodes(self.site_matrix) if self.site_matrix else [Node("local")]
         for name in set(self.nodes) - {node.name for node in nodes}:
             raise BadInput(f"There is no node {name}.\nName the site's matrix with --matrix.")
         return [node for node in nodes if node.name in self.nodes or not self.nodes]
@@ -180,4 +178,6 @@ def _settled(id: str, error: Error, checkout: Path) -> CellResult:
     text = str(error).replace(f"{checkout}/", "")
     progress.say(text, "red")
     status = "not-run" if isinstance(error, Unavailable) else "failed"
-    return CellResult(id=id, build=BuildResult.model_validate({"status": status, "error": text}))
+    return CellResult(
+        id=CellId(id), build=BuildResult.model_validate({"status": status, "error": text})
+    )

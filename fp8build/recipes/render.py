@@ -33,6 +33,11 @@ class Recipe:
     inline: bool = False  # its text has the checksum of its tar too
 
     @property
+    def is_compiled(self) -> bool:
+        """Whether it builds the user's source, and neither wraps nor installs PyTorch."""
+        return self.of_package or self.tar is not None
+
+    @property
     def downloads(self) -> list[Wheel | CondaPackage]:
         return [*self.wheels, *self.packages]
 
@@ -77,8 +82,8 @@ def render(
     template: str,
     module: Module,
     *,
-    dependencies: Sequence[Module] = (),
-    build_dependencies: Sequence[Module] = (),
+    dependencies: Sequence[Module | None] = (),
+    build_dependencies: Sequence[Module | None] = (),
     tar: SourceTar | None = None,
     wheels: tuple[Wheel, ...] = (),
     patches: Sequence[RecipePatch] = (),
@@ -87,21 +92,10 @@ def render(
     **values: object,
 ) -> Recipe:
     patches = tar.patches if tar else tuple(patches)
-    text = (
-        _templates()
-        .get_template(f"{template}.eb.j2")
-        .render(
-            module=module,
-            dependencies=dependencies,
-            build_dependencies=build_dependencies,
-            wheels=wheels,
-            patches=patches,
-            packages=packages,
-            tar=tar,
-            export=export,
-            **values,
-        )
-    )
+    to_run, to_build = (list(filter(None, group)) for group in (dependencies, build_dependencies))
+    values.update(module=module, dependencies=to_run, build_dependencies=to_build, export=export)
+    values.update(wheels=wheels, patches=patches, packages=packages, tar=tar)
+    text = _templates().get_template(f"{template}.eb.j2").render(values)
     toolchain = [module.toolchain.module] if module.toolchain else []
-    needs = (*toolchain, *build_dependencies, *dependencies)
+    needs = (*toolchain, *to_build, *to_run)
     return Recipe(module, text, needs, tar, wheels, template.startswith("host_"), patches, packages)

@@ -69,7 +69,7 @@ class _Writer:
     def __init__(self, results: Results) -> None:
         self._results = results
         hosts = {part for c in results.cells if c.host for part in (c.host, c.host.split(".")[0])}
-        nodes = {summary.place(cell)[1] for cell in results.cells}
+        nodes = {cell.id.node for cell in results.cells}
         hosts = {host for host in hosts - nodes if len(host) > 3}
         self._hosts = re.compile("|".join(map(re.escape, sorted(hosts, reverse=True))) or "$^")
 
@@ -128,7 +128,7 @@ class _Writer:
         differing = self._results.differing_digests()
         for cell in self._results.cells:
             reasons = cell.problems(differing)
-            yield from (f"{self._code(cell.id)}\n{self._block(text)}" for text in reasons)
+            yield from (f"{self._code(str(cell.id))}\n{self._block(text)}" for text in reasons)
 
     def failures(self) -> Iterator[str]:
         """A test that fails in many cells stands once."""
@@ -136,7 +136,7 @@ class _Writer:
         for cell in self._results.cells:
             for test in cell.tests:
                 if test.outcome in FAILING:
-                    by_id.setdefault(test.id, []).append((cell.id, test))
+                    by_id.setdefault(test.id, []).append((str(cell.id), test))
         for number, (id, cases) in enumerate(by_id.items()):
             cell_id, test = cases[0]
             more = f" and {len(cases) - 1} more cells" if len(cases) > 1 else ""
@@ -147,12 +147,9 @@ class _Writer:
         results = self._results
         options = ""
         if results.left_out and results.cells:
-            entries, nodes = (
-                dict.fromkeys(part) for part in zip(*map(summary.place, results.cells))
-            )
-            options = "".join(
-                [*(f" --pytorch {e}" for e in entries), *(f" --node {n}" for n in nodes)]
-            )
+            entries = dict.fromkeys(f" --pytorch {cell.id.entry}" for cell in results.cells)
+            nodes = dict.fromkeys(f" --node {cell.id.node or '-'}" for cell in results.cells)
+            options = "".join([*entries, *nodes])
         options += " --bench" * any(cell.bench for cell in results.cells)
         if results.pull:
             return f"fp8build run --from-pr '{results.pull}'{options}"

@@ -21,7 +21,7 @@ class Change(NamedTuple):
 
 def compare(before: Results, after: Results) -> list[Change]:
     """The changes for the worse come first."""
-    old, new = ({cell.id: cell for cell in run.cells} for run in (before, after))
+    old, new = ({str(cell.id): cell for cell in run.cells} for run in (before, after))
     changes = []
     if before.verdict != after.verdict:
         worse = worst([before.verdict, after.verdict]) == after.verdict
@@ -49,19 +49,18 @@ def _differences(old: dict[str, str], new: dict[str, str]) -> Iterator[tuple[str
 
 
 def _within(old: CellResult, new: CellResult) -> Iterator[Change]:
+    name = str(new.id)
     if old.verdict != new.verdict:
         worse = worst([old.verdict, new.verdict]) == new.verdict
-        yield Change(new.id, "verdict", old.verdict, new.verdict, worse)
-    for name, was, now in _differences(_facts(old), _facts(new)):
-        yield Change(new.id, name, was, now)
+        yield Change(name, "verdict", old.verdict, new.verdict, worse)
+    for key, was, now in _differences(_facts(old), _facts(new)):
+        yield Change(name, key, was, now)
     outcomes = ({test.id: str(test.outcome) for test in cell.tests} for cell in (old, new))
     for id, was, now in _differences(*outcomes):
         # A test that has stopped running is how a false green begins.
-        yield Change(
-            new.id, id, was, now, was == "passed" or (now in FAILING and was not in FAILING)
-        )
+        yield Change(name, id, was, now, was == "passed" or (now in FAILING and was not in FAILING))
     digests = (
         {k: v for test in cell.tests for k, v in test.digests.items()} for cell in (old, new)
     )
-    for name, was, now in _differences(*digests):
-        yield Change(new.id, f"digest {name}", was, now, _ABSENT not in (was, now))
+    for key, was, now in _differences(*digests):
+        yield Change(name, f"digest {key}", was, now, _ABSENT not in (was, now))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from fp8build.report import summary
-from fp8build.results import CaseResult, CellResult, Results
+from fp8build.results import CaseResult, CellId, CellResult, Results
 
 _ELEMENTS = {
     **dict.fromkeys(["skipped", "xfailed", "excluded"], "skipped"),
@@ -27,7 +27,7 @@ def to_junit(results: Results) -> Iterator[str]:
         )
     if results.verdict != "passed" and all(cell.verdict == "passed" for cell in results.cells):
         remarks = [summary.headline(results), *summary.remarks(results)]
-        _add_suite(root, CellResult(id="(run)"), remarks)
+        _add_suite(root, CellResult(id=CellId("(run)")), remarks)
     xml = tostring(root, "unicode")
     yield _NOT_XML.sub(lambda match: ascii(match[0])[1:-1], xml) + "\n"
 

@@ -34,7 +34,7 @@ def to_markdown(results: Results) -> str:
 
 
 def _section(cell: CellResult, differing: Iterable[str]) -> list[str]:
-    blocks = [f"## {_text(cell.id)}: {cell.verdict}"]
+    blocks = [f"## {_text(str(cell.id))}: {cell.verdict}"]
     for _, reason in cell.findings(differing):
         blocks.append(fenced(reason) if "\n" in reason else _text(reason))
     log = (cell.build and cell.build.log) or (cell.log if cell.verdict != "passed" else None)

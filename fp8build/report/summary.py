@@ -17,7 +17,7 @@ def row(cell: CellResult) -> tuple[str, ...]:
         code = " ".join(cell.build.architectures) or "CPU"
     else:
         code = "build failed" if cell.build.status == "failed" else "not built"
-    return cell.id, cell.verdict, _counted(cell) or "none", gpu, code
+    return str(cell.id), cell.verdict, _counted(cell) or "none", gpu, code
 
 
 def _counted(cell: CellResult) -> str:
@@ -31,15 +31,9 @@ def tally(cell: CellResult) -> str:
     return _counted(cell) or "no tests"
 
 
-def place(cell: CellResult) -> tuple[str, str]:
-    """Its entry and its node."""
-    entry, at, node = cell.id.rpartition("@")
-    return (entry, node) if at else (node, "-")
-
-
 def grid(results: Results) -> tuple[list[str], dict[str, list[CellResult | None]]]:
     """The nodes, and for each entry its cell on each of them."""
-    cells = {place(cell): cell for cell in results.cells}
+    cells = {(cell.id.entry, cell.id.node or "-"): cell for cell in results.cells}
     nodes = list(dict.fromkeys(node for _, node in cells))
     return nodes, {entry: [cells.get((entry, node)) for node in nodes] for entry, _ in cells}
 
@@ -77,7 +71,7 @@ def remarks(results: Results) -> list[str]:
     why = "; ".join(filter(None, reasons))
     if without:
         everywhere = len(without) == len(results.cells)
-        where = "" if everywhere else f" in {', '.join(cell.id for cell in without)}"
+        where = "" if everywhere else f" in {', '.join(str(cell.id) for cell in without)}"
         said.append(f"No GPU ran{where}" + (f": {why}." if why else "."))
     digests, differing = results.digests(), results.differing_digests()
     if differing:
@@ -116,7 +110,7 @@ def hardware(cell: CellResult) -> list[tuple[str, str]]:
         "Processor": cell.processor and cell.processor + threads,
         "GPU": gpu,
         "Driver": cell.driver,
-        "Back ends that ran": ", ".join(backends(cell)),
+        "Back ends that ran": ", ".join(cell.passing_backends),
     }
     return [(name, value) for name, value in facts.items() if value]
 
@@ -130,19 +124,14 @@ def hardware_rows(results: Results) -> list[tuple[str, ...]]:
     for cell in results.cells:
         if cell.processor:
             gpu = dict(hardware(cell)).get("GPU", "none")
-            row = place(cell)[1], cell.processor, gpu, cell.driver or "none"
-            ran.setdefault(row, set()).update(backends(cell))
+            row = cell.id.node or "-", cell.processor, gpu, cell.driver or "none"
+            ran.setdefault(row, set()).update(cell.passing_backends)
     return [(*row, ", ".join(sorted(names))) for row, names in ran.items()]
-
-
-def backends(cell: CellResult) -> list[str]:
-    """Those on which a test passed."""
-    return sorted({t.backend for t in cell.tests if t.backend and t.outcome == "passed"})
 
 
 def ratio_table(results: Results) -> tuple[list[str], list[list[str]]]:
     """The columns and rows for the benchmark's ratios, by cell."""
-    ratios = {cell.id: cell.bench.ratios for cell in results.cells if cell.bench}
+    ratios = {str(cell.id): cell.bench.ratios for cell in results.cells if cell.bench}
     rows = [
         [name, *(f"{own[name]:.2f}" if name in own else "" for own in ratios.values())]
         for name in dict.fromkeys(name for own in ratios.values() for name in own)

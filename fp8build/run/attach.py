@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from fp8build.jobs.job import JobDir, Submission
-from fp8build.jobs.schedulers import slurm
+from fp8build.jobs.job import open_submissions
+from fp8build.jobs.schedulers import new_schedulers
 from fp8build.results import FILENAME, Results, load_results
 from fp8build.run.rundir import RunDir, RunState, set_aside
 from fp8build.util import progress
@@ -36,7 +36,12 @@ def conduct(
             return load_results(path)
         if old and same and old.phase == "cancelled" and followed:
             raise KeyboardInterrupt
-        if old and same and old.phase == "open" and (_unfinished(path) or old.earlier or not rerun):
+        if (
+            old
+            and same
+            and old.phase == "open"
+            and (open_submissions(path) or old.earlier or not rerun)
+        ):
             progress.say(f"Going on with the run in {path}")
             state = old
         else:
@@ -62,34 +67,17 @@ def conduct(
         return results
 
 
-def _unfinished(path: Path) -> list[JobDir]:
-    """The jobs that Slurm may still have."""
-    jobs = [JobDir(ticket.parent) for ticket in path.glob("*/*/ticket.json")]
-    return [job for job in jobs if job.ticket and not job.ticket.failure and not job.is_done]
-
-
 def refuse_if_busy(path: Path) -> None:
     """A folder whose jobs still write to it cannot be used for another run."""
     state = RunState.read(path)
-    # A cancelled job takes a moment to end, and never does if scancel has failed.
+    # A cancelled job takes a moment to end, and never does if the cancellation failed.
     deadline = time.monotonic() + (_DYING_SECONDS if state and state.is_over else 0)
-    for job in _unfinished(path) if slurm.is_installed() else ():
-        ticket = job.ticket
-        assert ticket
-        while (states := _live_states(ticket)) == {"COMPLETING"} and time.monotonic() < deadline:
-            time.sleep(1)
-        if states:
+    for submission in open_submissions(path):
+        if new_schedulers()[submission.scheduler].is_alive(submission, deadline):
             raise BadInput(
-                f"{path} holds another run, whose job {ticket.id} may be alive.\n"
+                f"{path} holds another run, whose job {submission.id} may be alive.\n"
                 "Repeat that run's command, cancel its jobs, or choose another --run-dir."
             )
-
-
-def _live_states(ticket: Submission) -> set[str]:
-    try:
-        return {e.state for e in slurm.queue(ticket.cluster) if e.is_live and e.name == ticket.name}
-    except slurm.TryAgain:
-        return {"unknown"}
 
 
 @contextlib.contextmanager
@@ -115,9 +103,8 @@ def _in_charge(run_dir: RunDir, plan: str) -> Iterator[bool]:
             with progress.step("Cancelling the run"):
                 while lock.holder():
                     time.sleep(0.3)
-            for job in _unfinished(path):  # in case that it died instead
-                if job.ticket:
-                    slurm.cancel(job.ticket.name, job.ticket.cluster)
+            for submission in open_submissions(path):  # in case that it died instead
+                new_schedulers()[submission.scheduler].cancel_submitted(submission)
             raise
     try:
         yield followed

@@ -15,10 +15,10 @@ def collect(folder: Path, known: CellResult) -> CellResult:
     if finished := read_record(job.result, CellResult):
         return finished
     result = read_record(job.progress, CellResult) or known.model_copy()
-    events, ticket = EventLog(folder), job.ticket
+    events, submission = EventLog(folder), job.submission
     events.read()
     result.tests = events.tests
-    result.job = result.job or (ticket.id if ticket else None)
+    result.job = result.job or (submission.id if submission else None)
     result.log = result.log or (str(job.log) if job.log.exists() else None)
     return result
 
@@ -29,7 +29,9 @@ def current_results(path: Path) -> Results:
     if not results.ended:
         cells = (path.parent if path.is_file() else path) / "cells"
         results.cells = [
-            cell if cell.ended or not (cells / cell.id).is_dir() else collect(cells / cell.id, cell)
+            cell
+            if cell.ended or not (cells / str(cell.id)).is_dir()
+            else collect(cells / str(cell.id), cell)
             for cell in results.cells
         ]
         results.judge()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import platform
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -13,20 +14,23 @@ from typing import Literal
 from packaging.version import Version
 
 from fp8build.build import committed
-from fp8build.build.trees import trees_of
-from fp8build.host.requirements import Gcc, ToolRequirement, module_tool, why_not_compiling
-from fp8build.jobs.schedulers import slurm
+from fp8build.host.cuda import Capability
+from fp8build.host.prefix import Prefix
+from fp8build.host.requirements import Gcc, ToolRequirement, why_not_compiling
+from fp8build.host.tools import HostTools
+from fp8build.jobs.schedulers import new_schedulers
 from fp8build.matrix import exclusions
-from fp8build.matrix.cells import Cell, Node
+from fp8build.matrix.cells import Cell, Matrix, entries_of
 from fp8build.matrix.pytest_paths import gather_tests
-from fp8build.recipes import faults
-from fp8build.recipes.render import Recipe
-from fp8build.recipes.stack import Stack
-from fp8build.store import installed
-from fp8build.util.errors import BadInput, Error, Failed, Unavailable
+from fp8build.recipes.generate import portable_recipes, site_modules
+from fp8build.recipes.stacks import stacks_of
+from fp8build.recipes.stacks.base import Stack
+from fp8build.run.builds import by_prefix
+from fp8build.store.builds import BuildStore
+from fp8build.store.installed import find_current
+from fp8build.util.errors import FETCH_FIRST, BadInput, Error, Failed, Unavailable
 from fp8build.util.files import is_writable, nearest_existing
 from fp8build.util.process import capture
-from fp8build.workspace import Workspace, entries_of
 
 _UNLOCKED_GB = 9.0  # the largest release, downloaded and installed
 _CONDA_GROWTH = 5  # from its packages to an environment
@@ -45,211 +49,178 @@ class Finding:
         return cls("error", str(error), error.exit_code)
 
 
-def examine(workspace: Workspace, cells: Sequence[Cell]) -> list[Finding]:
-    stacks = list(filter(None, map(workspace.known_stack, entries_of(cells))))
-    own = (need for stack in stacks for need in stack.needs)
-    needs = list(dict.fromkeys([module_tool(workspace.prefix.naming), *own]))
+def examine(matrix: Matrix, cells: Sequence[Cell], tools: HostTools) -> list[Finding]:
+    stacks = {stack.entry: stack for stack in stacks_of(matrix, tools.prefix, cells)}
+    locked = [stack for stack in stacks.values() if stack.is_locked]
+    wanted = list(
+        dict.fromkeys([tools.module_tool, *(t for stack in locked for t in stack.host_tools)])
+    )
+    groups = [
+        (group.prefix, [stacks[entry] for entry in entries_of(group.cells)])
+        for group in by_prefix(tools.prefix, cells)
+    ]
     of_input = [
-        *_matrix(workspace, cells),
-        *(finding for cell in cells for finding in _gpu(workspace, cell)),
-        *(finding for stack in stacks for finding in _patches(workspace, stack)),
+        *_matrix(matrix, stacks.values(), tools.prefix),
+        *(finding for cell in cells for finding in _gpu(stacks[cell.entry], cell)),
+        *(finding for stack in locked for finding in _patches(stack, tools.prefix)),
     ]
     of_host = [
-        *_site(workspace, cells),
-        *_system(stacks),
-        *(_tool(workspace, need) for need in needs),
-        *(one for node in dict.fromkeys(cell.node for cell in cells) for one in _slurm(node)),
-        *_disk(workspace, cells, stacks, needs),
+        *(finding for prefix, own in groups for stack in own for finding in _site(stack, prefix)),
+        *_system(locked),
+        *(_tool(tools, requirement) for requirement in wanted),
+        *_schedulers(cells),
+        *_disk(tools, groups, wanted, unlocked=len(stacks) - len(locked)),
     ]
     return [*of_input, *(replace(finding, of_host=True) for finding in of_host)]
 
 
-def _matrix(workspace: Workspace, cells: Sequence[Cell]) -> Iterator[Finding]:
-    matrix = workspace.matrix
+def _matrix(matrix: Matrix, stacks: Iterable[Stack], prefix: Prefix) -> Iterator[Finding]:
     try:
         gather_tests(matrix)
-        stale = committed.check(workspace)
-        if stale and committed.folder(workspace).exists():
+        if committed.check(matrix, prefix) and committed.folder(matrix).exists():
             yield Finding("warning", "easyconfigs/ is out of date. Run fp8build recipes.")
-        for lack in committed.lacking_patches(workspace, generated=False):
-            yield Finding("warning", lack)
+        for problem in committed.lacking_patches(matrix, generated=False):
+            yield Finding("warning", problem)
     except BadInput as error:
         yield Finding.of(error)
-    for entry in entries_of(cells):
-        stack = workspace.known_stack(entry)
-        if stack is None:
-            yield Finding("warning", f"Entry {entry.id} lacks a lock, so it is not checked yet.")
-        elif why := _why_no_compiler(stack):
-            key = "toolchain" if entry.toolchain else "cuda"
-            yield Finding.of(matrix.mistake(["pytorch", entry.index, key], why))
-    for one in matrix.exclusions:
-        if exclusions.is_expired(one):
-            yield Finding("warning", f"The exclusion of {one.tests} expired on {one.expires}.")
+    for stack in stacks:
+        if not stack.is_locked:
+            yield Finding(
+                "warning", f"Entry {stack.entry.id} lacks a lock, so it is not checked yet."
+            )
+        elif not stack.is_prebuilt and (why := stack.why_no_compiler()):
+            yield Finding.of(stack.mistake("toolchain" if stack.toolchain else "cuda", why))
+    for expired in filter(exclusions.is_expired, matrix.exclusions):
+        yield Finding("warning", f"The exclusion of {expired.tests} expired on {expired.expires}.")
 
 
-def _why_no_compiler(stack: Stack) -> str | None:
-    entry, gcc = stack.entry, stack.gcc_range
-    if entry.easyconfig or stack.is_prebuilt:
-        return None
-    if gcc.oldest > (gcc.newest or gcc.oldest):
-        return (
-            f"PyTorch {entry.version} needs GCC {gcc.oldest}, and CUDA {entry.cuda} takes none "
-            f"after {gcc.newest}.\nChoose a newer toolkit."
-        )
-    has = stack.base and stack.base.gcc
-    if has and not gcc.oldest <= Version(has).major <= (gcc.newest or 999):
-        return f"it has GCC {has}, and this entry needs {gcc}.\nChoose another toolchain."
+def _site(stack: Stack, prefix: Prefix) -> Iterator[Finding]:
+    pytorch = [stack.entry.module] if stack.entry.module.of_site else []
+    modules, store = site_modules(stack) if stack.is_locked else pytorch, BuildStore(prefix)
+    if missing := ", ".join(str(module) for module in modules if not store.published(module)):
+        text = f"The site lacks {missing}. eb will build that from source into {prefix.root}"
+        yield Finding("warning", f"{text}, which may take hours.")
+    elif modules:
+        yield Finding("ok", f"{stack.entry.id} depends on the site's {modules[-1]}")
+
+
+def _schedulers(cells: Sequence[Cell]) -> Iterator[Finding]:
+    for node in dict.fromkeys(cell.node for cell in cells):
+        if why := new_schedulers()[node.scheduler].why_unusable(node):
+            yield Finding.of(Unavailable(why))
+
+
+def _gpu(stack: Stack, cell: Cell) -> Iterator[Finding]:
+    if cell.node.capability is None or not stack.is_locked:
+        return
+    if problem := _why_no_code(stack, cell.node.capability):
+        yield Finding.of(stack.matrix.mistake(["nodes", cell.node.name], problem))
+    elif cell.node.scheduler is None:
+        query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+        if (wanted := str(cell.node.capability)) not in capture(query, timeout=10).stdout.split():
+            text = f"{cell.id} needs a GPU of capability {wanted}, and nvidia-smi shows none here."
+            yield Finding("warning", text)
+
+
+def _why_no_code(stack: Stack, gpu: Capability) -> str | None:
+    entry, torch = stack.entry, stack.torch
+    limit = 'limit the node with a key such as pytorch = ">=2.0"'
+    if torch.cuda is None:
+        return f"PyTorch {entry.version} is built without CUDA.\nUse a CUDA build, or {limit}."
+    if torch.architectures and not gpu.runs(torch.architectures):
+        cause = f"PyTorch {entry.version} (CUDA {torch.cuda}) has no code for capability {gpu}."
+        return f"{cause}\nUse a PyTorch that has on this node, or {limit}."
+    if stack.is_prebuilt:
+        return None  # only its tests can tell
+    if entry.cuda is None:
+        return f"{entry.id} is a build for the CPU only.\nGive its entry a cuda key, or {limit}."
+    built = [capability.sm for capability in entry.capabilities]
+    if not gpu.runs([*built, built[-1].replace("sm", "compute")]):
+        return f"nothing is built for capability {gpu}.\nAdd it to package.capabilities."
     return None
 
 
-def _site(workspace: Workspace, cells: Sequence[Cell]) -> Iterator[Finding]:
-    for tree in trees_of(workspace, cells):
-        for entry in tree.entries:
-            stack = tree.workspace.known_stack(entry)
-            modules = stack.site_modules if stack else [entry.module] if entry.easyconfig else []
-            found = installed.of_site(tree.workspace.prefix, modules)
-            if missing := [module for module in modules if module not in found]:
-                names, root = ", ".join(map(str, missing)), tree.workspace.prefix.root
-                text = f"The site lacks {names}. eb will build that from source into {root}"
-                yield Finding("warning", f"{text}, which may take hours.")
-            elif modules:
-                yield Finding("ok", f"{entry.id} stands on the site's {modules[-1]}")
-
-
-def _slurm(node: Node) -> Iterator[Finding]:
-    if node.sbatch is None:
-        return
-    if not slurm.is_installed():
-        message = f"nodes.{node.name} has sbatch options, but this host has no Slurm on PATH."
-        yield Finding.of(Unavailable(f"{message}\nRun on a login node, or choose with --node."))
-    elif why := slurm.why_never(node.sbatch):
-        message = f"nodes.{node.name}: Slurm would not start its jobs now: {why}"
-        yield Finding.of(Unavailable(f"{message}\nCheck its sbatch options, and sinfo."))
-
-
-def _gpu(workspace: Workspace, cell: Cell) -> Iterator[Finding]:
-    entry, capability = cell.entry, cell.node.capability
-    stack = workspace.known_stack(entry)
-    if capability is None or stack is None:
-        return
-    torch, problem = stack.torch, None
-    limit = 'limit the node with a key such as pytorch = ">=2.0"'
-    if torch.cuda is None:
-        problem = f"PyTorch {entry.version} is built without CUDA.\nUse a CUDA build, or {limit}."
-    elif torch.architectures and not capability.runs(torch.architectures):
-        problem = (
-            f"PyTorch {entry.version} (CUDA {torch.cuda}) has no code for capability {capability}."
-            f"\nUse a PyTorch that has on this node, or {limit}."
-        )
-    elif stack.is_prebuilt:
-        pass  # only its tests can tell
-    elif entry.cuda is None:
-        problem = f"{entry.id} is a build for the CPU only.\nGive its entry a cuda key, or {limit}."
-    elif capability < entry.capabilities[0] or not capability.runs(
-        [
-            *(one.sm for one in entry.capabilities),
-            entry.capabilities[-1].sm.replace("sm", "compute"),
-        ]
-    ):
-        problem = f"nothing is built for capability {capability}.\nAdd it to package.capabilities."
-    if problem:
-        yield Finding.of(workspace.matrix.mistake(["nodes", cell.node.name], problem))
-    elif cell.node.sbatch is None and str(capability) not in _local_capabilities():
-        text = f"{cell.id} needs a GPU of capability {capability}, and nvidia-smi shows none here."
-        yield Finding("warning", text)
-
-
-def _patches(workspace: Workspace, stack: Stack) -> Iterator[Finding]:
+def _patches(stack: Stack, prefix: Prefix) -> Iterator[Finding]:
     try:
-        faults.require_fit(stack, workspace.prefix)
-        for cured, text in faults.describe(stack, workspace.prefix):
-            yield Finding("ok" if cured else "warning", text)
+        stack.check_patches(prefix)
+        for patch in stack.patches:
+            if fault := stack.find_fault(patch, prefix):
+                has, (is_fixed, remedy) = (
+                    "has" if fault.certain else "may have",
+                    stack.remedy(patch, fault),
+                )
+                text = f"PyTorch {stack.entry.id} {has} a fault: {patch.table.fixes}"
+                yield Finding(
+                    "ok" if is_fixed else "warning", f"{text} ({fault.evidence}).\n{remedy}"
+                )
     except Error as error:
         yield Finding.of(error)
-
-
-def _local_capabilities() -> list[str]:
-    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
-    return capture(query, timeout=10).stdout.split()
 
 
 def _system(stacks: Sequence[Stack]) -> Iterator[Finding]:
     if os.getuid() == 0:
         yield Finding("warning", "You are root. EasyBuild is safer under an ordinary user.")
     programs = ["bash", "tar", *(["make"] if any(stack.libraries for stack in stacks) else [])]
-    if any(recipe.patches for stack in stacks for recipe in stack.portable_recipes()):
+    if any(recipe.patches for stack in stacks for recipe in portable_recipes(stack)):
         programs.append("patch")
-    for program in programs:
-        if shutil.which(program) is None:
-            yield Finding.of(Failed(f"There is no {program} on PATH.\nInstall it."))
+    for program in itertools.filterfalse(shutil.which, programs):
+        yield Finding.of(Failed(f"There is no {program} on PATH.\nInstall it."))
     chosen = os.environ.get("CXX")
     if chosen and (why := why_not_compiling(chosen.split())):
         message = f"The compiler CXX={chosen} does not work: {why}\nCorrect CXX, or unset it."
         yield Finding.of(Failed(message))
     glibc = platform.libc_ver()[1]
-    for stack in stacks:
-        old = (stack.lock or stack.conda) and Version(stack.entry.release) < Version("1.13")
-        if old and glibc and Version(glibc) >= Version("2.41"):
-            text = (
-                f"PyTorch {stack.entry.id} wants an executable stack, which glibc {glibc} denies."
-            )
-            yield Finding("warning", text)
+    for stack in stacks if glibc and Version(glibc) >= Version("2.41") else ():
+        if stack.is_binary and Version(stack.entry.release) < Version("1.13"):
+            text = f"wants an executable stack, which glibc {glibc} denies."
+            yield Finding("warning", f"PyTorch {stack.entry.id} {text}")
 
 
-def _tool(workspace: Workspace, need: ToolRequirement) -> Finding:
-    name = f"compiler {need}" if isinstance(need, Gcc) else str(need)
-    tool = workspace.host.find(need)
-    if tool is None and workspace.offline:
-        message = f"This host has no {name}.\nRun fp8build fetch where there is a network."
-        return Finding.of(Unavailable(message))
+def _tool(tools: HostTools, wanted: ToolRequirement) -> Finding:
+    name, tool = (
+        f"compiler {wanted}" if isinstance(wanted, Gcc) else str(wanted),
+        tools.find(wanted),
+    )
+    if tool is None and tools.offline:
+        return Finding.of(Unavailable(f"This host has no {name}.\n{FETCH_FIRST}"))
     if tool is None:
         return Finding("warning", f"This host has no {name}. It will come from conda-forge.")
-    if isinstance(need, Gcc) and (why := why_not_compiling(tool.programs["g++"])):
+    if isinstance(wanted, Gcc) and (why := why_not_compiling(tool.programs["g++"])):
         return Finding.of(Failed(f"The compiler {tool.program} does not work: {why}\nRepair it."))
     return Finding("ok", f"{name}: {tool.version} at {tool.program}")
 
 
-def _installed_size(recipe: Recipe) -> int:
-    packed = sum(package.size for package in recipe.packages)
-    return sum(wheel.unpacked_size for wheel in recipe.wheels) + _CONDA_GROWTH * packed
-
-
 def _disk(
-    workspace: Workspace,
-    cells: Sequence[Cell],
-    stacks: Sequence[Stack],
-    needs: Sequence[ToolRequirement],
+    tools: HostTools,
+    groups: Sequence[tuple[Prefix, list[Stack]]],
+    wanted: Sequence[ToolRequirement],
+    *,
+    unlocked: int,
 ) -> Iterator[Finding]:
-    prefix = workspace.prefix
-    todos = {}
-    for tree in trees_of(workspace, cells):
-        own = [stack for stack in stacks if stack.entry in tree.entries]
-        recipes = {recipe.module: recipe for stack in own for recipe in stack.portable_recipes()}
-        todos[tree.workspace.prefix] = installed.unbuilt(tree.workspace.prefix, recipes.values())
-    todo = [recipe for recipes_of_tree in todos.values() for recipe in recipes_of_tree]
-    downloads = {
-        path: file.size
-        for recipe in todo
-        for file in recipe.downloads
-        if not (path := prefix.sources / recipe.module.folder / file.filename).exists()
-        if not (
-            prefix.parent and (prefix.parent.sources / path.relative_to(prefix.sources)).exists()
-        )
-    }
-    wanted = [
-        (prefix.sources, sum(downloads.values()) / 1e9),
-        *(
-            (one.software, sum(map(_installed_size, todos[one])) / 1e9)
-            for one in todos
-            if one.shared_state is None
-            or is_writable(one.software)  # only its nodes may be able to write
-        ),
-        (prefix.software, _UNLOCKED_GB * (len(entries_of(cells)) - len(stacks))),
-        (prefix.state, sum(need.gigabytes for need in needs if not workspace.host.find(need))),
-        (prefix.build, _SPARE_GB if todo else 0),
+    main, downloads, installs, has_work = tools.prefix, {}, [], False
+    for prefix, stacks in groups:
+        recipes = {r.module: r for s in stacks if s.is_locked for r in portable_recipes(s)}
+        current = find_current(BuildStore(prefix), list(recipes.values()))
+        todo = [recipe for module, recipe in recipes.items() if module not in current]
+        downloads.update({r.module.folder / f.filename: f.size for r in todo for f in r.downloads})
+        size = sum(wheel.unpacked_size for recipe in todo for wheel in recipe.wheels)
+        size += _CONDA_GROWTH * sum(item.size for recipe in todo for item in recipe.packages)
+        has_work |= bool(todo)
+        if prefix.shared_state is None or is_writable(prefix.software):  # else only its nodes can
+            installs.append((prefix.software, size / 1e9))
+    sources = [prefix.sources for prefix in (main, main.parent) if prefix]
+    absent = (
+        size for path, size in downloads.items() if not any((s / path).exists() for s in sources)
+    )
+    needed = [
+        (main.sources, sum(absent) / 1e9),
+        *installs,
+        (main.software, _UNLOCKED_GB * unlocked),
+        (main.state, sum(tool.gigabytes for tool in wanted if not tools.find(tool))),
+        (main.build, _SPARE_GB if has_work else 0),
     ]
     disks: dict[int, tuple[Path, float]] = {}
-    for folder, gigabytes in wanted:
+    for folder, gigabytes in needed:
         if not is_writable(folder):
             yield Finding.of(BadInput(f"{folder}: cannot write there.\nChoose one with --prefix."))
             return

@@ -1,88 +1,72 @@
-"""What a job's script runs. The one argument is the job's folder."""
+"""The work of a job, on its node. Its script runs `fp8build job FOLDER`."""
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import signal
-import sys
 from pathlib import Path
+from typing import Union
 
-from fp8build.build import trees
+from pydantic import RootModel
+
+from fp8build.build import spec as build
+from fp8build.build.spec import BuildSpec
 from fp8build.jobs.job import JobDir
+from fp8build.jobs.schedulers import new_schedulers
 from fp8build.testing import cell, easyconfig
+from fp8build.testing.easyconfig import EasyconfigSpec
 from fp8build.testing.spec import CellSpec
-from fp8build.util.errors import Error
+from fp8build.util.errors import BadInput
 from fp8build.util.files import tail
-from fp8build.util.records import write_record
+from fp8build.util.process import ignore_signal
+from fp8build.util.records import read_record, write_record
 from fp8build.util.scrub import Scrubber, secrets_in
 
 # A job starts from a clean environment, so any other variable comes from the node's setup.
 _NOT_FOR_TESTS = re.compile(
-    r"(SLURM|SBATCH|PYTHON|PYTEST|LMOD|MODULE|EB|EASYBUILD|FP8BUILD|BASH|_).*"
+    r"(PYTHON|PYTEST|LMOD|MODULE|EB|EASYBUILD|FP8BUILD|BASH|_).*"
     r"|LOADEDMODULES|LD_LIBRARY_PATH|SHLVL|(OLD)?PWD"
 )
 
 
-def allocated_cores() -> int:
-    """Not every site binds a job to its cores."""
-    given = os.environ.get("SLURM_CPUS_ON_NODE", "")
-    cores = len(os.sched_getaffinity(0))
-    return min(cores, int(given)) if given.isdigit() else cores
+class _AnySpec(RootModel[Union[BuildSpec, CellSpec, EasyconfigSpec]]):
+    """Their `kind` tells them apart."""
 
 
-def _is_first(job: JobDir, id: str) -> bool:
-    """If sbatch timed out, the job may have been submitted twice."""
-    try:
-        with job.started.open("x") as file:
-            file.write(id)
-    except FileExistsError:
-        return False
-    return True
-
-
-def main(job: JobDir) -> None:
-    id = os.environ.get("SLURM_JOB_ID")
-    if id and not _is_first(job, id):
-        return
-    document = json.loads(job.order.read_bytes())
-    if document["kind"] == "build":
-        write_record(
-            job.result, trees.execute(trees.BuildSpec(**document), job.folder, allocated_cores())
+def run_job(job: JobDir) -> None:
+    signal.signal(signal.SIGTERM, _stop)
+    schedulers, cores = new_schedulers().values(), len(os.sched_getaffinity(0))
+    allocation = next(filter(None, (scheduler.allocation() for scheduler in schedulers)), None)
+    if allocation:
+        cores = min(cores, allocation.cores or cores)  # not every site binds a job to its cores
+        try:
+            with job.started.open("x") as file:
+                file.write(allocation.job_id)
+        except FileExistsError:  # after a timeout, it was submitted twice
+            return None
+    stored = read_record(job.spec, _AnySpec)
+    if stored is None:
+        raise BadInput(f"{job.folder} is no job's folder.")
+    spec = stored.root
+    if isinstance(spec, BuildSpec):
+        return write_record(
+            job.result, build.execute(spec, job.folder, cores if allocation else None)
         )
-        return
-    if document["kind"] == "recipe":
-        recipe_order = easyconfig.EasyconfigSpec(**document)
-        result, secrets = recipe_order.result, set()
-        easyconfig.execute(recipe_order, job.folder, allocated_cores())
+    result, secrets = spec.result, set()
+    if isinstance(spec, EasyconfigSpec):
+        easyconfig.execute(spec, job.folder, cores)
     else:
-        order = CellSpec(**document)
-        result, secrets = order.result, secrets_in(order.env)
-        more = {key: text for key, text in os.environ.items() if not _NOT_FOR_TESTS.fullmatch(key)}
-        cell.execute(
-            order,
-            job.folder,
-            threads=allocated_cores(),
-            more=more,
-            on_start=lambda: write_record(job.progress, result),
-        )
-    result.job, result.ended = id, True
+        theirs = tuple(start for scheduler in schedulers for start in scheduler.variable_prefixes)
+        names = (n for n in os.environ if not (_NOT_FOR_TESTS.fullmatch(n) or n.startswith(theirs)))
+        env, secrets = {name: os.environ[name] for name in names}, secrets_in(spec.env)
+        cell.execute(spec, job.folder, cores, env, lambda: write_record(job.progress, result))
+    result.job, result.ended = allocation.job_id if allocation else None, True
     result.log_tail = tail(Path(result.log)) if result.log else None
     result.scrub(Scrubber(secrets).text)  # only here are the setup's secrets known
-    write_record(job.result, result)
+    return write_record(job.result, result)
 
 
 def _stop(*_: object) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a second one must not stop the cleaning up
+    signal.signal(signal.SIGTERM, ignore_signal)  # a second one must not stop the cleaning up
     raise KeyboardInterrupt
-
-
-if __name__ == "__main__":
-    signal.signal(signal.SIGTERM, _stop)
-    try:
-        main(JobDir(Path(sys.argv[1])))
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGTERM)
-    except (Error, OSError) as error:
-        sys.exit(str(error))

@@ -1,97 +1,74 @@
-"""The stages in order."""
+"""The commands that build or test, each as its stages in order."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from fp8build.build.builder import Builder
+from fp8build.build import builder
+from fp8build.host.module import Module
 from fp8build.host.permissions import adopt_permissions
-from fp8build.matrix.cells import Cell, PyTorchEntry
+from fp8build.host.prefix import Prefix
+from fp8build.host.tools import HostTools
+from fp8build.jobs.dispatcher import Dispatcher
+from fp8build.matrix.cells import Cell, Matrix, entries_of
+from fp8build.recipes.stacks import stacks_of
 from fp8build.results import BuildResult, Results
-from fp8build.run import attach, coordinator, doctor
+from fp8build.run import attach, doctor
+from fp8build.run.builds import PrefixBuilds
+from fp8build.run.coordinator import Coordinator
 from fp8build.run.plan import Plan
 from fp8build.run.rerun import PreviousRun
 from fp8build.run.rundir import RunDir, RunState, live_holder_of
+from fp8build.store.publish import StagedBuild, publish
 from fp8build.util import progress
 from fp8build.util.errors import BadInput, Error, Unavailable
-from fp8build.workspace import Workspace, entries_of
 
 
 def build(
-    workspace: Workspace, cells: Sequence[Cell], run_dir: RunDir, eb_arguments: Sequence[str] = ()
-) -> list[tuple[PyTorchEntry, BuildResult]]:
-    """Users get each module as soon as it has built."""
+    matrix: Matrix,
+    cells: Sequence[Cell],
+    tools: HostTools,
+    run_dir: RunDir,
+    eb_arguments: Sequence[str],
+) -> list[tuple[Module, BuildResult]]:
+    """Build in each install prefix, and publish what has built, without tests."""
     _require_free(run_dir)
-    return coordinator.build(workspace, cells, run_dir, eb_arguments)
+    builds = PrefixBuilds(matrix, cells, tools, run_dir, eb_arguments)
+    builds.require_writable()
+    with Dispatcher() as dispatcher:
+        builds.submit(dispatcher)
+        done = {group: builds.build_here(group) for group in builds.groups if not group.build_node}
+        for ending in dispatcher.endings():
+            done[group := builds.jobs[ending.job]] = staged = builds.collect(ending)
+            for error in filter(None, dict.fromkeys(s.result.error for s in staged.values())):
+                progress.say(f"{group.name}: {error}", "red")
+    for group, staged in done.items():
+        _publish_untested(group.prefix, staged)
+    return [
+        (matrix.module_of(entry), staged[entry.id].result)
+        for group, staged in done.items()
+        for entry in entries_of(group.cells)
+    ]
 
 
 def build_hotfixes(
-    workspace: Workspace, cells: Sequence[Cell], run_dir: RunDir
-) -> list[tuple[PyTorchEntry, BuildResult]]:
-    entries = [entry for entry in entries_of(cells) if entry.hotfix]
-    if not entries:
+    matrix: Matrix, cells: Sequence[Cell], tools: HostTools, run_dir: RunDir
+) -> list[tuple[str, BuildResult]]:
+    stacks = [stack for stack in stacks_of(matrix, tools.prefix, cells) if stack.hotfix_module]
+    if not stacks:
         message = 'no entry asks for one.\nAdd hotfix = true to one with from = "interpreter".'
-        raise workspace.matrix.mistake(["pytorch", "hotfix"], message)
+        raise matrix.mistake(["pytorch", "hotfix"], message)
     _require_free(run_dir)
-    adopt_permissions(workspace.prefix)
-    builder = Builder(workspace, run_dir.build_logs)
-    with workspace.prefix.locked():
-        return [(entry, builder.build(entry, entry.hotfix_module)) for entry in entries]
+    staged = builder.Builder(tools, run_dir.build_logs, ()).stage(stacks, hotfix_only=True)
+    _publish_untested(tools.prefix, staged)
+    return [(str(build.target), build.result) for build in staged.values()]
 
 
-def test(
-    workspace: Workspace,
-    cells: Sequence[Cell],
-    run_dir: RunDir,
-    *,
-    rerun_failed: bool = False,  # noqa: PT028 - this is no pytest test
-    bench: bool = False,  # noqa: PT028
-) -> Results:
-    """Tests the modules that users have. One that is missing or out of date is not tested."""
-    plan = Plan.of("test", workspace, cells)
-    if bench:
-        plan.add_bench()
-    return conduct(plan, run_dir, rerun=rerun_failed)
-
-
-def audit(workspace: Workspace, cells: Sequence[Cell], run_dir: RunDir) -> Results:
-    """As `test`, but only the tests that the exclusions name."""
-    return conduct(Plan.of("audit", workspace, cells), run_dir, rerun=False)
-
-
-def run(
-    workspace: Workspace,
-    cells: Sequence[Cell],
-    run_dir: RunDir,
-    eb_arguments: Sequence[str] = (),
-    *,
-    rerun_failed: bool = False,
-    site: str | None = None,
-    bench: bool = False,
-) -> Results:
-    """doctor, fetch, build and test. Users get a module only after its cells have passed."""
-    examine(workspace, cells)
-    adopt_permissions(workspace.prefix)
-    plan = Plan.of("run", workspace, cells, site)
-    plan.eb_arguments = eb_arguments
-    if bench:
-        plan.add_bench()
-    return conduct(plan, run_dir, rerun=rerun_failed)
-
-
-def examine(workspace: Workspace, cells: Sequence[Cell]) -> None:
-    """Raises what doctor finds, if that would stop every cell."""
-    findings = doctor.examine(workspace, cells)
-    for finding in findings:
-        if finding.level == "warning" or finding.exit_code == 3:
-            progress.say(f"warning: {finding.text}", "yellow")
-    # What is only unavailable stops the cells that need it, later, and no others.
-    if errors := [finding for finding in findings if finding.exit_code in (1, 2)]:
-        kind = Unavailable if all(finding.of_host for finding in errors) else Error
-        error = kind("\n".join(finding.text for finding in errors))
-        error.exit_code = doctor.exit_code(errors)
-        raise error
+def _publish_untested(prefix: Prefix, staged: Mapping[str, StagedBuild]) -> None:
+    for entry, why in publish(prefix, staged).items():
+        staged[entry].result = BuildResult(status="not-run", error=f"Held back: {why}.")
+        progress.say(f"Users do not get the build for {entry}: {why}.", "yellow")
 
 
 def _require_free(run_dir: RunDir) -> None:
@@ -101,10 +78,34 @@ def _require_free(run_dir: RunDir) -> None:
         attach.refuse_if_busy(path)
 
 
-def conduct(plan: Plan, run_dir: RunDir, *, rerun: bool) -> Results:
-    def coordinate(folder: Path | None) -> Results:
-        return coordinator.Coordinator(plan, run_dir, PreviousRun(folder) if folder else None).run()
+def check(plan: Plan) -> None:
+    """Raise what would stop every cell, and warn of the rest that doctor finds."""
+    if plan.matrix is None:
+        return
+    findings = doctor.examine(plan.matrix, plan.cells, plan.tools) if plan.mode == "run" else []
+    for finding in findings:
+        if finding.level == "warning" or finding.exit_code == 3:
+            progress.say(f"warning: {finding.text}", "yellow")
+    # What is only unavailable stops the cells that need it, later, and no others.
+    if errors := [finding for finding in findings if finding.exit_code in (1, 2)]:
+        kind = Unavailable if all(finding.of_host for finding in errors) else Error
+        error = kind("\n".join(finding.text for finding in errors))
+        error.exit_code = doctor.exit_code(errors)
+        raise error
+    if plan.bench and not plan.matrix.package.bench:
+        message = "--bench needs a command here.\nAdd one that prints ratios as JSON."
+        raise plan.matrix.mistake(["package", "bench"], message)
 
-    matrix = plan.workspace.matrix.path.resolve() if plan.workspace else None
-    state = RunState(plan=plan.checksum(), matrix=matrix)
+
+def execute(plan: Plan, run_dir: RunDir, *, rerun: bool = False) -> Results:
+    """Start the run, or go on with it. Users get a module only after its cells have passed."""
+
+    def coordinate(previous: Path | None) -> Results:
+        return Coordinator(plan, run_dir, PreviousRun(previous) if previous else None).run()
+
+    if plan.mode == "run" and not plan.pull:
+        adopt_permissions(plan.tools.prefix)
+    state = RunState(
+        plan=plan.checksum(), matrix=plan.matrix.path.resolve() if plan.matrix else None
+    )
     return attach.conduct(run_dir, state, coordinate, rerun=rerun)

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from fp8build.jobs.job import JobDir
-from fp8build.results import FAILING, CellResult
+from fp8build.results import FAILING, CellId, CellResult
 from fp8build.run.collect import current_results
 from fp8build.testing.events import EventLog
 from fp8build.testing.spec import CellSpec
@@ -22,20 +22,20 @@ class PreviousRun:
         self._cells = {cell.id: cell for cell in results.cells}
         self._differing = set(results.differing_digests())
 
-    def unsettled(self, ids: Collection[str]) -> list[CellResult]:
+    def not_passed(self, ids: Collection[CellId]) -> list[CellResult]:
         """Those of these cells that had not passed."""
         return [
             cell for cell in self._cells.values() if cell.id in ids and cell.verdict != "passed"
         ]
 
-    def carry_over(self, order: CellSpec, job: JobDir) -> None:
+    def carry_over(self, spec: CellSpec, job: JobDir) -> None:
         """Puts into the job's folder the results that need not be had again."""
-        id = order.result.id
-        old_job = JobDir(self._folder / "cells" / id)
-        cell, old_order = self._cells.get(id), read_record(old_job.order, CellSpec)
-        if cell is None or old_order is None:
+        id = spec.result.id
+        old_job = JobDir(self._folder / "cells" / str(id))
+        cell, old_spec = self._cells.get(id), read_record(old_job.spec, CellSpec)
+        if cell is None or old_spec is None:
             return
-        if not order.tests_the_same_as(old_order) or cell.capability != order.result.capability:
+        if not spec.tests_the_same_as(old_spec) or cell.capability != spec.result.capability:
             progress.say(
                 f"{id}: its module, its node or its tests have changed, so all of them run."
             )
@@ -45,13 +45,13 @@ class PreviousRun:
         if cell.verdict == "passed":
             own = {
                 "log": str(job.folder / log.name),
-                "build": order.result.build,
+                "build": spec.result.build,
                 "held_back": None,
             }
             write_record(job.result, cell.model_copy(update=own))
             return
         failing = [test.id for test in cell.tests if test.outcome in FAILING]
-        order.result.failed_before = list(dict.fromkeys([*cell.failed_before, *failing]))
+        spec.result.failed_before = list(dict.fromkeys([*cell.failed_before, *failing]))
         # Tests that ran without their GPU have shown nothing, nor have any if pytest itself failed.
         had_gpu = cell.capability is None or (cell.gpu and cell.gpu.capability == cell.capability)
         if had_gpu and not any(name.startswith("(") for name in failing):

@@ -95,11 +95,11 @@ class RunDir:
     def build_logs(self) -> Path:
         return self.path / "build"
 
-    def tree(self, name: str) -> Path:
-        return self.path / "trees" / name
+    def prefix_build(self, node: str) -> Path:
+        return self.path / "trees" / node
 
-    def cell(self, id: str) -> Path:
-        return self.path / "cells" / id
+    def cell(self, id: results.CellId) -> Path:
+        return self.path / "cells" / str(id)
 
     def save(self, run: results.Results) -> None:
         run.save(self.path)

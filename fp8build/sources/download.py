@@ -10,7 +10,7 @@ from typing import Protocol
 import requests
 from requests.adapters import HTTPAdapter, Retry
 
-from fp8build.util.errors import Failed, Unavailable
+from fp8build.util.errors import FETCH_FIRST, Failed, Unavailable
 from fp8build.util.files import atomic_path, sha256
 
 _SECONDS = 120
@@ -30,9 +30,7 @@ def lacking(files: Iterable[Locked], folder: Path, *, offline: bool) -> set[str]
     missing = [file.filename for file in files if not (folder / file.filename).exists()]
     if missing and offline:
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-        raise Unavailable(
-            f"{folder} lacks {missing[0]}{more}.\nRun fp8build fetch where there is a network."
-        )
+        raise Unavailable(f"{folder} lacks {missing[0]}{more}.\n{FETCH_FIRST}")
     for file in files:
         path = folder / file.filename
         if file.filename not in missing and sha256(path) != file.sha256:

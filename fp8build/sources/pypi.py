@@ -18,11 +18,12 @@ from packaging.utils import (
 )
 from packaging.version import InvalidVersion, Version
 
-from fp8build.patches.remote import Index
 from fp8build.sources import wheels
 from fp8build.sources.download import download, lacking
+from fp8build.sources.index import Index
 from fp8build.sources.locks import PackageLock, Sdist, Wheel, lock_of
-from fp8build.sources.package import PackageSource, import_name
+from fp8build.sources.metadata import import_name
+from fp8build.sources.package import PackageSource
 from fp8build.sources.tree import SourceTree, read_archive
 from fp8build.util import progress
 from fp8build.util.errors import Failed

@@ -11,9 +11,11 @@ from pathlib import Path, PurePosixPath
 from fp8build.host import easybuild
 from fp8build.host.module import Module
 from fp8build.host.prefix import Prefix
+from fp8build.host.requirements import Python
+from fp8build.host.tools import HostTools
 from fp8build.sources.pypi import find_sdist
 from fp8build.util import progress
-from fp8build.util.errors import Unavailable
+from fp8build.util.errors import FETCH_FIRST, Unavailable
 from fp8build.util.files import remove_tree
 from fp8build.util.process import capture, stderr_tail
 
@@ -34,7 +36,7 @@ def _provide(prefix: Prefix, name: str, offline: bool, make: Callable[[Path], No
     if found := _complete(prefix, name):
         return found
     if offline:
-        raise Unavailable(f"There is no {name} here.\nRun fp8build fetch where there is a network.")
+        raise Unavailable(f"There is no {name} here.\n{FETCH_FIRST}")
     remove_tree(folder := _folders(prefix, name)[0])
     make(folder)
     (folder / _COMPLETE).touch()
@@ -64,14 +66,10 @@ def easyconfigs(prefix: Prefix, version: str, *, offline: bool) -> Path:
     return _provide(prefix, f"easyconfigs-{version}", offline, unpack)
 
 
-def release(
-    prefix: Prefix, version: str, old_python: Callable[[], Path], *, offline: bool
-) -> easybuild.EasyBuildVenv:
-    """EasyBuild 4 needs distutils, so under a Python without it, it gets `old_python`."""
-
+def easybuild_venv(tools: HostTools, version: str) -> easybuild.EasyBuildVenv:
     def install(folder: Path) -> None:
-        too_new = easybuild.is_before_5(version) and sys.version_info >= (3, 12)
-        python = old_python() if too_new else Path(sys.executable)
+        too_new = easybuild.is_before_5(version) and sys.version_info >= (3, 12)  # no distutils
+        python = tools.provide(Python("3.11")).program if too_new else Path(sys.executable)
         packages = [f"easybuild-{part}=={version}" for part in ("framework", "easyblocks")]
         pip = [str(folder / "bin/python"), "-I", "-m", "pip", "install", "--quiet", "--no-input"]
         venv = [str(python), "-I", "-m", "venv", str(folder)]
@@ -85,7 +83,7 @@ def release(
                         "Check the version, and pip's index settings."
                     )
 
-    folder = _provide(prefix, f"EasyBuild-{version}", offline, install)
+    folder = _provide(tools.prefix, f"EasyBuild-{version}", tools.offline, install)
     return easybuild.EasyBuildVenv(version, folder / "bin" / "python")
 
 

@@ -84,8 +84,14 @@ class BuildStore:
         self._folder = prefix.state / "builds"
         self._rebuilds = prefix.software / ".rebuilds"
 
-    def live(self, module: Module) -> Installation | None:
+    def published(self, module: Module) -> Installation | None:
+        """Return the one that users load."""
         return Installation.of(module, self._prefix.visible_file(module))
+
+    def installations(self, module: Module) -> list[Installation]:
+        """Return the published one, and then every finished build, the newest first."""
+        finished = (build.installation for build in self.builds(module) if build.record.finished)
+        return list(filter(None, [self.published(module), *finished]))
 
     def builds(self, module: Module | None = None) -> Iterator[Build]:
         """The newest first."""
@@ -101,7 +107,7 @@ class BuildStore:
 
     def module_file(self, one: Installation) -> Path | None:
         """The users' if that is this build's. None if the build is gone."""
-        if self.live(one.module) == one:
+        if self.published(one.module) == one:
             return self._prefix.visible_file(one.module)
         build = self.build_of(one)
         return build.file if build else None
@@ -131,12 +137,12 @@ class BuildStore:
         build.save()
         return build
 
-    def publish(self, installations: Sequence[Installation]) -> None:
+    def install_module_files(self, installations: Sequence[Installation]) -> None:
         """In the given order. All that needs disk space comes first, and then only renames."""
         ready = []
         try:
             for one in installations:
-                if self.live(one.module) != one and (build := self.build_of(one)):
+                if self.published(one.module) != one and (build := self.build_of(one)):
                     self._retire(one.module)
                     file = self._prefix.modules / build.file.relative_to(build.modules)
                     ready.append((build, partial := file.with_name(f".{uuid.uuid4().hex}"), file))
@@ -177,7 +183,8 @@ class BuildStore:
             build
             for build in builds
             if build.record.finished
-            if build.record.used > limit or self.live(build.record.module) == build.installation
+            if build.record.used > limit
+            or self.published(build.record.module) == build.installation
         ]
         for build in kept:  # and what those were built against, which their RPATHs name
             kept += [b for b in builds if b not in kept and b.installation in build.record.against]

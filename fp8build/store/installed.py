@@ -1,14 +1,15 @@
-"""Whether an installed module is what its recipe would build now.
+"""Decides whether a module is installed as its recipe would build it now.
 
 Stock eb answers "already installed" whatever has changed. The evidence used here is what eb itself
-leaves in an installation, so it serves for modules that stock eb built, too.
+leaves in an installation, so it also serves for modules that stock eb built.
 """
 
 from __future__ import annotations
 
+import ast
 import importlib
 import re
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from fp8build.host.module import Module
@@ -19,63 +20,60 @@ from fp8build.store.builds import BuildStore, Installation
 from fp8build.util import progress
 from fp8build.util.files import read_text
 
-Chosen = Mapping[Module, Installation]
+Selection = Mapping[Module, Installation]
+
+
+def find_current(
+    store: BuildStore,
+    recipes: Sequence[Recipe],
+    accept: Callable[[Recipe, Selection], bool] = lambda *_: True,
+) -> dict[Module, Installation]:
+    """Return an up-to-date installation of each recipe that has one, preferring the published.
+
+    `recipes` come in build order, and their other dependencies are taken as they are installed.
+    `accept` may refuse a candidate, which it gets together with the selection so far.
+    """
+    own = {recipe.module for recipe in recipes}
+    others = (m for recipe in recipes for m in recipe.dependencies if m not in own)
+    found = {module: first for module in others for first in store.installations(module)[:1]}
+    for recipe in recipes:
+        for candidate in store.installations(recipe.module):
+            with_it = {**found, recipe.module: candidate}
+            if _is_current(store, recipe, with_it) and accept(recipe, with_it):
+                found = with_it
+                break
+    return found
+
+
+def _is_current(store: BuildStore, recipe: Recipe, selection: Selection) -> bool:
+    if not selection.keys() >= set(recipe.dependencies):
+        return False
+    own, dependencies = selection[recipe.module], [selection[m] for m in recipe.dependencies]
+    build = store.build_of(own)
+    if build and build.record.against:
+        same_dependencies = build.record.against == dependencies
+    else:  # stock eb built it, so only the times can tell
+        same_dependencies = all(dependency.built <= own.built for dependency in dependencies)
+    return same_dependencies and is_built_from(recipe, own.root)
+
+
+def is_built_from(recipe: Recipe, root: Path) -> bool:
+    """Whether eb built `root` from this recipe, source and patches. Comments do not count."""
+    try:
+        if ast.dump(ast.parse(_archived(root, recipe))) != ast.dump(ast.parse(recipe.text)):
+            return False
+    except (SyntaxError, ValueError):
+        return False
+    sums = [checksum.encode() for checksum in recipe.checksums.values()]  # beside the recipe
+    logs = map(_read_log, root.glob("easybuild/easybuild-*.log*"))
+    return not sums or any(all(checksum in log for checksum in sums) for log in logs)
 
 
 def _archived(root: Path, recipe: Recipe) -> str:
     return read_text(root / "easybuild" / recipe.module.recipe_path.name)
 
 
-def is_built_from(recipe: Recipe, root: Path) -> bool:
-    """From this recipe, this source and these patches."""
-    if _archived(root, recipe) != recipe.text:
-        return False
-    if not recipe.checksums:
-        return True  # any checksums are in the recipe
-    sums = [checksum.encode() for checksum in recipe.checksums.values()]
-    logs = map(_unpacked, root.glob("easybuild/easybuild-*.log*"))
-    return any(all(checksum in text for checksum in sums) for text in logs)
-
-
-def fits(store: BuildStore, one: Installation, recipe: Recipe, chosen: Chosen) -> bool:
-    """Whether `one` is what the recipe would build on the `chosen` dependencies."""
-    if not all(module in chosen for module in recipe.dependencies):
-        return False
-    below = [chosen[module] for module in recipe.dependencies]
-    build = store.build_of(one)
-    if build and build.record.against:
-        on_those = build.record.against == below
-    else:  # stock eb built it, so only the times can tell
-        on_those = all(other.built <= one.built for other in below)
-    return on_those and is_built_from(recipe, one.root)
-
-
-def of_site(prefix: Prefix, modules: Iterable[Module]) -> dict[Module, Installation]:
-    """Those that are installed, in this tree or another of the site's."""
-    return {module: one for module in modules if (one := BuildStore(prefix).live(module))}
-
-
-def live_and_current(
-    prefix: Prefix, recipes: Iterable[Recipe], base: Chosen | None = None
-) -> dict[Module, Installation]:
-    """Those of `recipes`, given in build order, that users have as they should be."""
-    store = BuildStore(prefix)
-    chosen = dict(base or {})
-    for recipe in recipes:
-        if (one := store.live(recipe.module)) and fits(store, one, recipe, chosen):
-            chosen[recipe.module] = one
-    return chosen
-
-
-def is_current(prefix: Prefix, recipe: Recipe) -> bool:
-    """Of the module that users have, on the dependencies that they have."""
-    store = BuildStore(prefix)
-    below = {module: one for module in recipe.dependencies if (one := store.live(module))}
-    live = store.live(recipe.module)
-    return live is not None and fits(store, live, recipe, below)
-
-
-def _unpacked(log: Path) -> bytes:
+def _read_log(log: Path) -> bytes:
     """A site may have eb compress its logs."""
     packer = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}.get(log.suffix)
     content = log.read_bytes()
@@ -85,55 +83,24 @@ def _unpacked(log: Path) -> bytes:
 def is_foreign(prefix: Prefix, recipe: Recipe) -> bool:
     """Whether a module of this name is there that came from no recipe of fp8build's."""
     file = prefix.module_file(recipe.module)
-    exists = file.exists()
-    archived = _archived(prefix.install_folder(recipe.module), recipe)
-    return not archived.startswith(MARK) and bool(archived or (exists and _hand_made(file)))
+    if archived := _archived(prefix.install_folder(recipe.module), recipe):
+        return not archived.startswith(MARK)
+    return file.exists() and "Built with EasyBuild" not in read_text(file)
 
 
-def _hand_made(module_file: Path) -> bool:
-    return "Built with EasyBuild" not in read_text(module_file)
-
-
-def left_behind(prefix: Prefix, module: Module) -> list[str]:
-    """Installed modules that were built against an earlier build of `module`."""
+def warn_of_dependents(prefix: Prefix, module: Module) -> None:
+    """Name the published modules that were built against an earlier build of `module`."""
     built, top = prefix.module_file(module).stat().st_mtime, prefix.module_path
-    folders = [
-        prefix.naming.entry(top),
-        *(hierarchy_levels(top) if prefix.naming.hierarchical else ()),
-    ]
+    levels = hierarchy_levels(top) if prefix.naming.hierarchical else ()
+    files = (
+        file for folder in [prefix.naming.entry(top), *levels] for file in folder.glob("*/[!.]*")
+    )
     name = re.escape(prefix.naming.name(module))
     loads = re.compile(rf'\("{name}"\)|(load|depends-on) {name}$', re.MULTILINE)
-    return [
+    if older := [
         f"{file.parent.name}/{file.name.removesuffix('.lua')}"
-        for file in sorted(file for folder in folders for file in folder.glob("*/[!.]*"))
+        for file in sorted(files)
         if file.is_file() and file.stat().st_mtime < built and loads.search(read_text(file))
-    ]
-
-
-def warn_of_dependents(prefix: Prefix, modules: Iterable[Module]) -> None:
-    for module in modules:
-        if prefix.module_file(module).exists() and (names := left_behind(prefix, module)):
-            text = f"warning: {module} is newer than {', '.join(names)}. Build these too."
-            progress.say(text, "yellow")
-
-
-def unbuilt(prefix: Prefix, recipes: Iterable[Recipe]) -> list[Recipe]:
-    """Those of which there is no build at all, shown to users or not."""
-    store = BuildStore(prefix)
-
-    def roots(module: Module) -> list[Path]:
-        return [prefix.install_folder(module), *(b.record.root for b in store.builds(module))]
-
-    return [r for r in recipes if not any(is_built_from(r, root) for root in roots(r.module))]
-
-
-def outdated(
-    prefix: Prefix, recipes: Iterable[Recipe], also: Container[Module] = ()
-) -> list[Recipe]:
-    """Those of `recipes`, given in build order, that a build would have to make."""
-    found: list[Recipe] = []
-    for recipe in recipes:
-        follows = any(other.module in recipe.dependencies for other in found)
-        if follows or recipe.module in also or not is_current(prefix, recipe):
-            found.append(recipe)
-    return found
+    ]:
+        text = f"warning: {module} is newer than {', '.join(older)}. Build these too."
+        progress.say(text, "yellow")

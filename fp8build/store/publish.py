@@ -1,4 +1,4 @@
-"""Decides which of a run's builds users get."""
+"""The one place that decides which builds users get."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from pydantic import BaseModel
 
 from fp8build.host.prefix import Prefix
 from fp8build.results import BuildResult
-from fp8build.store import installed
 from fp8build.store.builds import BuildStore, Installation
+from fp8build.store.installed import warn_of_dependents
 
 
 class StagedBuild(BaseModel):
-    """What the build of one entry came to."""
+    """The build of one entry, which users cannot load yet."""
 
     result: BuildResult
     installations: list[Installation] = []  # each after its dependencies
@@ -23,37 +23,42 @@ class StagedBuild(BaseModel):
 
 
 def publish(
-    prefix: Prefix, staged: Mapping[str, StagedBuild], passed: Collection[str]
+    prefix: Prefix, staged: Mapping[str, StagedBuild], failed_tests: Collection[str] = ()
 ) -> dict[str, str]:
-    """Shows users the entries that have `passed`. Returns, for each that they lack, why."""
+    """Publish each entry that built and has no failed tests. Return why any other is held back."""
     store = BuildStore(prefix)
 
-    def unseen(entry: str) -> list[Installation]:
-        return [one for one in staged[entry].installations if store.live(one.module) != one]
+    def unpublished(entry: str) -> list[Installation]:
+        return [new for new in staged[entry].installations if store.published(new.module) != new]
 
-    if not any(map(unseen, staged)):
+    if not any(map(unpublished, staged)):
         return {}
-    with prefix.unchanging():
-        held = {entry: "not all of its cells passed" for entry in staged if entry not in passed}
-        for entry in passed:
-            for one in unseen(entry):
-                live = store.live(one.module)
-                changed = live and live not in staged[entry].live_before
-                if changed and live and live.built >= one.built:
-                    held[entry] = f"another run has installed a newer {one.module} meanwhile"
-                elif store.build_of(one) is None:
-                    held[entry] = f"its build of {one.module} was removed meanwhile"
+    with prefix.publishing():
+        held = {
+            entry: "not all of its cells passed"
+            for entry, build in staged.items()
+            if entry in failed_tests or build.result.verdict != "passed"
+        }
+        for entry in staged.keys() - held.keys():
+            for new in unpublished(entry):
+                old = store.published(new.module)
+                if old and old not in staged[entry].live_before and old.built >= new.built:
+                    held[entry] = f"another run has installed a newer {new.module} meanwhile"
+                elif store.build_of(new) is None:
+                    held[entry] = f"its build of {new.module} was removed meanwhile"
         # An old module that stays must keep the modules that it was tested on.
         while blocked := {
-            entry: f"it would replace {one.module} under {other}, which is held back"
+            entry: f"it would replace {new.module} under {other}, which is held back"
             for entry in staged.keys() - held.keys()
-            for one in unseen(entry)
+            for new in unpublished(entry)
             for other in held
-            if any(old.module == one.module for old in staged[other].live_before)
+            if any(old.module == new.module for old in staged[other].live_before)
             if any(str(old.module) == staged[other].target for old in staged[other].live_before)
         }:
             held.update(blocked)
-        shown = [one for entry in staged if entry not in held for one in unseen(entry)]
-        store.publish(list(dict.fromkeys(shown)))
-    installed.warn_of_dependents(prefix, dict.fromkeys(one.module for one in shown))
-    return {entry: why for entry, why in held.items() if unseen(entry)}
+        chosen = [new for entry in staged if entry not in held for new in unpublished(entry)]
+        store.install_module_files(list(dict.fromkeys(chosen)))
+    for module in dict.fromkeys(new.module for new in chosen):
+        if prefix.module_file(module).exists():
+            warn_of_dependents(prefix, module)
+    return {entry: why for entry, why in held.items() if unpublished(entry)}

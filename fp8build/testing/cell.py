@@ -3,63 +3,47 @@
 from __future__ import annotations
 
 import json
-import os
 import platform
 import re
 import socket
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from fp8build.build.builder import as_installed
 from fp8build.host.module_load import loaded_environment
 from fp8build.host.naming import root_in
-from fp8build.host.requirements import module_tool
 from fp8build.host.tools import HostTools
-from fp8build.matrix.cells import Cell
 from fp8build.matrix.globs import matcher
-from fp8build.report.summary import backends
 from fp8build.results import CaseResult, CellResult, Gpu
 from fp8build.store.builds import BuildStore
 from fp8build.testing.bench import run_bench
-from fp8build.testing.spec import CellSpec, prepare
+from fp8build.testing.spec import CellSpec
 from fp8build.testing.supervisor import PytestRun, Supervisor
 from fp8build.util.errors import Failed, Unavailable
 from fp8build.util.files import read_text
 from fp8build.util.process import capture, stderr_tail
-from fp8build.workspace import Workspace
 
 _PROBE = Path(__file__).with_name("probe.py")
 _THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
-def run_cell(workspace: Workspace, cell: Cell, folder: Path, result: CellResult) -> None:
-    """Fills in `result` from the modules that users have, here and now."""
-    staged = as_installed(workspace, cell.entry)
-    if cell.node.sbatch is not None or staged.result.error:
-        result.error = staged.result.error or "Its node is reached through Slurm."
-        return
-    execute(prepare(workspace, cell, staged.installations, folder, result), folder)
-
-
 def execute(
-    order: CellSpec,
+    spec: CellSpec,
     folder: Path,
-    *,
-    threads: int | None = None,
-    more: Mapping[str, str] | None = None,
-    on_start: Callable[[], None] = lambda: None,
+    threads: int,
+    setup_env: Mapping[str, str],
+    on_start: Callable[[], None],
 ) -> None:
-    """Fills in the order's result, as far as it gets. `more` are variables from a node's setup."""
-    result = order.result
+    """Fill in the spec's result, as far as the tests get."""
+    result = spec.result
     result.host, result.processor, result.driver = socket.gethostname(), processor(), driver()
-    result.threads = threads or len(os.sched_getaffinity(0))
-    python = order.root(order.python) / "bin" / "python"
+    result.threads = threads
+    python = spec.root(spec.python) / "bin" / "python"
     try:
-        env = _load(order, more or {})
+        env = _load(spec, setup_env)
         env.update(dict.fromkeys(_THREADS, str(result.threads)))
         env["OMP_WAIT_POLICY"] = "PASSIVE"  # spinning threads crawl on a node that others use
         env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-        env.update(order.env)
+        env.update(spec.env)
         _find_gpu(python, env, result)
     except Failed as error:
         result.tests = [CaseResult(id="(module load)", outcome="failed", message=str(error))]
@@ -73,15 +57,15 @@ def execute(
     capability = result.capability or (result.gpu and result.gpu.capability)
     excluded = [
         (one.tests, one.reason)
-        for one in order.exclusions
+        for one in spec.exclusions
         if not one.capabilities or capability in one.capabilities
     ]
     job = PytestRun(
-        *(python, order.arguments, env, folder, order.timeout, order.root(order.load[-1])),
-        installed=order.installed,
-        retries=order.retries,
+        *(python, spec.arguments, env, folder, spec.timeout, spec.root(spec.load[-1])),
+        installed=spec.installed,
+        retries=spec.retries,
         exclusions=excluded,
-        only_excluded=order.audit,
+        only_excluded=spec.audit,
     )
     result.log = str(job.log)
     on_start()
@@ -90,37 +74,38 @@ def execute(
         supervisor.run()
     finally:
         result.tests = supervisor.results
-    result.backends = backends(result)
-    if result.gpu and order.gpu_tests:
+    result.backends = result.passing_backends
+    if result.gpu and spec.gpu_tests:
         passed = [test.id for test in result.tests if test.outcome == "passed"]
-        result.gpu.tests_passed = len(list(filter(matcher(order.gpu_tests), passed)))
-    if order.bench:
-        result.bench = run_bench(order.bench, env, folder, order.bench_timeout)
+        result.gpu.tests_passed = len(list(filter(matcher(spec.gpu_tests), passed)))
+    if spec.bench:
+        result.bench = run_bench(spec.bench, env, folder, spec.bench_timeout)
 
 
-def _load(order: CellSpec, more: Mapping[str, str]) -> dict[str, str]:
-    """Loads the very builds that the order names, though another run may be replacing them."""
-    here = order.lmod and order.lmod.exists() and order.lmod
-    lmod = here or HostTools(order.prefix).require(module_tool(order.prefix.naming)).program
-    store, name_of = BuildStore(order.prefix), order.prefix.naming.name
-    own = [one for one in order.installations if not one.module.of_site]
+def _load(spec: CellSpec, more: Mapping[str, str]) -> dict[str, str]:
+    """Loads the very builds that the spec names, though another run may be replacing them."""
+    here = spec.lmod and spec.lmod.exists() and spec.lmod
+    tools = HostTools(spec.prefix)
+    lmod = here or tools.require(tools.module_tool).program
+    store, name_of = BuildStore(spec.prefix), spec.prefix.naming.name
+    own = [one for one in spec.installations if not one.module.of_site]
     roots = {name_of(one.module): one.root for one in own}
     for _ in range(3):
-        for one in order.installations:
+        for one in spec.installations:
             if store.module_file(one) is None:
                 raise Unavailable(
                     f"The build of {one.module} in {one.root} is gone, or out of sight."
                 )
-        path = store.module_path(order.installations)
-        env = loaded_environment(lmod, order.prefix, order.load, path, more)
+        path = store.module_path(spec.installations)
+        env = loaded_environment(lmod, spec.prefix, spec.load, path, more)
         files = dict(zip(env["LOADEDMODULES"].split(":"), map(Path, env["_LMFILES_"].split(":"))))
         loaded = {value for name, value in env.items() if name.startswith("EBROOT")}
         wrong = [name for name in files if name in roots and str(roots[name]) not in loaded]
         if not wrong:
-            file = files[name_of(order.load[-1])]
-            order.result.module_file, order.result.module_root = str(file), str(root_in(file))
+            file = files[name_of(spec.load[-1])]
+            spec.result.module_file, spec.result.module_root = str(file), str(root_in(file))
             return env
-    tool = order.prefix.naming.tool
+    tool = spec.prefix.naming.tool
     raise Failed(f"{tool} loads {files[wrong[0]]}, which is not the build in {roots[wrong[0]]}.")
 
 

@@ -34,30 +34,30 @@ class EasyconfigSpec(BaseModel):
     eb_arguments: list[str]
 
 
-def execute(order: EasyconfigSpec, folder: Path, cores: int) -> None:
-    result = order.result
+def execute(spec: EasyconfigSpec, folder: Path, cores: int) -> None:
+    result = spec.result
     result.host, result.processor, result.driver = socket.gethostname(), processor(), driver()
     query = ["nvidia-smi", "--query-gpu=name,compute_cap", "--format=csv,noheader"]
     name, comma, capability = capture(query).stdout.partition("\n")[0].rpartition(", ")
     result.gpu = Gpu(name=name, capability=capability) if comma else None
     result.no_gpu = None if comma else "nvidia-smi shows none"
-    if order.capability not in (None, capability):
-        result.error = f"The node declares capability {order.capability}, and has no such GPU."
+    if spec.capability not in (None, capability):
+        result.error = f"The node declares capability {spec.capability}, and has no such GPU."
         return
-    robot = [*order.robot, *easybuild.robot_paths()]
+    robot = [*spec.robot, *easybuild.robot_paths()]
     try:
-        result.tests = _patches(order, robot)
+        result.tests = _patches(spec, robot)
     except (BadInput, Failed) as error:
         result.tests = [CaseResult(id="recipe::read", outcome="failed", message=str(error))]
     if all(test.outcome != "failed" for test in result.tests):
-        result.tests.append(_build(order, robot, folder, cores))
+        result.tests.append(_build(spec, robot, folder, cores))
 
 
-def _patches(order: EasyconfigSpec, robot: list[Path]) -> list[CaseResult]:
+def _patches(spec: EasyconfigSpec, robot: list[Path]) -> list[CaseResult]:
     """In seconds, where the source is here already. Else eb will find out."""
-    site = order.prefix.parent or order.prefix
+    site = spec.prefix.parent or spec.prefix
     series = Series(
-        read_easyconfigs([order.recipe])[0], [site.sources, *robot], load_catalog(Path("/"))
+        read_easyconfigs([spec.recipe])[0], [site.sources, *robot], load_catalog(Path("/"))
     )
     return [
         CaseResult(
@@ -69,29 +69,29 @@ def _patches(order: EasyconfigSpec, robot: list[Path]) -> list[CaseResult]:
     ]
 
 
-def _build(order: EasyconfigSpec, robot: list[Path], folder: Path, cores: int) -> CaseResult:
-    prefix = order.prefix
+def _build(spec: EasyconfigSpec, robot: list[Path], folder: Path, cores: int) -> CaseResult:
+    prefix = spec.prefix
     with prefix.locked():  # two of its recipes may need the same dependency
-        before = set(prefix.software.glob(f"*/*/easybuild/{order.recipe.name}"))
+        before = set(prefix.software.glob(f"*/*/easybuild/{spec.recipe.name}"))
         stamps = {path: path.stat().st_ctime_ns for path in before}
         code = easybuild.build(
-            order.recipe,
+            spec.recipe,
             prefix,
             robot_paths=robot,
             capabilities=(),
-            lmod=HostTools(prefix).provide(module_tool(prefix.naming), offline=False).program,
+            lmod=HostTools(prefix).provide(module_tool(prefix.naming)).program,
             logs=folder,
-            extra=[f"--parallel={cores}", *order.eb_arguments],
+            extra=[f"--parallel={cores}", *spec.eb_arguments],
             on_step=lambda _: None,
             module_path=prefix.module_paths,
         )
         records = prefix.software.glob("*/*/easybuild/*.eb")
-        text = read_text(order.recipe)
+        text = read_text(spec.recipe)
         made = any(read_text(p) == text and p.stat().st_ctime_ns != stamps.get(p) for p in records)
     output = folder / "eb.out"
-    order.result.log = str(log := max(folder.glob("easybuild-*-*.log"), default=output))
+    spec.result.log = str(log := max(folder.glob("easybuild-*-*.log"), default=output))
     if code == 0 and made:
-        order.result.log = str(output)
+        spec.result.log = str(output)
         return CaseResult(id="eb::build, test and sanity check", outcome="passed")
     cause = first_error(read_text(log), read_text(output), str(prefix.build))
     message = cause if code else "eb ended well, but did not install it."

@@ -9,14 +9,15 @@ from pydantic import BaseModel
 
 from fp8build.host.module import Module
 from fp8build.host.prefix import Prefix
-from fp8build.host.requirements import module_tool
+from fp8build.host.tools import HostTools
 from fp8build.matrix import exclusions
 from fp8build.matrix.cells import Cell
 from fp8build.matrix.pytest_paths import gather_tests
+from fp8build.recipes.stacks.base import Stack
 from fp8build.results import CellResult
 from fp8build.sources.tree import tree_checksum, write_tree
 from fp8build.store.builds import Installation
-from fp8build.workspace import Workspace
+from fp8build.store.publish import StagedBuild
 
 
 class Exclusion(BaseModel):
@@ -59,30 +60,30 @@ class CellSpec(BaseModel):
 
 
 def prepare(
-    workspace: Workspace,
+    stack: Stack,
+    prefix: Prefix,
+    staged: StagedBuild,
     cell: Cell,
-    installations: list[Installation],
-    folder: Path,
     result: CellResult,
+    folder: Path,
     *,
-    audit: bool = False,
-    bench: bool = False,
+    audit: bool,
 ) -> CellSpec:
-    """Also copies the test files into the cell's folder."""
-    matrix, stack = workspace.matrix, workspace.stack(cell.entry)
-    installed = _import_names(next(one.root for one in installations if one.module == stack.module))
-    arguments, files = gather_tests(matrix, installed, workspace.package_files(cell.entry))
+    """Copy the test files into the cell's folder, and return the cell's spec."""
+    matrix, installations, tools = stack.matrix, staged.installations, HostTools(prefix)
+    installed = _import_names(installations[-1].root)
+    arguments, files = gather_tests(matrix, installed, stack.fetched_files(prefix))
     write_tree(files, folder / "work")
-    lmod = workspace.host.as_built(module_tool(workspace.prefix.naming))
-    opens = stack.toolchain if workspace.prefix.naming.hierarchical else None
+    lmod = tools.as_built(tools.module_tool)
+    opens = stack.toolchain if prefix.naming.hierarchical else None
     return CellSpec(
         result=result,
-        prefix=workspace.prefix,
+        prefix=prefix,
         lmod=lmod.program if lmod else None,
         installations=installations,
         python=stack.python,
         # What is loaded last is found first, so the tools shadow nothing that users get.
-        load=[*([opens.module] if opens else []), stack.tools, stack.module],
+        load=[*([opens.module] if opens else []), stack.test_tools, stack.module],
         arguments=arguments,
         files=tree_checksum(files),
         installed=installed,
@@ -99,12 +100,7 @@ def prepare(
             if audit or not exclusions.is_expired(one)
         ],
         audit=audit,
-        bench=matrix.package.bench if bench else None,
         bench_timeout=matrix.package.bench_timeout,
-        node=[
-            *cell.node.setup,
-            *(one for one in cell.node.sbatch or () if not one.startswith("--time=")),
-        ],
     )
 
 

@@ -9,4 +9,4 @@ _ROOT = _PACKAGE / "_data" if (_PACKAGE / "_data").is_dir() else _PACKAGE.parent
 
 LOCKS = _ROOT / "locks"
 PATCHES = _ROOT / "patches"
-BUILTIN_SOURCES = {"fp8ext": _ROOT / "extension"}
+BUILTIN_SOURCES = {"builtin:fp8ext": _ROOT / "extension"}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+FETCH_FIRST = "Run fp8build fetch where there is a network."
+
 
 class Error(Exception):
     """Something to tell the user, without a traceback."""

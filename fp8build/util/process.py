@@ -54,6 +54,16 @@ def ignore_signal(*_: object) -> None:
 
 
 @contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    before = {n: signal.signal(n, ignore_signal) for n in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextlib.contextmanager
 def started(
     command: Command,
     *,

@@ -47,7 +47,7 @@ def test_the_site_s_gcc_module_is_taken(prefix, tmp_path, monkeypatch, on_path, 
         "PATH", path_with(mock_compiler(tmp_path / "own", on_path), tmp_path / "bin")
     )
 
-    tool = HostTools(Prefix.at(tmp_path / "prefix")).provide(Gcc(11, 13), offline=True)
+    tool = HostTools(Prefix.at(tmp_path / "prefix"), offline=True).provide(Gcc(11, 13))
 
     assert tool.program == tmp_path / "apps/software/GCCcore/12.3.0/bin/g++"
     assert "-static-libstdc++" in tool.programs["g++"]

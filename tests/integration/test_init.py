@@ -38,9 +38,9 @@ def test_the_gpu_nodes_of_a_real_slurm_get_only_entries_that_run_there(tmp_path)
     finally:
         subprocess.run([ROOT / "ci/slurm", "stop", tmp_path / "slurm"], check=True)
     on_gpus = [cell for cell in matrix.cells if cell.node.capability]
-    assert [cell.id for cell in on_gpus] == ["1.11.0@a100", "2.14.1@a100", "2.14.1@h100"]
+    assert [str(cell.id) for cell in on_gpus] == ["1.11.0@a100", "2.14.1@a100", "2.14.1@h100"]
     assert on_gpus[0].entry.origin == "conda"
-    assert on_gpus[2].node.sbatch[:2] == ("--partition=h100", "--gres=gpu:h100:1")
+    assert on_gpus[2].node.options[:2] == ("--partition=h100", "--gres=gpu:h100:1")
 
 
 @pytest.mark.long

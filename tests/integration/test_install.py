@@ -87,7 +87,7 @@ def test_a_compiler_and_cmake_from_conda_forge_build_the_extension(prefix, tmp_p
     tree = Prefix.at(tmp_path / "prefix")
     for need in (CMake(), Gcc(8, 13)):
         monkeypatch.setattr(type(need), "candidates", lambda *_: [])  # a host that has neither
-        assert HostTools(tree).provide(need, offline=False).program.is_relative_to(tree.root)
+        assert HostTools(tree).provide(need).program.is_relative_to(tree.root)
     tree.sources.mkdir()
     (tree.sources / "p").symlink_to(prefix / "sources/p")
     assert "1 of 1 cells passed" in fp8build("run", "--pytorch", "1.11").stdout

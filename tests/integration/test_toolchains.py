@@ -55,7 +55,7 @@ def tools(prefix):
     """The command of each module tool: the host's, or else conda-forge's."""
     trees = {Lmod(): prefix, EnvironmentModules(): prefix / "test-data" / "modules"}
     return {
-        type(need).__name__: HostTools(Prefix.at(tree)).provide(need, offline=False).program
+        type(need).__name__: HostTools(Prefix.at(tree)).provide(need).program
         for need, tree in trees.items()
     }
 

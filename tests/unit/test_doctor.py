@@ -10,7 +10,6 @@ from fp8build.host.requirements import CMake, Gcc
 from fp8build.host.tools import HostTools
 from fp8build.matrix.load import load_matrix
 from fp8build.run import doctor
-from fp8build.workspace import Workspace
 from support import (
     OLD_ENTRY,
     WHEEL_ENTRY,
@@ -70,7 +69,7 @@ def test_a_full_disk(tmp_path, monkeypatch):
     usage = collections.namedtuple("usage", "free")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage(2e9))  # a mock of a small disk
     matrix = load_matrix(tmp_path / "matrix.toml")
-    findings = doctor.examine(Workspace(matrix, Prefix.at(tmp_path / "prefix")), matrix.cells)
+    findings = doctor.examine(matrix, matrix.cells, HostTools(Prefix.at(tmp_path / "prefix")))
     (error,) = [finding for finding in findings if finding.level == "error"]
     assert "GB needed, 2.0 GB free" in error.text
     assert doctor.exit_code(findings) == 1
@@ -98,7 +97,7 @@ def test_the_first_fitting_tool_is_chosen_and_kept(tmp_path, monkeypatch):
 
     def chosen(*folders):
         monkeypatch.setenv("PATH", ":".join(str(tmp_path / folder) for folder in folders))
-        return HostTools(Prefix.at(tmp_path / "prefix")).provide(CMake(), offline=True).program
+        return HostTools(Prefix.at(tmp_path / "prefix"), offline=True).provide(CMake()).program
 
     assert chosen("old", "first", "second") == first
     assert chosen("second") == first

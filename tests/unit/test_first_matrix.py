@@ -13,7 +13,7 @@ def init(folder, *more, env=NO_TORCH):
 
 def test_with_nothing_it_takes_the_newest_and_overwrites_nothing(tmp_path):
     matrix = init(tmp_path)
-    assert [(cell.id, cell.entry.cuda) for cell in matrix.cells] == [("2.14.1@local", None)]
+    assert [(str(cell.id), cell.entry.cuda) for cell in matrix.cells] == [("2.14.1@local", None)]
     assert list(matrix.source.libraries) == ["fp8kernels"]
     text = matrix.path.read_text()
     assert "is there already" in fp8build("init", cwd=tmp_path, expect=2).stderr
@@ -43,7 +43,7 @@ def test_other_ways_to_name_a_gpu_from_a_mock_of_sinfo(tmp_path):
     ]
     mock_program(tmp_path / "bin", "sinfo", "\n".join(f"echo '{row}'" for row in rows))
     nodes = [cell.node for cell in init(tmp_path, env={"PATH": tmp_path / "bin"}).cells[1:]]
-    assert [(node.name, node.capability, node.sbatch[1:-2]) for node in nodes] == [
+    assert [(node.name, node.capability, node.options[1:-2]) for node in nodes] == [
         ("nvidia_a100-sxm4-80gb", (8, 0), ("--gres=gpu:NVIDIA_A100-SXM4-80GB:1",)),
         ("gpu-l40s", (8, 9), ("--gres=gpu:1",)),
         ("h200", (9, 0), ("--gres=gpu:1", "--constraint=H200")),

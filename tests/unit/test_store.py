@@ -28,18 +28,18 @@ def test_a_shared_library_is_replaced_only_if_all_on_it_pass(tmp_path):
             name: StagedBuild(
                 result=BuildResult(status="built"),
                 installations=(own := [library, mock_build(prefix, name, [library])]),
-                live_before=[live for one in own if (live := store.live(one.module))],
+                live_before=[live for one in own if (live := store.published(one.module))],
                 target=f"{name}/1",
             )
             for name in ("a", "b")
         }
 
-    assert list(publish(prefix, stage(), ["a"])) == ["b"]  # users have no b that could suffer
-    assert publish(prefix, old := stage(), ["a", "b"]) == {}
-    held = publish(prefix, stage(), ["a"])
+    assert list(publish(prefix, stage(), ["b"])) == ["b"]  # users have no b that could suffer
+    assert publish(prefix, old := stage()) == {}
+    held = publish(prefix, stage(), ["b"])
     assert held["a"] == "it would replace library/1 under b, which is held back"
 
-    publish(prefix, {"a": stage()["a"]}, ["a"])  # as under --pytorch
+    publish(prefix, {"a": stage()["a"]})  # as under --pytorch
     store.prune(0)
     assert all(one.root.exists() for one in old["b"].installations)
     assert not old["a"].installations[1].root.exists()

@@ -2,10 +2,10 @@
 
 from fp8build.host.prefix import Prefix
 from fp8build.matrix.load import load_matrix
+from fp8build.recipes.stacks import stacks_of
 from fp8build.results import BuildResult, CaseResult, CellResult
 from fp8build.util.errors import Failed
 from fp8build.util.versions import KNOWN
-from fp8build.workspace import Workspace
 from support import ROOT
 from sweep import table
 from sweep.ledger import Finding, Ledger, Step
@@ -24,7 +24,7 @@ def finding(release, digest):
 def test_every_minor_release_has_an_entry_and_a_lock(tmp_path):
     minors = {release.rpartition(".")[0] for release in KNOWN} - {"1.9", "1.10"}
     assert {entry.release.rpartition(".")[0] for entry in SWEEP.entries} == minors
-    assert not any(map(Workspace(SWEEP, Prefix.at(tmp_path)).unlocked, SWEEP.entries))
+    assert all(stack.is_locked for stack in stacks_of(SWEEP, Prefix.at(tmp_path)))
 
 
 def test_only_what_has_passed_on_the_same_inputs_is_skipped(tmp_path):
@@ -42,7 +42,7 @@ def test_only_what_has_passed_on_the_same_inputs_is_skipped(tmp_path):
 
 def test_the_table_claims_no_more_than_has_run(tmp_path):
     site = load_matrix(ROOT / "examples/site/matrix.toml")
-    both = [Workspace(matrix, Prefix.at(tmp_path)) for matrix in (SWEEP, site)]
+    both = [stacks_of(matrix, Prefix.at(tmp_path)) for matrix in (SWEEP, site)]
     findings = {"1.11.0": finding("1.11.0", "a"), "2.7.1": finding("2.7.1", "b")}
     text = table.tables(*both, findings)
     assert "2 of 18 releases passed.\n1 digests differ" in text

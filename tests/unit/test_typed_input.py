@@ -96,7 +96,7 @@ def test_two_point_ten_is_not_two_point_one(folder):
     typed = MATRIX.replace('"2.10.0"', "2.10").replace('"2.1.2"', "2.1").replace('"2.10"', "2.10")
     package, cells, _ = matrix_of(folder, typed.encode())
     assert (package.dependencies, cells[-1].entry.easybuild) == (["ninja"], "5.3.0")
-    assert [cell.id for cell in cells][:3] == ["2.10.0@local", "2.10.0@a100", "2.1.2@local"]
+    assert [str(cell.id) for cell in cells][:3] == ["2.10.0@local", "2.10.0@a100", "2.1.2@local"]
     (table, *_) = catalog_of(folder, PATCHES.replace('">=1.11,<2.0"', "2.10").encode())
     assert list(table.pytorch.filter(["2.1.2", "2.10.0"])) == ["2.10.0"]
 
@@ -172,7 +172,7 @@ def test_a_file_without_an_end():
 
 def test_a_node_is_chosen_in_any_letter_case(folder):
     (folder / "matrix.toml").write_text(MATRIX)
-    assert [c.id for c in load_matrix(folder / "matrix.toml").select([], ["A100"])] == [
+    assert [str(c.id) for c in load_matrix(folder / "matrix.toml").select([], ["A100"])] == [
         "2.10.0@a100"
     ]
 

@@ -1,131 +1,229 @@
-"""Follows one job through Slurm. It is never taken for ended while it may be alive."""
+"""Follows jobs through a batch system's queue. None is taken for ended while it may be alive."""
 
 from __future__ import annotations
 
+import abc
 import time
 import uuid
 from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
 
 from fp8build.jobs.job import JobDir, Submission
-from fp8build.jobs.schedulers import slurm
+from fp8build.jobs.schedulers.base import Ending, Scheduler
 from fp8build.matrix.cells import Node
 from fp8build.util import progress
 from fp8build.util.errors import Unavailable
 from fp8build.util.files import read_text
+from fp8build.util.records import write_record
 
+Phase = Literal["pending", "running", "ending", "completed", "failed", "aborted"]
+_LONGEST_PAUSE = 30  # between two looks at the queue, which everybody on a cluster shares
 _LATE_FILE_SECONDS = 90  # a shared file system may show a finished job's result this late
-_ENDINGS = {
-    "CANCELLED": "was cancelled",
-    "TIMEOUT": "reached its time limit",
-    "NODE_FAIL": "lost its node",
-    "OUT_OF_MEMORY": "ran out of memory",
-}
 
 
-class RemoteJob:
-    def __init__(self, job: JobDir, label: str, node: Node, env: Mapping[str, str]) -> None:
-        self.job, self.label, self._node, self._env = job, label, node, env
-        options = list(node.sbatch or ())
-        earlier = job.ticket
-        self.ticket = earlier or Submission(
+class TryAgain(Exception):
+    """The batch system has not answered, or has said "not now"."""
+
+
+class QueuedJob(NamedTuple):
+    id: str
+    name: str
+    phase: Phase
+    text: str  # why it waits, its state while it runs, or how it ended
+    # For a pending job: it asks for more than any node has, or no node is up for it.
+    obstacle: Literal["too large", "no node"] | None = None
+
+    @property
+    def is_live(self) -> bool:
+        return self.phase in ("pending", "running", "ending")
+
+
+class BatchScheduler(Scheduler):
+    """A subclass only runs the batch system's commands, and reads their output."""
+
+    def __init__(self) -> None:
+        self._jobs: list[_BatchJob] = []
+        self._changed = self._asked = time.monotonic()
+        self._complaint = ""
+
+    @abc.abstractmethod
+    def is_installed(self) -> bool: ...
+
+    @abc.abstractmethod
+    def enqueue(
+        self, job: JobDir, submission: Submission, node: Node, env: Mapping[str, str]
+    ) -> None:
+        """Set the submission's id. Raise TryAgain, or Unavailable for a final refusal."""
+
+    @abc.abstractmethod
+    def queue(self, cluster: str | None) -> list[QueuedJob]:
+        """Return this user's jobs, with those that have just ended. Raise TryAgain."""
+
+    @abc.abstractmethod
+    def why_never(self, node: Node) -> str | None:
+        """Return why such a job would not start, however long it waited."""
+
+    def cluster_of(self, node: Node) -> str | None:
+        return None
+
+    def submit(self, job: JobDir, label: str, node: Node, env: Mapping[str, str]) -> None:
+        self._jobs.append(new := _BatchJob(self, job, label, node, env))
+        self._changed, self._asked = time.monotonic(), 0
+        if not new.has_ended:
+            new.update(None)  # now, since a long build on this host may come before the next poll
+
+    def poll(self) -> Ending | None:
+        now = time.monotonic()
+        pause = min(_LONGEST_PAUSE, 1 + (now - self._changed) / 8)
+        has_result = int(now * 10) % 10 == 0 and any(job.folder.is_done for job in self._jobs)
+        if now - self._asked > (1 if has_result else pause):
+            self._update([job for job in self._jobs if not job.has_ended])
+        for job in filter(lambda job: job.has_ended, self._jobs):
+            self._jobs.remove(job)
+            return Ending(job.folder, None if job.folder.is_done else job.submission.failure)
+        return None
+
+    def _update(self, jobs: Sequence[_BatchJob]) -> None:
+        queues = {}
+        for cluster in {job.submission.cluster for job in jobs}:
+            try:
+                queues[cluster] = self.queue(cluster)
+            except TryAgain as error:
+                if str(error) != self._complaint and self.is_installed():
+                    progress.say(f"The queue will be read again: {error}", "yellow")
+                self._complaint = str(error)
+        before = self.states()
+        for job in jobs:
+            job.update(queues.get(job.submission.cluster))
+        self._asked = time.monotonic()
+        self._changed = self._changed if self.states() == before else self._asked
+
+    def states(self) -> list[str]:
+        return [f"{job.label} {job.state}" for job in self._jobs]
+
+    def cancel(self) -> None:
+        for job in self._jobs if self.is_installed() else ():
+            if job.maybe_submitted and not job.has_ended:
+                for _ in range(3):
+                    if self.cancel_submitted(job.submission):
+                        break
+                    time.sleep(1)
+                else:
+                    progress.say(f"Cancel the job named {job.submission.name} by hand.", "red")
+
+    def detach(self) -> None:
+        """They all go on."""
+
+    def is_alive(self, submission: Submission, deadline: float) -> bool:
+        while self.is_installed():
+            try:
+                queue = self.queue(submission.cluster)
+            except TryAgain:
+                return True
+            phases = {job.phase for job in queue if job.is_live and job.name == submission.name}
+            if phases != {"ending"} or time.monotonic() > deadline:
+                return bool(phases)
+            time.sleep(1)
+        return False
+
+
+class _BatchJob:
+    def __init__(
+        self,
+        scheduler: BatchScheduler,
+        folder: JobDir,
+        label: str,
+        node: Node,
+        env: Mapping[str, str],
+    ) -> None:
+        self.folder, self.label = folder, label
+        self._scheduler, self._node, self._env = scheduler, node, env
+        earlier = folder.submission
+        self.submission = earlier or Submission(
             name=f"fp8-{label.replace(' ', '-')}-{uuid.uuid4().hex[:8]}",
-            sbatch=options,
             since=time.time(),
-            cluster=slurm.cluster_in(options),
+            scheduler=str(scheduler.key),
+            cluster=scheduler.cluster_of(node),
         )
-        self.state = "queued" if self.ticket.id else "not submitted"
-        self.has_ended = bool(self.ticket.failure) or job.is_done
-        self._maybe_submitted = earlier is not None
+        self.state = "queued" if self.submission.id else "not submitted"
+        self.has_ended = bool(self.submission.failure) or folder.is_done
+        self.maybe_submitted = earlier is not None
         self._refusal = ""
         self._since: dict[str, float] = {}
 
-    def update(self, queue: Sequence[slurm.QueuedJob] | None) -> None:
-        """`queue` is None if squeue has not answered."""
-        own = [
-            entry
-            for entry in queue or ()
-            if entry.name == self.ticket.name or entry.id == self.ticket.id
-        ]
-        live = [entry for entry in own if entry.is_live]
-        if self.job.is_done:
-            self.has_ended = not live or self._lasted("done", True) > 5
-        elif self.ticket.id is None:
-            self._submit(queue, own)
+    def update(self, queue: Sequence[QueuedJob] | None) -> None:
+        """`queue` is None if it is not known."""
+        name, id = self.submission.name, self.submission.id
+        own = [job for job in queue or () if job.name == name or job.id == id]
+        live = [job for job in own if job.is_live]
+        if self.folder.is_done:
+            self.has_ended = not live or self._duration("done") > 5
+        elif id is None:
+            self._submit(own, may_repeat=queue is not None)
         elif live:
             self._since.pop("gone", None)
             self._watch(live[0])
         elif queue is not None:
-            self._mourn(own)
+            self._handle_absence(own)
 
-    def _lasted(self, what: str, holds: bool) -> float:
-        if not holds:
-            self._since.pop(what, None)
-            return 0
-        return time.monotonic() - self._since.setdefault(what, time.monotonic())
+    def _duration(self, condition: str) -> float:
+        """Return the seconds since this was first asked of the condition."""
+        return time.monotonic() - self._since.setdefault(condition, time.monotonic())
 
     @property
     def _is_overdue(self) -> bool:
-        return time.time() - self.ticket.since > self._node.queue_timeout
+        return time.time() - self.submission.since > self._node.queue_timeout
 
-    def _submit(
-        self, queue: Sequence[slurm.QueuedJob] | None, own: Sequence[slurm.QueuedJob]
-    ) -> None:
-        ticket = self.ticket
-        ticket.id = read_text(self.job.started) or (own[0].id if own else None)
-        if ticket.id is None and self._refusal and self._is_overdue:
+    def _submit(self, own: Sequence[QueuedJob], *, may_repeat: bool) -> None:
+        submission, key = self.submission, self._scheduler.key
+        submission.id = read_text(self.folder.started) or (own[0].id if own else None)
+        if submission.id is None and self._refusal and self._is_overdue:
             self._give_up(f"Its job could not be submitted within queue_timeout:\n{self._refusal}")
-        elif ticket.id is None and (queue is not None or not self._maybe_submitted):
-            self.job.save(ticket)
-            self._maybe_submitted = True
+        elif submission.id is None and (may_repeat or not self.maybe_submitted):
+            write_record(self.folder.submission_file, submission)
+            self.maybe_submitted = True
             try:
-                ticket.id, ticket.cluster = slurm.submit(
-                    self.job.script, self.job.log, ticket.name, ticket.sbatch, self._env
-                )
-            except slurm.TryAgain as refusal:
+                self._scheduler.enqueue(self.folder, submission, self._node, self._env)
+            except TryAgain as refusal:
                 if str(refusal) != self._refusal:
-                    progress.say(f"{self.label}: sbatch will be tried again: {refusal}", "yellow")
+                    progress.say(f"{self.label}: {key} will be tried again: {refusal}", "yellow")
                 self._refusal = str(refusal)
             except Unavailable as error:
-                self.fail(str(error))
-        if ticket.id:
-            self.job.save(ticket)
+                self._fail(str(error))
+        if submission.id:
+            write_record(self.folder.submission_file, submission)
             self.state = "queued"
-            progress.say(f"{self.label}: job {ticket.id}")
+            progress.say(f"{self.label}: job {submission.id}")
 
-    def _watch(self, entry: slurm.QueuedJob) -> None:
-        pending = entry.state == "PENDING"
-        self.state = f"queued ({entry.reason})" if pending else entry.state.lower()
-        # squeue gives the same reason for a node that is only busy, so sbatch is asked too.
-        never = entry.is_too_large or (entry.lacks_a_node and slurm.why_never(self.ticket.sbatch))
-        if self._lasted("no node", bool(never)) > self._node.drain_timeout:
-            self._give_up(f"No node can take job {entry.id}: {entry.reason}.")
+    def _watch(self, job: QueuedJob) -> None:
+        pending = job.phase == "pending"
+        self.state = f"queued ({job.text})" if pending else job.text
+        # A queue may give the same reason for a node that is only busy.
+        stuck = job.obstacle == "too large" or (
+            job.obstacle and self._scheduler.why_never(self._node)
+        )
+        if not stuck:
+            self._since.pop("stuck", None)
+        if stuck and self._duration("stuck") > self._node.drain_timeout:
+            self._give_up(f"No node can take job {job.id}: {job.text}.")
         elif pending and self._is_overdue:
-            self._give_up(f"Job {entry.id} did not start within queue_timeout: {entry.reason}.")
+            self._give_up(f"Job {job.id} did not start within queue_timeout: {job.text}.")
 
-    def _mourn(self, own: Sequence[slurm.QueuedJob]) -> None:
-        id = read_text(self.job.started) or self.ticket.id
-        state = next((entry.state for entry in own if entry.id == id), None)
+    def _handle_absence(self, own: Sequence[QueuedJob]) -> None:
+        id = read_text(self.folder.started) or self.submission.id
+        job = next((job for job in own if job.id == id), None)
         # A job that one answer leaves out may be in the next.
-        patience = {None: 10, "COMPLETED": _LATE_FILE_SECONDS}.get(state, 0)
-        if self._lasted("gone", True) >= patience and not self.job.is_done:
-            how = _ENDINGS.get(state, f"ended as {state}") if state else "has left the queue"
-            said = "".join(f"\n{line}" for line in read_text(self.job.log).splitlines()[-5:])
-            if not self.job.log.exists() and state == "FAILED":
+        patience = 10 if job is None else _LATE_FILE_SECONDS if job.phase == "completed" else 0
+        if self._duration("gone") >= patience and not self.folder.is_done:
+            how, said = job.text if job else "has left the queue", self.folder.log_tail()
+            if job and job.phase == "failed" and not self.folder.log.exists():
                 said = "\nIt wrote no log. Can the node write to the run's folder?"
-            self.fail(f"Job {id} {how} before it finished.{said}")
+            self._fail(f"Job {id} {how} before it finished.{said}")
 
     def _give_up(self, why: str) -> None:
-        if slurm.cancel(self.ticket.name, self.ticket.cluster) or self.ticket.id is None:
-            self.fail(why)
+        if self._scheduler.cancel_submitted(self.submission) or self.submission.id is None:
+            self._fail(why)
 
-    def fail(self, why: str) -> None:
-        self.has_ended, self.ticket.failure = True, why
-        self.job.save(self.ticket)
-
-    def cancel(self) -> None:
-        if self._maybe_submitted and slurm.is_installed():
-            for _ in range(3):
-                if slurm.cancel(self.ticket.name, self.ticket.cluster):
-                    return
-                time.sleep(1)
-            progress.say(f"scancel failed. Run: scancel --name={self.ticket.name}", "red")
+    def _fail(self, why: str) -> None:
+        self.has_ended, self.submission.failure = True, why
+        write_record(self.folder.submission_file, self.submission)

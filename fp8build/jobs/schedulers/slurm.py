@@ -6,10 +6,14 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from fp8build.host.cuda import Capability
+from fp8build.jobs.job import JobDir, Submission
+from fp8build.jobs.schedulers.base import Allocation, GpuNodeType
+from fp8build.jobs.schedulers.batch import BatchScheduler, Phase, QueuedJob, TryAgain
+from fp8build.matrix.cells import Node
 from fp8build.util.errors import Unavailable
 from fp8build.util.process import capture, clean_environment, stderr_tail
 
@@ -26,40 +30,91 @@ _UNREACHABLE = re.compile(
     r"timed out|Unable to contact|Zero Bytes|Communication|Connection|standby", re.IGNORECASE
 )
 _NO_NODE = re.compile(r"not available|DOWN|DRAIN|ReqNodeNotAvail|Partition(Down|Inactive)")
-_ENDED = {
-    *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY"),
-    *("PREEMPTED", "REVOKED", "TIMEOUT"),
+_PHASES: dict[str, Phase] = {  # any other state counts as running
+    "COMPLETING": "ending",
+    "COMPLETED": "completed",
+    "FAILED": "failed",
+}
+_ABORTED = {
+    "CANCELLED": "was cancelled",
+    "TIMEOUT": "reached its time limit",
+    "NODE_FAIL": "lost its node",
+    "OUT_OF_MEMORY": "ran out of memory",
+    **{state: f"ended as {state}" for state in ("BOOT_FAIL", "DEADLINE", "PREEMPTED", "REVOKED")},
 }
 
 
-class TryAgain(Exception):
-    """Slurm has not answered, or has said "not now"."""
+class SlurmScheduler(BatchScheduler):
+    key, variable_prefixes = "sbatch", ("SLURM", "SBATCH")
 
+    def is_installed(self) -> bool:
+        return all(map(shutil.which, ("sbatch", "squeue", "scancel")))
 
-@dataclass(frozen=True)
-class QueuedJob:
-    """A job as squeue shows it."""
+    def enqueue(
+        self, job: JobDir, submission: Submission, node: Node, env: Mapping[str, str]
+    ) -> None:
+        if not self.is_installed():
+            raise Unavailable("This host has no sbatch, squeue and scancel on PATH.")
+        log = str(job.log).replace("%", "%%")
+        own = [f"--job-name={submission.name}", f"--chdir={job.folder}", "--no-requeue"]
+        own += [f"--output={log}", f"--error={log}", "--parsable", "--export=ALL"]
+        result = _run("sbatch", *node.options, *own, job.script, more=env)
+        if match := re.search(r"^(\d+)(?:;(\S+))?$", result.stdout, re.MULTILINE):
+            submission.id, submission.cluster = match[1], match[2]
+        elif _is_final_refusal(result, stderr_tail(result)):
+            raise Unavailable(f"sbatch refused its job:\n{stderr_tail(result)}")
+        else:
+            raise TryAgain(stderr_tail(result))
 
-    id: str
-    state: str
-    name: str
-    reason: str
+    def why_never(self, node: Node) -> str | None:
+        result = _run("sbatch", "--test-only", *node.options, "--wrap=true")
+        said = stderr_tail(result, 1)
+        return said if _is_final_refusal(result, said) else None
 
-    @property
-    def is_live(self) -> bool:
-        return self.state not in _ENDED  # a state that is unknown here counts as live
+    def why_unusable(self, node: Node) -> str | None:
+        if not self.is_installed():
+            cause = f"nodes.{node.name} has sbatch options, but this host has no Slurm on PATH."
+            return f"{cause}\nRun on a login node, or choose with --node."
+        why, advice = self.why_never(node), "Check its sbatch options, and sinfo."
+        return why and f"nodes.{node.name}: Slurm would not start its jobs now: {why}\n{advice}"
 
-    @property
-    def lacks_a_node(self) -> bool:
-        return self.state == "PENDING" and bool(_NO_NODE.search(self.reason))
+    def queue(self, cluster: str | None) -> list[QueuedJob]:
+        options = ["--noheader", "--all", "--states=all", *_mine_on(cluster)]
+        result = _run("squeue", *options, "--format=%A|%T|%j|%r")
+        if result.returncode or "error" in result.stderr:
+            raise TryAgain(f"squeue: {stderr_tail(result, 1).removeprefix('squeue: ')}")
+        rows = (line.split("|", 3) for line in result.stdout.splitlines())
+        return [_queued_job(*row) for row in rows if len(row) == 4]
 
-    @property
-    def is_too_large(self) -> bool:
-        return self.state == "PENDING" and bool(_TOO_LARGE.search(self.reason))
+    def cancel_submitted(self, submission: Submission) -> bool:
+        """By name, which also reaches a job whose id is not known."""
+        result = _run("scancel", f"--name={submission.name}", *_mine_on(submission.cluster))
+        return result.returncode == 0
 
+    def cluster_of(self, node: Node) -> str | None:
+        match = re.search(r"(?:^|\n)(?:--clusters?[=\n]|-M\n?)(.+)", "\n".join(node.options))
+        return match[1] if match else None
 
-def is_installed() -> bool:
-    return all(map(shutil.which, ("sbatch", "squeue", "scancel")))
+    def placement(self, node: Node) -> list[str]:
+        return [option for option in node.options if not option.startswith("--time=")]
+
+    def allocation(self) -> Allocation | None:
+        id, cores = os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_CPUS_ON_NODE", "")
+        return Allocation(id, int(cores) if cores.isdigit() else None) if id else None
+
+    def gpu_node_types(self) -> list[GpuNodeType]:
+        """Return one for each model of GPU, in the partition that has the fewest others."""
+        if not shutil.which("sinfo"):
+            return []
+        result = _run("sinfo", "--noheader", "--exact", "--format=%a|%R|%G|%f")
+        if result.returncode:
+            raise Unavailable(f"sinfo failed: {stderr_tail(result, 1)}")
+        rows = [line.split("|") for line in result.stdout.splitlines() if line.startswith("up|")]
+        offers = [(row[1], gpu) for row in rows if len(row) == 4 for gpu in _gpus(*row[1:])]
+        found: dict[str, GpuNodeType] = {}
+        for _, gpu in sorted(offers, key=lambda offer: sum(name == offer[0] for name, _ in offers)):
+            found.setdefault(gpu.name, gpu)
+        return list(found.values())
 
 
 def _run(
@@ -72,68 +127,35 @@ def _run(
     return capture(command, env={**env, **(more or {})}, timeout=_SECONDS)
 
 
-def submit(
-    script: Path, log: Path, name: str, options: Sequence[str], env: Mapping[str, str]
-) -> tuple[str, str | None]:
-    """The job's id, and its cluster if that is another. Raises Unavailable if Slurm says no."""
-    if not is_installed():
-        raise Unavailable("This host has no sbatch, squeue and scancel on PATH.")
-    output = str(log).replace("%", "%%")
-    own = [
-        f"--job-name={name}",
-        f"--chdir={script.parent}",
-        f"--output={output}",
-        f"--error={output}",
-    ]
-    own += ["--parsable", "--export=ALL", "--no-requeue"]
-    result = _run("sbatch", *options, *own, script, more=env)
-    if match := re.search(r"^(\d+)(?:;(\S+))?$", result.stdout, re.MULTILINE):
-        return match[1], match[2]
-    said = stderr_tail(result)
-    if result.returncode in (0, 127) or _LIMIT.search(result.stderr) or _UNREACHABLE.search(said):
-        raise TryAgain(said)
-    raise Unavailable(f"sbatch refused its job:\n{said}")
+def _mine_on(cluster: str | None) -> list[str]:
+    return [f"--user={os.getuid()}", *([f"--clusters={cluster}"] if cluster else [])]
 
 
-def why_never(options: Sequence[str]) -> str | None:
-    """Why Slurm would not start such a job, however long it waited. Nothing is submitted."""
-    result = _run("sbatch", "--test-only", *options, "--wrap=true")
-    said = stderr_tail(result, 1)
+def _is_final_refusal(result: subprocess.CompletedProcess[str], said: str) -> bool:
     passing = _LIMIT.search(result.stderr) or _UNREACHABLE.search(said)
-    return said if result.returncode not in (0, 127) and not passing else None
+    return result.returncode not in (0, 127) and not passing
 
 
-def queue(cluster: str | None = None) -> list[QueuedJob]:
-    """This user's jobs, also those that ended in the last minutes. Raises TryAgain."""
-    options = ["--noheader", "--all", "--states=all", f"--user={os.getuid()}", *_on(cluster)]
-    result = _run("squeue", *options, "--format=%A|%T|%j|%r")
-    if result.returncode or "error" in result.stderr:
-        raise TryAgain(stderr_tail(result, 1))
-    rows = (line.split("|", 3) for line in result.stdout.splitlines())
-    return [QueuedJob(*row) for row in rows if len(row) == 4]
+def _queued_job(id: str, state: str, name: str, reason: str) -> QueuedJob:
+    if state == "PENDING":
+        job = QueuedJob(id, name, "pending", reason, "no node" if _NO_NODE.search(reason) else None)
+        return job._replace(obstacle="too large") if _TOO_LARGE.search(reason) else job
+    if state in _ABORTED:
+        return QueuedJob(id, name, "aborted", _ABORTED[state])
+    job = QueuedJob(id, name, _PHASES.get(state, "running"), state.lower())
+    return job if job.is_live else job._replace(text=f"ended as {state}")
 
 
-def partitions() -> list[tuple[str, str, str]]:
-    """For each kind of node in each partition that is up: the partition, its GRES and features."""
-    if not shutil.which("sinfo"):
-        return []
-    result = _run("sinfo", "--noheader", "--exact", "--format=%a|%R|%G|%f")
-    if result.returncode:
-        raise Unavailable(f"sinfo failed: {stderr_tail(result, 1)}")
-    rows = (line.split("|") for line in result.stdout.splitlines())
-    return [(row[1], row[2], row[3]) for row in rows if len(row) == 4 and row[0] == "up"]
-
-
-def cancel(name: str, cluster: str | None = None) -> bool:
-    """By name, which also reaches a job whose id is not known. Says if Slurm took it."""
-    result = _run("scancel", f"--user={os.getuid()}", f"--name={name}", *_on(cluster))
-    return result.returncode == 0
-
-
-def cluster_in(options: Sequence[str]) -> str | None:
-    match = re.search(r"(?:^|\n)(?:--clusters?[=\n]|-M\n?)(.+)", "\n".join(options))
-    return match[1] if match else None
-
-
-def _on(cluster: str | None) -> list[str]:
-    return [f"--clusters={cluster}"] if cluster else []
+def _gpus(partition: str, resources: str, features: str) -> Iterator[GpuNodeType]:
+    for model in re.findall(r"(?:^|,)gpu(?::([^:,(]+))?:\d+", resources):
+        if re.search(r"\d+g\.\d+gb", model):
+            continue  # a slice of a GPU
+        options = [f"--partition={partition}", f"--gres=gpu{':' * bool(model)}{model}:1"]
+        # Where the resource has no type, a feature or the partition often names the model.
+        feature = next(filter(Capability.of_gpu, features.split(",")), None)
+        options += [f"--constraint={feature}"] if feature and not model else []
+        options += ["--cpus-per-task=4", "--time=1:00:00"]
+        labels = [label for label in (model, feature, partition) if label]
+        capability = next(filter(None, map(Capability.of_gpu, labels)), None)
+        name = re.sub(r"[^\w.-]|^[^a-z0-9]+", "", labels[0].lower(), flags=re.ASCII)[:40]
+        yield GpuNodeType(name or "gpu", capability, {"sbatch": options})

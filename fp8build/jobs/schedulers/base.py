@@ -1,0 +1,76 @@
+"""What fp8build asks of a scheduler."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Mapping
+from typing import ClassVar, NamedTuple
+
+from fp8build.host.cuda import Capability
+from fp8build.jobs.job import JobDir, Submission
+from fp8build.matrix.cells import Node
+
+
+class Ending(NamedTuple):
+    job: JobDir
+    failure: str | None  # why it left no result
+
+
+class Allocation(NamedTuple):
+    job_id: str
+    cores: int | None
+
+
+class GpuNodeType(NamedTuple):
+    name: str  # for its node in a matrix
+    capability: Capability | None  # None if nothing tells
+    options: Mapping[str, list[str]]  # keys for that node
+
+
+class Scheduler(abc.ABC):
+    """One instance follows the jobs of one run. The defaults suit a scheduler without a queue."""
+
+    key: ClassVar[str | None]  # of a node in the matrix, which holds its options
+    variable_prefixes: ClassVar[tuple[str, ...]] = ()  # of what it sets in a job's environment
+
+    @abc.abstractmethod
+    def submit(self, job: JobDir, label: str, node: Node, env: Mapping[str, str]) -> None:
+        """Queue the job, or reattach to it if an earlier fp8build has."""
+
+    @abc.abstractmethod
+    def poll(self) -> Ending | None:
+        """Return one job that has ended, and forget it. This is called several times a second."""
+
+    @abc.abstractmethod
+    def states(self) -> list[str]:
+        """Return a label and a state for each job that has not been returned yet."""
+
+    @abc.abstractmethod
+    def cancel(self) -> None: ...
+
+    @abc.abstractmethod
+    def detach(self) -> None:
+        """End the jobs that cannot outlive this process, and leave the others running."""
+
+    def is_alive(self, submission: Submission, deadline: float) -> bool:
+        """Whether another run's job may be. Wait until `deadline` for one that is ending."""
+        return False
+
+    def cancel_submitted(self, submission: Submission) -> bool:
+        """Return whether the scheduler has accepted the request."""
+        return True
+
+    def why_unusable(self, node: Node) -> str | None:
+        """Return why the node's jobs would not start, and what to do. Nothing is submitted."""
+        return None
+
+    def placement(self, node: Node) -> list[str]:
+        """Return the node's options without those that cannot change a test's result."""
+        return list(node.options)
+
+    def gpu_node_types(self) -> list[GpuNodeType]:
+        return []
+
+    def allocation(self) -> Allocation | None:
+        """Return the job that this process runs in, if it is one of this scheduler's."""
+        return None

@@ -1,0 +1,52 @@
+"""One module for each kind of [[pytorch]] entry."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from fp8build.host.cuda import DEFAULT_CAPABILITIES, Capability
+from fp8build.matrix.entries.base import EntryTable, PyTorchEntry
+from fp8build.matrix.entries.conda import CondaEntry
+from fp8build.matrix.entries.easyconfig import EasyconfigEntry
+from fp8build.matrix.entries.interpreter import InterpreterEntry
+from fp8build.matrix.entries.wheel import WheelEntry
+from fp8build.matrix.schema import MatrixFile
+
+_KINDS: list[type[PyTorchEntry]] = [WheelEntry, CondaEntry, InterpreterEntry, EasyconfigEntry]
+
+
+def load_entry(path: Path, file: MatrixFile, index: int) -> PyTorchEntry:
+    table = EntryTable(path, index, file.pytorch[index])
+    kind = next(kind for kind in _KINDS if kind.origin == table.keys.origin)
+    if table.keys.name == "host":
+        message = "this name marks the wrappers of the host's tools.\nChoose another."
+        raise table.mistake("name", message)
+    for key in (key for other in _KINDS for key in other.keys if key not in kind.keys):
+        if getattr(table.keys, key):
+            takers = " or ".join(f'"{other.origin}"' for other in _KINDS if key in other.keys)
+            advice = f"Remove it, or use from = {takers}."
+            raise table.mistake(key, f'from = "{kind.origin}" takes no such key.\n{advice}')
+    entry = kind.load(table)
+    if entry.cuda is None:
+        return entry
+    capabilities = _capabilities(file, entry.cuda, entry.release)
+    for capability in capabilities:
+        if not capability.builds_with(entry.cuda):
+            raise table.mistake(
+                kind.toolkit_key,
+                f"CUDA {entry.cuda} cannot build for capability {capability}.\nChoose another "
+                "toolkit, or change package.capabilities or the node that asks for it.",
+            )
+    return replace(entry, capabilities=capabilities)
+
+
+def _capabilities(file: MatrixFile, toolkit: str, release: str) -> tuple[Capability, ...]:
+    """Return those that the matrix names, or else the defaults and the nodes'."""
+    if file.package.capabilities:
+        return tuple(sorted(set(file.package.capabilities)))
+    declared = [(node, node.capability) for node in file.nodes.values() if node.capability]
+    needed = {gpu for node, gpu in declared if node.takes(release)}
+    # Also other entries' nodes, since entries with one toolkit share their libraries.
+    optional = {*DEFAULT_CAPABILITIES, *(gpu for _, gpu in declared)}
+    return tuple(sorted(needed | {gpu for gpu in optional if gpu.builds_with(toolkit)}))

@@ -1,0 +1,249 @@
+"""The modules that one PyTorch entry needs, from the host's compiler up to the package."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import platform
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from packaging.version import Version
+
+from fp8build.host.cuda import newest_gcc
+from fp8build.host.module import Module
+from fp8build.host.prefix import Prefix
+from fp8build.host.requirements import CMake, Cuda, Gcc, Python, ToolRequirement
+from fp8build.host.tools import HostTools
+from fp8build.host.torch_build import TorchBuild, oldest_gcc
+from fp8build.matrix.cells import Matrix
+from fp8build.matrix.entries.base import PyTorchEntry
+from fp8build.patches.catalog import CatalogPatch, covering, load_catalog
+from fp8build.patches.faults import Fault
+from fp8build.patches.package import require_fit
+from fp8build.patches.prove import UnpatchedTorch
+from fp8build.patches.releases import Releases
+from fp8build.recipes.locks import LockFolders, LockSpec
+from fp8build.recipes.render import Recipe
+from fp8build.recipes.site_recipes import SiteRecipes
+from fp8build.sources import pypi
+from fp8build.sources.locks import (
+    PackageLock,
+    ToolchainLock,
+)
+from fp8build.sources.tree import SourceTree
+from fp8build.util.errors import BadInput, Unavailable
+
+
+class Stack(abc.ABC):
+    """Most properties read the entry's locks, so `is_locked` must hold before they are used."""
+
+    pip_check = False  # whether pip can judge the packages that come with its PyTorch
+    is_binary = False  # whether its PyTorch was compiled for another host's C library
+    has_setuptools = False
+    toolchain_key = "toolchain"  # the entry's key that names it
+    easybuild_version: str | None = None  # if its recipes need an older EasyBuild
+    hotfix_module: Module | None = None
+
+    def __init__(self, matrix: Matrix, entry: PyTorchEntry, prefix: Prefix) -> None:
+        self.matrix, self.entry, self.locks = matrix, entry, LockFolders(matrix, prefix)
+        self.module, self.toolchain = matrix.module_of(entry), entry.toolchain
+
+    # What each kind of entry says of its PyTorch.
+
+    @property
+    @abc.abstractmethod
+    def torch(self) -> TorchBuild: ...
+
+    @property
+    @abc.abstractmethod
+    def provided(self) -> dict[str, str]:
+        """The versions of the Python packages that come with its PyTorch."""
+
+    @abc.abstractmethod
+    def find_fault(self, patch: CatalogPatch, prefix: Prefix) -> Fault | None:
+        """Return the evidence, if its PyTorch as installed has or may have the patch's fault."""
+
+    def remedy(self, patch: CatalogPatch, fault: Fault) -> tuple[bool, str]:
+        """Return whether the fault is dealt with, and how it is or can be."""
+        return False, f"Build it from source with {patch.name}."
+
+    def check_patches(self, prefix: Prefix) -> None:
+        """Raise Failed if a patch does not apply to the PyTorch that has been fetched."""
+        return
+
+    def unpatched_torch(self, tools: HostTools) -> AbstractContextManager[UnpatchedTorch]:
+        raise Unavailable("only wheels and interpreters give a torch without the patch")
+
+    def pytorch_locks(self) -> list[LockSpec[Any]]:
+        return []
+
+    def portable_pytorch_recipes(self) -> list[Recipe]:
+        return []
+
+    def host_pytorch_recipes(self, releases: Releases) -> list[Recipe]:
+        """Return those that hold this host's paths."""
+        return []
+
+    def why_not_replaced(self, prefix: Prefix) -> str | None:
+        """Return why the prefix's PyTorch module must not be rebuilt unasked."""
+        return None
+
+    def why_not_exported(self) -> str | None:
+        return "it does not depend on an easyconfig with a toolchain"
+
+    # Locks.
+
+    def lock_specs(self) -> list[LockSpec[Any]]:
+        """Return each after those that it is resolved from."""
+        specs = [self._toolchain_spec, *self.pytorch_locks(), self._package_spec]
+        return list(filter(None, specs))
+
+    @property
+    def is_locked(self) -> bool:
+        return all(map(self.locks.find, self.lock_specs()))
+
+    def lock(self, tools: HostTools) -> None:
+        """Make the missing locks, which downloads. The caller holds the prefix's lock."""
+        for spec in self.lock_specs():
+            self.locks.provide(spec, tools)
+
+    @property
+    def toolchain_lock(self) -> ToolchainLock | None:
+        return self.locks.get(self._toolchain_spec) if self._toolchain_spec else None
+
+    @property
+    def package_lock(self) -> PackageLock | None:
+        return self.locks.get(self._package_spec) if self._package_spec else None
+
+    @property
+    def _toolchain_spec(self) -> LockSpec[ToolchainLock] | None:
+        def resolve(tools: HostTools) -> ToolchainLock:
+            return self.site_recipes(tools).resolve(self.entry.python, None)
+
+        name = f"{self.toolchain}-Python-{self.entry.python}.json"
+        return (
+            LockSpec(name, ToolchainLock, resolve, needs_network=False) if self.toolchain else None
+        )
+
+    @property
+    def _package_spec(self) -> LockSpec[PackageLock] | None:
+        source, asked = self.matrix.source, tuple(self.matrix.package.dependencies)
+        if not (source.project or asked):
+            return None
+
+        def resolve(tools: HostTools) -> PackageLock:
+            provided = {**self.provided, "torch": self.entry.version}
+            folder = tools.prefix.sources / self.module.folder
+            return pypi.resolve(source, asked, provided, self.python_program(tools), folder)
+
+        python = f"-cp{self.entry.python.replace('.', '')}" if self.entry.python else ""
+        name = f"{self.module.stem}{python}-{platform.machine()}.json"
+        return LockSpec(name, PackageLock, resolve, True, lambda lock: lock.dependencies == asked)
+
+    def site_recipes(self, tools: HostTools) -> SiteRecipes:
+        assert self.toolchain
+        return SiteRecipes(tools, self.toolchain.module, self.toolchain_key, self.mistake)
+
+    def mistake(self, key: str, message: str) -> BadInput:
+        return self.matrix.mistake(["pytorch", self.entry.index, key], message)
+
+    # The package.
+
+    @functools.cached_property
+    def patches(self) -> list[CatalogPatch]:
+        """Those whose range covers this PyTorch."""
+        return covering(load_catalog(self.matrix.folder), self.entry.release)
+
+    @property
+    def env(self) -> dict[str, str]:
+        return {**self.matrix.package.env, **dict(self.entry.env)}
+
+    @property
+    def is_prebuilt(self) -> bool:
+        """Whether the index has only a wheel of the package, so that nothing is compiled."""
+        return bool(self.package_lock and self.package_lock.wheel)
+
+    @property
+    def libraries(self) -> list[Module]:
+        source, suffix = self.matrix.source, self.entry.cuda_suffix
+        return [Module(name, source.version, suffix, self.toolchain) for name in source.libraries]
+
+    def fetched_files(self, prefix: Prefix) -> SourceTree | None:
+        """Return the patched files of a package from an index, once it has been fetched."""
+        archive = self.package_lock and self.package_lock.archive
+        files = archive and pypi.files_of(archive, prefix.sources / self.module.folder)
+        patches = self.matrix.source.tar.patches
+        return require_fit(patches, files, archive.filename) if archive and files else None
+
+    # The tools that build it.
+
+    @property
+    def python(self) -> Module:
+        lock = self.toolchain_lock
+        return lock.python if lock else Python(self.entry.python).module
+
+    @property
+    def python_minor(self) -> str:
+        return ".".join(self.python.version.split(".")[:2])
+
+    def python_program(self, tools: HostTools) -> Path:
+        """Return a Python of this version, to resolve wheels with."""
+        return tools.provide(Python(self.python_minor)).program
+
+    @property
+    def test_tools(self) -> Module:
+        """setuptools to build with and pytest to test with. Users never load it."""
+        suffix = f"-Python-{self.python.version}{self.python.suffix}"
+        return Module("fp8build-tools", "1", suffix, self.toolchain)
+
+    @property
+    def host_cuda(self) -> Cuda | None:
+        return Cuda(self.entry.cuda) if self.entry.cuda and not self.is_prebuilt else None
+
+    @property
+    def toolkit(self) -> Module | None:
+        return self.host_cuda.module if self.host_cuda else None
+
+    @property
+    def cmake(self) -> Module:
+        return (self.toolchain_lock and self.toolchain_lock.cmake) or CMake().module
+
+    def gcc_range(self, cxx_standard: int | None = None) -> Gcc:
+        """Return the compilers that suit nvcc and the standard, by default torch's."""
+        oldest = oldest_gcc(cxx_standard or self.torch.cxx_standard)
+        return Gcc(oldest, newest_gcc(self.entry.cuda) if self.entry.cuda else None)
+
+    @property
+    def compiler(self) -> Gcc | None:
+        """The host's, unless there is a toolchain or nothing to compile."""
+        return None if self.toolchain or self.is_prebuilt else self.gcc_range()
+
+    @property
+    def library_compiler(self) -> Gcc | None:
+        return None if self.toolchain else self.gcc_range(14)
+
+    def why_no_compiler(self) -> str | None:
+        entry, gcc = self.entry, self.gcc_range()
+        if gcc.oldest > (gcc.newest or gcc.oldest):
+            return (
+                f"PyTorch {entry.version} needs GCC {gcc.oldest}, and CUDA {entry.cuda} takes none "
+                f"after {gcc.newest}.\nChoose a newer toolkit."
+            )
+        has = self.toolchain_lock and self.toolchain_lock.gcc
+        if has and not gcc.oldest <= Version(has).major <= (gcc.newest or 999):
+            return f"it has GCC {has}, and this entry needs {gcc}.\nChoose another toolchain."
+        return None
+
+    @property
+    def host_tools(self) -> list[ToolRequirement]:
+        python, cmake = Python(self.entry.python), CMake()
+        wanted = [
+            python if python.module == self.python else None,
+            self.gcc_range() if self.hotfix_module else self.compiler,
+            self.host_cuda,
+            self.library_compiler if self.libraries else None,
+            cmake if self.libraries and cmake.module == self.cmake else None,
+        ]
+        return list(dict.fromkeys(filter(None, wanted)))

@@ -1,0 +1,98 @@
+"""The stack of an entry with from = "interpreter". Its modules wrap the environment."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from fp8build.host.module import Module
+from fp8build.host.naming import root_in
+from fp8build.host.prefix import Prefix
+from fp8build.host.tools import HostTools
+from fp8build.host.torch_build import TorchBuild
+from fp8build.matrix.cells import Matrix
+from fp8build.matrix.entries.interpreter import InterpreterEntry
+from fp8build.patches import faults
+from fp8build.patches.catalog import CatalogPatch
+from fp8build.patches.faults import Fault
+from fp8build.patches.hotfix.pack import pack
+from fp8build.patches.prove import UnpatchedTorch
+from fp8build.patches.releases import Releases
+from fp8build.patches.reproducer import TorchEnvironment
+from fp8build.recipes import wrappers
+from fp8build.recipes.render import Recipe, render
+from fp8build.recipes.stacks.base import Stack
+
+
+class InterpreterStack(Stack):
+    entry: InterpreterEntry
+
+    def __init__(self, matrix: Matrix, entry: InterpreterEntry, prefix: Prefix) -> None:
+        super().__init__(matrix, entry, prefix)
+        self._interpreter = entry.interpreter
+        if entry.hotfix:
+            self.hotfix_module = Module("PyTorch-hotfix", entry.release, entry.module.suffix)
+
+    @functools.cached_property
+    def torch(self) -> TorchBuild:
+        return self._interpreter.torch_build()
+
+    @property
+    def provided(self) -> dict[str, str]:
+        sites = map(Path, reversed(self._interpreter.sites))  # the first one wins
+        infos = (path.stem.partition("-") for site in sites for path in site.glob("*-*.dist-info"))
+        return {name: version for name, _, version in infos}
+
+    @property
+    def python(self) -> Module:
+        release = "" if self.entry.name else f"-{self.entry.release}"
+        return Module("Python", self.entry.python, self.entry.module.suffix + release)
+
+    def python_program(self, tools: HostTools) -> Path:
+        return self._interpreter.program
+
+    def host_pytorch_recipes(self, releases: Releases) -> list[Recipe]:
+        pytorch = self.entry.module
+        recipes = [
+            wrappers.wrap_python(self.python, self._interpreter.program),
+            wrappers.wrap_environment(pytorch, self._interpreter, self.python),
+        ]
+        if self.hotfix_module is None:
+            return recipes
+        tar, reproducers = pack(self.hotfix_module, self._interpreter, self.patches, releases)
+        hotfix = render(
+            "host_hotfix",
+            self.hotfix_module,
+            build_dependencies=[self.gcc_range().module, self.test_tools],
+            dependencies=[self.python, pytorch],
+            tar=tar,
+            homepage="(none)",
+            description=f"Patches for {pytorch}, which take effect as torch is imported",
+            reproducers=reproducers,
+        )
+        return [*recipes, hotfix]
+
+    def why_not_replaced(self, prefix: Prefix) -> str | None:
+        module, root = self.entry.module, root_in(prefix.visible_file(self.entry.module))
+        if root is None or not wrappers.wraps_another(root, self._interpreter):
+            return None
+        return (
+            f"{module} stands for another environment than {self._interpreter.program}, and others "
+            'may use it.\nGive the entry another name, or replace it with "-- --rebuild".'
+        )
+
+    def find_fault(self, patch: CatalogPatch, prefix: Prefix) -> Fault | None:
+        if patch.is_python:
+            return faults.in_python_files(patch, self._interpreter.torch.parent)
+        return faults.by_reproducer(patch, TorchEnvironment(self._interpreter.program))
+
+    def remedy(self, patch: CatalogPatch, fault: Fault) -> tuple[bool, str]:
+        if not (fault.certain and (patch.is_python or patch.table.hotfix)):
+            return super().remedy(patch, fault)
+        if self.hotfix_module:
+            return True, f"{self.hotfix_module} mends it."
+        return False, "Give its entry hotfix = true."
+
+    def unpatched_torch(self, tools: HostTools) -> AbstractContextManager[UnpatchedTorch]:
+        return UnpatchedTorch.of(self._interpreter)

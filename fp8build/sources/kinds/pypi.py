@@ -1,0 +1,27 @@
+"""source = "pypi:NAME==VERSION". Its files come with a fetch, as its lock names them."""
+
+from __future__ import annotations
+
+import re
+
+from packaging.version import InvalidVersion, Version
+
+from fp8build.sources.package import PackageSource, SourceError, SourceRequest, SourceTar
+
+
+def open_project(request: SourceRequest) -> PackageSource:
+    name, source = request.name, request.source
+    match = re.fullmatch(r"\s*([A-Za-z0-9][\w.-]*)\s*==\s*([\w.+!]+)\s*", source[5:], re.ASCII)
+    try:
+        exact = str(Version(match[2] if match else ""))
+    except InvalidVersion:
+        way_out = 'Write, for example: source = "pypi:torch-scatter==2.1.2"'
+        raise SourceError(f"{source!r} names no exact version.\n{way_out}", "source") from None
+    assert match
+    if request.version not in (None, exact):
+        raise SourceError(f"the source is {exact}.\nRemove this key.", "version")
+    if request.libraries:
+        message = "a package from an index is built whole.\nRemove them, or name a folder."
+        raise SourceError(message, "libraries")
+    description, tar = f"{name}, an extension for PyTorch", SourceTar(f"{name}-{exact}", {})
+    return PackageSource(exact, description, "(none)", {}, tar, {}, match[1])
