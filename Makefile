@@ -32,7 +32,7 @@ test: $(VENV)/.test  # the repository's tests; some wait for Slurm, so there are
 		code=$$?; wait $$build && exit $$code
 
 test-unit: $(VENV)/.test  # the quick tests, which need nothing built
-	$(BIN)/pytest tests/unit $(ARGS)
+	$(BIN)/pytest -n auto tests/unit $(ARGS)
 
 test-long: $(VENV)/.test build  # after a change to the recipes, the host tools or the indexing
 	$(BIN)/pytest -m long $(ARGS)
@@ -51,6 +51,8 @@ sweep: $(VENV)/.tool  # every PyTorch release, toolkit and processor; it writes 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports --no-cache
+	cd extension && PYTHONPATH=. $(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 types: $(VENV)/.lint build  # what imports torch is checked against the newest one

@@ -1,6 +1,7 @@
 """Real eb and Lmod on a toy package, for an environment that has a real torch."""
 
 import json
+import shlex
 import shutil
 import textwrap
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from fp8build.host.module import Module
 from fp8build.host.prefix import Prefix
 from lab import built, cells
-from support import diff, fp8build, new_shell, toy_matrix, toy_source, write_files
+from support import FP8BUILD, diff, fp8build, new_shell, toy_matrix, toy_source, write_files
 
 
 def extension(name, code, link=()):
@@ -66,6 +67,17 @@ def test_a_run_sees_nothing_of_the_caller_s_shell(lab, tmp_path):
     assert not (tmp_path / "easyconfigs").exists()
     for log in [*(tmp_path / "run").rglob("*.*"), *lab.prefix.glob("software/plain/*/*/*.log")]:
         assert log.is_dir() or b"hunter2" not in log.read_bytes()
+
+
+def test_under_nohup_the_tests_have_ordinary_signals(lab, tmp_path):
+    test = """
+        import signal
+        def test_it():
+            assert signal.SIG_IGN not in map(signal.getsignal, [signal.SIGHUP, signal.SIGINT])
+        """
+    lab.project(tmp_path, "hungup", {"tests/test_toy.py": test})
+    command = shlex.join([*FP8BUILD, "run", "--offline", f"--prefix={lab.prefix}"])
+    assert "1 passed" in new_shell(f"trap '' HUP INT; {command}", cwd=tmp_path)
 
 
 def test_a_site_s_easybuild_settings_do_no_harm(lab, tmp_path):

@@ -157,7 +157,10 @@ def test_fp8ext_with_cuda_on_a_toolchain(oldest, tools, tmp_path):
     (cell,) = cells(tmp_path)
     assert cell["module"] == f"fp8ext/0.1.0-{site.toolchain}-PyTorch-1.11.0{site.suffix}"
     assert cell["build"]["architectures"] == ["sm_80", "sm_89", "sm_90"]
-    assert sum(test["outcome"] == "passed" for test in cell["tests"]) > 500
+    passed = {
+        test["id"].partition("::")[0] for test in cell["tests"] if test["outcome"] == "passed"
+    }
+    assert {f"fp8ext/testing/test_{name}.py" for name in ("values", "linear", "training")} <= passed
     assert "in use" in site.shell(f"module load {cell['module']}; python -m fp8ext")
 
 

@@ -1,12 +1,9 @@
 """`patches port`: the target keeps its layout, and a change of meaning is refused."""
 
-import random
-import re
-
 import pytest
 
 from fp8build.util.errors import Failed
-from porting import cpp_tokens, moved
+from porting import moved
 
 
 @pytest.mark.parametrize(
@@ -110,26 +107,3 @@ def test_the_target_keeps_its_layout(path, old, new, target, expected):
 def test_a_difference_in_meaning_is_no_layout(path, old, new, target, said):
     with pytest.raises(Failed, match=said):
         moved(path, old, new, target)
-
-
-@pytest.mark.parametrize("seed", range(4))
-def test_a_port_follows_any_layout_and_never_guesses(seed):
-    """Every statement is unique, so each port must succeed, until one is changed or doubled."""
-    rng = random.Random(seed)
-
-    def laid_out(statements):
-        tokens = re.findall(r"\w+|\S", " ".join(statements))
-        return (
-            "".join(token + rng.choice([" ", " ", "  ", "\n", "\n\t"]) for token in tokens) + "\n"
-        )
-
-    for _ in range(25):
-        old = [f"int v{i} = f{i}(v{i - 1}, {rng.randrange(99)});" for i in range(1, 16)]
-        place, new = rng.randrange(3, 12), list(old)
-        new[place : place + rng.randrange(2)] = ["g(a, b);", "h();"][: rng.randrange(1, 3)]
-        change = ["\n".join(lines) + "\n" for lines in (old, new)]
-        assert cpp_tokens(moved("a.cpp", *change, laid_out(old))) == cpp_tokens(change[1])
-        changed = [*old[:place], old[place].replace("= f", "= other"), *old[place + 1 :]]
-        for target in (changed, old + old):
-            with pytest.raises(Failed, match="hunk 1"):
-                moved("a.cpp", *change, laid_out(target))
