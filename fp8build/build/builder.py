@@ -181,8 +181,9 @@ def as_published(stack: Stack, tools: HostTools) -> StagedBuild:
     module, prefix, store = stack.module, tools.prefix, BuildStore(tools.prefix)
     state = "out of date" if prefix.module_file(module).exists() else "not built"
     not_ready = Unavailable(f"{module} is {state} in {prefix.root}. Run fp8build build.")
+    is_locked = stack.is_locked  # a broken lock file is bad input, not a failed build
     try:
-        if not stack.is_locked or not all(map(tools.as_built, stack.host_tools)):
+        if not is_locked or not all(map(tools.as_built, stack.host_tools)):
             raise not_ready
         chosen = {wanted: tool for wanted in stack.host_tools if (tool := tools.as_built(wanted))}
         recipes = all_recipes(stack, chosen, Releases(prefix, offline=tools.offline))

@@ -65,6 +65,8 @@ class SiteBuilder:
     def _eb(self, doing: str, logs: Path, options: Sequence[str], env: Mapping[str, str]) -> None:
         stack, prefix, config = self._stack, self._prefix, easybuild.site_config()
         modules, recipes = self.missing(), stack.site_recipes(self._tools)
+        if not modules:  # somebody else has installed them meanwhile
+            return
         own_hooks = hooks.write(
             prefix.state / "source-hooks",
             load_catalog(stack.matrix.folder),

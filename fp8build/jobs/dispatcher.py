@@ -23,7 +23,7 @@ class Dispatcher:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         """An interruption cancels the jobs. Any other end leaves those in a queue to run."""
         with uninterrupted():
-            for scheduler in self.schedulers.values():
+            for scheduler in reversed(self.schedulers.values()):  # a local job is slow to end
                 (scheduler.cancel if kind is KeyboardInterrupt else scheduler.detach)()
 
     def submit(self, job: JobDir, label: str, node: Node, env: Mapping[str, str]) -> None:

@@ -60,9 +60,11 @@ def build_hotfixes(
         message = 'no entry asks for one.\nAdd hotfix = true to one with from = "interpreter".'
         raise matrix.mistake(["pytorch", "hotfix"], message)
     _require_free(run_dir)
-    staged = builder.Builder(tools, run_dir.build_logs, ()).stage(stacks, hotfix_only=True)
-    _publish_untested(tools.prefix, staged)
-    return [(str(build.target), build.result) for build in staged.values()]
+    hotfixes, results = builder.Builder(tools, run_dir.build_logs, ()), []
+    for stack in stacks:
+        _publish_untested(tools.prefix, staged := hotfixes.stage([stack], hotfix_only=True))
+        results.append((str(stack.hotfix_module), staged[stack.entry.id].result))
+    return results
 
 
 def _publish_untested(prefix: Prefix, staged: Mapping[str, StagedBuild]) -> None:

@@ -53,6 +53,7 @@ class Plan:
                     node.name,
                     node.options,
                     node.setup,
+                    node.prefix,
                 ]
                 for spec, node in self.easyconfigs
             ],

@@ -16,6 +16,7 @@ def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a place to write a file or folder, which becomes `path` if the block ends well."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial") as scratch:
+        shutil.copymode(path.parent, scratch)  # after a kill, the group must be able to remove it
         yield Path(scratch, path.name)  # unlike a temporary file, it obeys the site's umask
         Path(scratch, path.name).replace(path)
 

@@ -116,7 +116,7 @@ class DirectoryLock:
         host, pid, start, *_ = [*file.name.split(","), "", ""]
         if host == _host() and pid.isdigit():
             # /proc may hide other users' processes.
-            hidden = psutil.pid_exists(int(pid)) and not Path("/proc", pid).exists()
+            hidden = psutil.pid_exists(int(pid)) and not os.access(f"/proc/{pid}/stat", os.R_OK)
             return _start_time(int(pid)) != start and not hidden
         # Only this host's clock is used, since the clocks of two hosts may differ.
         beat, now = file.stat().st_mtime, time.monotonic()

@@ -84,9 +84,10 @@ def started(
             stderr=errors,
             start_new_session=True,
         ) as child,
-        _watchdog(child.pid, family),
+        contextlib.ExitStack() as watching,
     ):
         try:
+            watching.enter_context(_watchdog(child.pid, family))
             yield child
         finally:
             _kill_family(child.pid, family, alive=child.poll() is None)

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from fp8build.util import lock
@@ -39,3 +40,16 @@ def test_a_holder_on_another_host_is_dead_only_without_a_heartbeat(tmp_path, mon
         os.utime(holder, (1, 1))  # its clock may be far off
     assert mine.try_acquire() != beating
     mine.release()
+
+
+def test_a_holder_whose_process_is_hidden_is_alive(tmp_path, monkeypatch):
+    """Mocks refuse what /proc refuses of another user's process when mounted with hidepid=1."""
+
+    def refuse(*_):
+        raise psutil.AccessDenied
+
+    with lock.DirectoryLock(tmp_path / "lock").held("the test"):
+        other = lock.DirectoryLock(tmp_path / "lock")
+        monkeypatch.setattr(psutil.Process, "status", refuse)
+        monkeypatch.setattr(os, "access", lambda *_: False)
+        assert not other.try_acquire()

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+from fp8build.util import process
 from lab import is_gone, wait_for
 
 START = """
@@ -24,3 +25,15 @@ def test_after_sigkill_a_child_gets_sigterm_and_no_descendant_is_left(tmp_path):
     assert len(pids) == 3
     wait_for(lambda: all(map(is_gone, pids)))
     assert (tmp_path / "asked").exists()
+
+
+def test_a_child_ends_if_its_watchdog_cannot_start(monkeypatch):
+    leaders = []
+
+    def no_fork(leader, family):
+        leaders.append(leader)
+        raise BlockingIOError
+
+    monkeypatch.setattr(process, "_watchdog", no_fork)  # a mock of a full process table
+    assert process.capture(["sleep", "600"]).returncode == 127
+    assert is_gone(*leaders)
