@@ -39,7 +39,7 @@ class Installation:
     def of(cls, module: Module, file: Path) -> Installation | None:
         try:
             built, root = int(file.stat().st_mtime), root_in(file)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return None
         return cls(module, root, built) if root else None
 

@@ -72,7 +72,8 @@ def commands(command: click.Command = cli, name: str = "") -> dict[str, click.Co
     found = {name: command}
     if isinstance(command, click.Group):
         for word, subcommand in command.commands.items():
-            found.update(commands(subcommand, f"{name} {word}".strip()))
+            if not subcommand.hidden:
+                found.update(commands(subcommand, f"{name} {word}".strip()))
     return found
 
 

@@ -165,12 +165,12 @@ def test_a_selector_that_matches_nothing_is_an_error(write, options):
 
 
 @pytest.mark.parametrize(
-    ("program", "cause"),
+    ("python", "cause"),
     [("nowhere/python", "is not a file"), (shutil.which("true"), "does not run as Python")],
 )
-def test_a_bad_interpreter(tmp_path, program, cause):
+def test_a_bad_interpreter(tmp_path, python, cause):
     toy_source(tmp_path)
-    path = toy_matrix(tmp_path, f'[[pytorch]]\nfrom = "interpreter"\ninterpreter = "{program}"\n')
+    path = toy_matrix(tmp_path, f'[[pytorch]]\nfrom = "interpreter"\ninterpreter = "{python}"\n')
     with pytest.raises(BadInput, match=rf"pytorch.interpreter \(entry 1\): .* {cause}"):
         load_matrix(path)
 
