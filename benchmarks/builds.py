@@ -15,9 +15,8 @@ import time
 from pathlib import Path
 
 from fp8build.host import easybuild
-from fp8build.host.module_load import loaded_environment
 from fp8build.host.prefix import Prefix
-from fp8build.host.tools import HostTools
+from fp8build.host.tools import HostTools, loaded_environment
 from fp8build.matrix.load import load_matrix
 from fp8build.recipes.stacks import stacks_of
 from fp8build.testing.cell import processor

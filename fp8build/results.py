@@ -27,7 +27,7 @@ Outcome = Literal[
 ]
 Ratio = Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)]
 FAILING: tuple[Outcome, ...] = ("failed", "timeout", "crashed", "flaky")
-# Keys that a file has only where they say something.
+# Keys that are left out of the file when they are empty.
 _IF_SET = {
     *("audit", "prebuilt", "exclusions", "host", "job", "driver", "threads", "backends"),
     *("module_file", "module_root", "held_back", "failed_before", "log_tail"),
@@ -37,7 +37,7 @@ EXIT_CODES: dict[Verdict, int] = {"passed": 0, "failed": 1, "incomplete": 3}
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
-    """Of none, "incomplete": nothing has passed."""
+    """Return the worst verdict, or "incomplete" if there is none."""
     order: list[Verdict] = ["passed", "incomplete", "failed"]
     return max(verdicts, key=order.index, default=order[1])
 
@@ -52,7 +52,7 @@ class CellId:
 
 
 def _read_id(stored: object) -> CellId:
-    """Format 1 stores an id as text. This is the one place that takes it apart."""
+    """Parse a cell's id, which format 1 stores as text. Nothing else parses one."""
     if not isinstance(stored, (str, CellId)):
         raise ValueError("it must be a string")
     entry, at, node = str(stored).rpartition("@")
@@ -63,7 +63,7 @@ _StoredId = Annotated[CellId, PlainValidator(_read_id), PlainSerializer(str, str
 
 
 class _Record(BaseModel):
-    model_config = ConfigDict(extra="allow")  # what a later release adds is kept
+    model_config = ConfigDict(extra="allow")  # keep the keys that a later release adds
 
 
 class CaseResult(_Record):
@@ -120,9 +120,9 @@ class CellResult(_Record):
     driver: Optional[str] = None
     threads: Optional[int] = None
     backends: list[str] = []  # on which a test passed
-    module_file: Optional[str] = None  # that Lmod loaded
+    module_file: Optional[str] = None  # that the module tool loaded
     module_root: Optional[str] = None
-    held_back: Optional[str] = None  # why users do not have the module that was tested
+    held_back: Optional[str] = None  # why the tested build was not published
     failed_before: list[str] = []  # tests that passed only under --rerun-failed
     bench: Optional[BenchResult] = None  # if --bench asked for it
     tests: list[CaseResult] = []
@@ -139,8 +139,13 @@ class CellResult(_Record):
     def gpu_ran(self) -> bool:
         return bool(self.gpu and self.gpu.tests_passed)
 
+    @property
+    def had_its_gpu(self) -> bool:
+        """Whether the GPU that the node declares, if any, was there."""
+        return self.capability is None or bool(self.gpu and self.gpu.capability == self.capability)
+
     def findings(self, differing_digests: Iterable[str] = ()) -> list[tuple[Verdict, str]]:
-        """Each reason why the cell has not passed."""
+        """Return each reason why the cell has not passed, with the verdict that it gives."""
         if self.build and self.build.verdict != "passed":
             return [(self.build.verdict, self.build.error or "The build did not end well.")]
         found: list[tuple[Verdict, str]] = []
@@ -156,17 +161,16 @@ class CellResult(_Record):
             found.append(("incomplete", f"{counts['not-run']} of its tests did not run."))
         if not counts["passed"] and not failing:
             found.append(("incomplete", "No test passed." if self.tests else "No test was found."))
-        if self.bench and not self.bench.ratios:  # how large they are is no part of a verdict
+        if self.bench and not self.bench.ratios:  # their values never change a verdict
             why = self.bench.error or "it did not start"
             found.append(("incomplete", f"The benchmark gave no ratios: {why}"))
         if self.capability and (unused := self._why_gpu_unused()):
-            found.append(
-                ("incomplete", f"The node declares capability {self.capability}, {unused}")
-            )
+            text = f"The node declares capability {self.capability}, {unused}"
+            found.append(("incomplete", text))
         return found
 
     def problems(self, differing_digests: Iterable[str] = ()) -> list[str]:
-        """The findings that the failing tests do not show by themselves."""
+        """Return the findings, except the count of failing tests."""
         tally = self._tally(sum(test.outcome in FAILING for test in self.tests))
         return [text for _, text in self.findings(differing_digests) if text != tally]
 
@@ -219,7 +223,7 @@ class Results(_Record):
     cells: list[CellResult]
 
     def digests(self) -> dict[str, dict[str, list[str]]]:
-        """For each digest's name and each value that it had, the tests that gave that value."""
+        """Map each digest's name and value to the tests that gave that value."""
         seen: dict[str, dict[str, list[str]]] = {}
         for cell in self.cells:
             for test in cell.tests:
@@ -231,7 +235,7 @@ class Results(_Record):
         return {name: values for name, values in self.digests().items() if len(values) > 1}
 
     def judge(self) -> None:
-        """Sets the verdicts from the facts."""
+        """Compute the verdicts of the cells and of the run."""
         differing = self.differing_digests()
         for cell in self.cells:
             cell.verdict = worst(["passed", *(verdict for verdict, _ in cell.findings(differing))])
@@ -259,8 +263,8 @@ def _stored_keys(record: _Record | CellId) -> dict[str, Any] | str:
     return {key: value for key, value in keys.items() if value or key not in _IF_SET}
 
 
-def _lightened(cell: CellResult) -> CellResult:
-    """Shares what takes most of a test's memory: its id, and pydantic's set of its fields."""
+def _compacted(cell: CellResult) -> CellResult:
+    """Save memory by sharing test ids, and pydantic's sets of field names, between tests."""
     fields = set(CaseResult.model_fields)
     for test in cell.tests:
         vars(test)["id"] = sys.intern(test.id)
@@ -270,22 +274,22 @@ def _lightened(cell: CellResult) -> CellResult:
 
 
 def _validated(document: Any) -> Results:
-    """Cell by cell, so that a large run is never in memory twice."""
+    """Validate cell by cell, so that a large run is never in memory twice."""
     cells: Any = document.get("cells") if isinstance(document, dict) else None
     gc.disable()  # it would walk the growing heap again and again, and find nothing
     try:
         for index, cell in enumerate(cells) if isinstance(cells, list) else ():
-            with contextlib.suppress(ValidationError):  # the next step names its place
-                cells[index] = _lightened(CellResult.model_validate(cell))
+            with contextlib.suppress(ValidationError):  # validating the whole file reports it
+                cells[index] = _compacted(CellResult.model_validate(cell))
         return Results.model_validate(document)
     finally:
         gc.enable()
 
 
 def load_results(run_dir: Path) -> Results:
-    """A verdict is never better than the stored one, nor than the stored facts allow."""
+    """Read a run's results. A verdict is the worse of the stored and the recomputed one."""
     path = run_dir if run_dir.is_file() else run_dir / FILENAME
-    way_out = "Name the folder of a run."
+    advice = "Name the folder of a run."
     try:
         document = json.loads(path.read_bytes())
         if isinstance(document, dict) and document.get("format", FORMAT) != FORMAT:
@@ -293,9 +297,9 @@ def load_results(run_dir: Path) -> Results:
             raise BadInput(f"{path}: format: {found!r} is not {FORMAT}.\nUpgrade fp8build.")
         results = _validated(document)
     except OSError as error:
-        raise BadInput(f"{path}: {error.strerror}.\n{way_out}") from None
+        raise BadInput(f"{path}: {error.strerror}.\n{advice}") from None
     except ValueError as error:
-        raise BadInput(f"{path}: {describe(error)}.\n{way_out}") from None
+        raise BadInput(f"{path}: {describe(error)}.\n{advice}") from None
     overall, stored = results.verdict, [cell.verdict for cell in results.cells]
     results.judge()
     for cell, verdict in zip(results.cells, stored):

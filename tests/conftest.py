@@ -11,7 +11,7 @@ import pytest
 from fp8build.host import conda
 from fp8build.matrix.load import load_matrix
 from fp8build.patches import debian
-from fp8build.sources.index import Index
+from fp8build.sources.download import Index
 from fp8build.util.files import write_atomically
 from fp8build.util.lock import DirectoryLock
 from gitea import Gitea

@@ -1,4 +1,4 @@
-"""Checks of built libraries that EasyBuild's own leave out."""
+"""Checks of built libraries that EasyBuild's sanity check does not make."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ from fp8build.recipes.stacks.base import Stack
 from fp8build.store.builds import BuildStore
 from fp8build.store.installed import Selection
 from fp8build.util.errors import Failed
-from fp8build.util.process import capture, stderr_tail
+from fp8build.util.process import Command, capture, stderr_tail
 
 
 def architectures(
     stack: Stack, tools: HostTools, module: Module, selection: Selection
 ) -> list[str]:
-    """Return those of the module's device code. Raise Failed if it is not as declared."""
+    """Return the module's GPU architectures. Raise Failed if they are not as declared."""
     build = BuildStore(tools.prefix).build_of(selection[module])
     if build and build.record.architectures is not None:
         return build.record.architectures
@@ -41,10 +41,8 @@ def architectures(
     prebuilt = stack.package_lock.device_code if stack.package_lock else ()
     found = _device_code(folders, cuobjdump, stack.entry.capabilities, prebuilt)
     if is_package and not found:
-        raise Failed(
-            "The build holds no CUDA code, though its PyTorch entry names a toolkit.\n"
-            "Make the package use nvcc, or remove cuda from the entry."
-        )
+        cause = "The build holds no CUDA code, though its PyTorch entry names a toolkit."
+        raise Failed(f"{cause}\nMake the package use nvcc, or remove cuda from the entry.")
     return found
 
 
@@ -60,25 +58,20 @@ def _libraries(folders: Sequence[Path]) -> Iterator[tuple[Path, ELFFile]]:
 
 
 def _check_search_paths(folder: Path) -> None:
-    """A stub in place of the driver's library hides every GPU."""
+    """Refuse CUDA's stubs in an RPATH: a stub in place of the driver hides every GPU."""
     for path, elf in _libraries([folder]):
         dynamic = elf.get_section_by_name(".dynamic")
         for tag in dynamic.iter_tags() if isinstance(dynamic, DynamicSection) else ():
             for entry in (getattr(tag, "rpath", "") or getattr(tag, "runpath", "")).split(":"):
                 if "stubs" in Path(entry).parts:
-                    raise Failed(
-                        f"{path.name} has CUDA's stubs in its RPATH: {entry}\n"
-                        "Give that folder to the linker with -L only."
-                    )
+                    advice = "Give that folder to the linker with -L only."
+                    raise Failed(f"{path.name} has CUDA's stubs in its RPATH: {entry}\n{advice}")
 
 
 def _device_code(
-    folders: Sequence[Path],
-    cuobjdump: Sequence[str],
-    wanted: Sequence[Capability],
-    prebuilt: Sequence[str],
+    folders: list[Path], cuobjdump: Command, wanted: Sequence[Capability], prebuilt: Sequence[str]
 ) -> list[str]:
-    """The architectures in the libraries under `folders`.
+    """Return the GPU architectures in the libraries under `folders`.
 
     Each library with any must have all `wanted`, unless it came `prebuilt` in a dependency's wheel.
     """
@@ -90,7 +83,7 @@ def _device_code(
         if result.returncode:
             raise Failed(f"cuobjdump cannot read {path}: {stderr_tail(result)}")
         own = set(re.findall(r"\.(sm_\d+[a-z]?)\.cubin", result.stdout))
-        lacking = [str(one) for one in wanted if not {one.sm, f"{one.sm}a"} & own]
+        lacking = [str(gpu) for gpu in wanted if not {gpu.sm, f"{gpu.sm}a"} & own]
         if lacking and not any(str(path).endswith(f"/site-packages/{name}") for name in prebuilt):
             raise Failed(
                 f"{path.name} has code for {', '.join(sorted(own)) or 'no GPU'}, but none for "

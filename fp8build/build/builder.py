@@ -1,4 +1,4 @@
-"""Builds each stack's modules, one recipe at a time, where users cannot load them yet."""
+"""Builds each stack's modules without publishing them, in this process or as a job on a node."""
 
 from __future__ import annotations
 
@@ -8,18 +8,24 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Literal, Optional
+
+from pydantic import BaseModel
 
 from fp8build.build import binaries, fetch
 from fp8build.build.log import BuildFailed, failure_in
 from fp8build.build.site_modules import REBUILD_OPTIONS, SiteBuilder
 from fp8build.host import easybuild
 from fp8build.host.module import Module
-from fp8build.host.permissions import adopt_permissions
+from fp8build.host.prefix import Prefix
+from fp8build.host.site_prefix import adopt_permissions
 from fp8build.host.tools import HostTools
+from fp8build.matrix.load import load_matrix
 from fp8build.patches.releases import Releases
 from fp8build.recipes import layout
 from fp8build.recipes.generate import all_recipes, site_modules
 from fp8build.recipes.render import Recipe
+from fp8build.recipes.stacks import stacks_of
 from fp8build.recipes.stacks.base import Stack
 from fp8build.results import BuildResult
 from fp8build.store.builds import Build, BuildStore, Installation
@@ -34,7 +40,7 @@ class Builder:
     def __init__(
         self, tools: HostTools, logs: Callable[[], Path], eb_arguments: Sequence[str]
     ) -> None:
-        """`logs` makes the folder for eb's logs, and is called only if something is built."""
+        """Make a builder. `logs` creates the folder for eb's logs, once something is built."""
         self._tools, self._prefix, self._store = tools, tools.prefix, BuildStore(tools.prefix)
         self._logs, self._eb_arguments = logs, eb_arguments
         self._forced = any(option in eb_arguments for option in REBUILD_OPTIONS)
@@ -44,17 +50,15 @@ class Builder:
     def stage(
         self, stacks: Sequence[Stack], *, hotfix_only: bool = False
     ) -> dict[str, StagedBuild]:
-        """Return each entry's build. One that fails stops no other."""
+        """Build each entry without publishing it. One that fails stops no other."""
         adopt_permissions(self._prefix)
         builds = {}
         with self._prefix.locked():
             with self._prefix.publishing(), contextlib.suppress(PermissionError):
                 self._store.prune()
             for stack in stacks:
-                start, target = (
-                    time.monotonic(),
-                    (hotfix_only and stack.hotfix_module) or stack.module,
-                )
+                start = time.monotonic()
+                target = (hotfix_only and stack.hotfix_module) or stack.module
                 staged = StagedBuild(result=BuildResult(status="not-run"), target=str(target))
                 try:
                     self._stage(stack, target, staged)
@@ -109,10 +113,9 @@ class Builder:
         for recipe in recipes:
             stays = selection.get(recipe.module, False) == self._store.published(recipe.module)
             if not stays and is_foreign(self._prefix, recipe):
-                raise Failed(
-                    f"{self._prefix.module_file(recipe.module)} did not come from fp8build.\n"
-                    "It is left as it is. Remove it, or choose another folder with --prefix."
-                )
+                file = self._prefix.module_file(recipe.module)
+                advice = "It is left as it is. Remove it, or choose another folder with --prefix."
+                raise Failed(f"{file} did not come from fp8build.\n{advice}")
         if not self._forced and (why := stack.why_not_replaced(self._prefix)):
             raise Failed(why)
 
@@ -124,12 +127,10 @@ class Builder:
             made = build.installation
             if made is None or not is_built_from(recipe, record.root):
                 raise BuildFailed(module, "eb ended well, but did not install it.", output)
+            with_it, tools = {**selection, module: made}, self._tools
             try:
                 if recipe.is_compiled:
-                    with_it = {**selection, module: made}
-                    record.architectures = binaries.architectures(
-                        stack, self._tools, module, with_it
-                    )
+                    record.architectures = binaries.architectures(stack, tools, module, with_it)
             except Failed as error:
                 raise BuildFailed(module, str(error), output) from None
             root = record.root.stat()
@@ -147,7 +148,7 @@ class Builder:
         return made
 
     def _run_eb(self, stack: Stack, recipe: Recipe, selection: Selection, build: Build) -> Path:
-        """Return the file with eb's output."""
+        """Build one recipe, and return the file with eb's output."""
         module, prefix, logs = recipe.module, self._prefix, self._logs() / recipe.module.stem
         portable = prefix.state / "recipes"
         folder = prefix.host_recipes if recipe.of_host else portable
@@ -162,14 +163,14 @@ class Builder:
                 prefix,
                 robot_paths=[portable, prefix.host_recipes, *robot, *kept],
                 capabilities=stack.entry.capabilities,
-                lmod=self._tools.require(self._tools.module_tool).program,
+                modules_cmd=self._tools.require(self._tools.module_tool).program,
                 logs=logs,
                 extra=self._eb_arguments,
                 on_step=update,
-                into=(build.record.root.parent.parent, build.modules),
+                install_paths=(build.record.root.parent.parent, build.modules),
                 module_path=self._store.module_path(installations),
                 kind="on site" if on_site else "on host",
-                release=venv,
+                venv=venv,
             )
         if code:
             raise failure_in(logs, module, code, prefix.build)
@@ -177,7 +178,7 @@ class Builder:
 
 
 def as_published(stack: Stack, tools: HostTools) -> StagedBuild:
-    """Return the modules that users have, if they are up to date. Nothing is built."""
+    """Return the stack's published modules, if they are up to date. Nothing is built."""
     module, prefix, store = stack.module, tools.prefix, BuildStore(tools.prefix)
     state = "out of date" if prefix.module_file(module).exists() else "not built"
     not_ready = Unavailable(f"{module} is {state} in {prefix.root}. Run fp8build build.")
@@ -196,9 +197,8 @@ def as_published(stack: Stack, tools: HostTools) -> StagedBuild:
     except Error as error:
         return StagedBuild(result=_result_of(error))
     result = BuildResult(status="current", architectures=found, prebuilt=stack.is_prebuilt)
-    return StagedBuild(
-        result=result, installations=[selection[m] for m in modules], target=str(module)
-    )
+    installations = [selection[needed] for needed in modules]
+    return StagedBuild(result=result, installations=installations, target=str(module))
 
 
 def _needed_for(modules: Sequence[Module], recipes: list[Recipe]) -> list[Recipe]:
@@ -215,3 +215,31 @@ def _result_of(error: Error) -> BuildResult:
     if isinstance(error, BuildFailed):
         result.log, result.log_tail = str(error.log), tail(error.log)
     return result
+
+
+class BuildSpec(BaseModel):
+    """The build of one install prefix, as a job on the prefix's own kind of node."""
+
+    kind: Literal["build"] = "build"
+    matrix: Path
+    site: Optional[Path] = None
+    inputs: str  # the matrix's checksum
+    prefix: Prefix
+    entries: list[str]
+    eb_arguments: list[str]
+    offline: bool
+
+
+class StagedBuilds(BaseModel):
+    entries: dict[str, StagedBuild]
+
+
+def execute(spec: BuildSpec, logs: Path, cores: int | None) -> StagedBuilds:
+    """Build the spec's entries. `cores` is the limit that a scheduler has set."""
+    matrix = load_matrix(spec.matrix, spec.site)
+    if matrix.checksum() != spec.inputs:
+        raise Unavailable("The matrix, the source or a patch has changed since the run began.")
+    stacks = [stack for stack in stacks_of(matrix, spec.prefix) if stack.entry.id in spec.entries]
+    arguments = [*([f"--parallel={cores}"] if cores else []), *spec.eb_arguments]
+    tools = HostTools(spec.prefix, offline=spec.offline)
+    return StagedBuilds(entries=Builder(tools, lambda: logs, arguments).stage(stacks))

@@ -1,4 +1,4 @@
-"""The files that go into version control beside a matrix: easyconfigs/ and locks/."""
+"""Writes recipes for version control: easyconfigs/ and locks/ beside a matrix, or for upstream."""
 
 from __future__ import annotations
 
@@ -9,14 +9,17 @@ from pathlib import Path
 
 from fp8build.host.prefix import Prefix
 from fp8build.host.tools import HostTools
-from fp8build.matrix.cells import Matrix
+from fp8build.matrix.cells import Cell, Matrix
 from fp8build.patches.catalog import load_catalog
 from fp8build.patches.easyconfig import read_easyconfigs
 from fp8build.recipes import layout
-from fp8build.recipes.generate import portable_recipes
+from fp8build.recipes.generate import library_recipe, package_recipe, portable_recipes
 from fp8build.recipes.stacks import stacks_of
 from fp8build.recipes.stacks.base import Stack
-from fp8build.util import data
+from fp8build.recipes.stacks.easyconfig import OLDEST_GENERATION
+from fp8build.util import data, progress
+from fp8build.util.errors import BadInput
+from fp8build.util.files import is_writable, write_atomically
 
 
 def folder(matrix: Matrix) -> Path:
@@ -38,9 +41,7 @@ def _files(matrix: Matrix, stacks: Sequence[Stack]) -> dict[Path, str]:
 def check(matrix: Matrix, prefix: Prefix) -> dict[Path, str]:
     """Return what `update` would change. Nothing is written or downloaded."""
     stacks = stacks_of(matrix, prefix)
-    missing = [
-        spec for stack in stacks for spec in stack.lock_specs() if not stack.locks.find(spec)
-    ]
+    missing = [spec for s in stacks for spec in s.lock_specs() if not s.locks.find(spec)]
     files = _files(matrix, [stack for stack in stacks if stack.is_locked])
     locks = {matrix.folder / "locks" / spec.filename: "missing" for spec in missing}
     return {**locks, **layout.differences(files, folder(matrix))}
@@ -53,7 +54,7 @@ def lacking_patches(matrix: Matrix, *, generated: bool = True) -> list[str]:
     return [
         f"{os.path.relpath(recipe.path)} {problem}"
         for recipe in recipes
-        for problem in recipe.shortcomings(catalog)
+        for problem in recipe.patch_problems(catalog)
     ]
 
 
@@ -69,6 +70,33 @@ def update(matrix: Matrix, tools: HostTools) -> dict[Path, str]:
     layout.write(files)
     for path in layout.leftovers(files, folder(matrix)):
         path.unlink()
-        with contextlib.suppress(OSError):  # unless it holds more
+        with contextlib.suppress(OSError):  # the folder may have other files
             path.parent.rmdir()
     return {path: "wrote" if path in files else "removed" for path in changes}
+
+
+def export(matrix: Matrix, cells: Sequence[Cell], tools: HostTools, target: Path) -> list[Path]:
+    """Write each recipe with its checksums in it, and its patches beside it."""
+    if not is_writable(target):
+        raise BadInput(f"{target}: cannot write there.\nChoose another folder for --export.")
+    if target.resolve() == folder(matrix).resolve():
+        raise BadInput(f"{target} holds the generated recipes.\nChoose another for --export.")
+    files: dict[Path, str | bytes] = {}
+    for stack in stacks_of(matrix, tools.prefix, cells):
+        if stack.entry.module.of_site and not stack.is_locked:
+            with tools.prefix.locked():
+                stack.lock(tools)
+        if why := stack.why_not_exported():
+            progress.say(f"{stack.entry.id} is left out: {why}.", "yellow")
+            continue
+        libraries = [library_recipe(stack, module, export=True) for module in stack.libraries]
+        for recipe in [*libraries, package_recipe(stack, export=True)]:
+            path = target / recipe.module.recipe_path
+            files[path] = recipe.text
+            files.update({path.with_name(patch.name): patch.stored for patch, _ in recipe.patches})
+    if not files:
+        advice = f'Add one with from = "easyconfig", on a toolchain from {OLDEST_GENERATION} on.'
+        raise BadInput(f"{matrix.path}: no entry is one for upstream.\n{advice}")
+    for path, content in files.items():
+        write_atomically(path, content)
+    return list(files)

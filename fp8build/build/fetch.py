@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from fp8build.build.site_modules import SiteBuilder
-from fp8build.host.permissions import adopt_permissions
 from fp8build.host.prefix import Prefix
+from fp8build.host.site_prefix import adopt_permissions
 from fp8build.host.tools import HostTools
 from fp8build.matrix.pytest_paths import gather_tests
-from fp8build.patches.package import require_wheels_fit
+from fp8build.patches.package import check_wheels
 from fp8build.patches.releases import Releases
 from fp8build.recipes import layout
 from fp8build.recipes.generate import all_recipes
@@ -34,7 +34,7 @@ def provide_recipes(stack: Stack, tools: HostTools) -> list[Recipe]:
 
 
 def fetch_sources(stack: Stack, recipes: Iterable[Recipe], prefix: Prefix, offline: bool) -> None:
-    """Also check that the patches apply and the tests exist, before anything is built."""
+    """Fetch the recipes' sources, and check that their patches apply and the tests exist."""
     source = stack.matrix.source
     for recipe in recipes:
         folder = prefix.sources / recipe.module.folder
@@ -52,7 +52,7 @@ def fetch_sources(stack: Stack, recipes: Iterable[Recipe], prefix: Prefix, offli
             stack.check_patches(prefix)
         if recipe.module == stack.module and source.dependency_patches:
             paths = [folder / wheel.filename for wheel in recipe.wheels]
-            require_wheels_fit(source.dependency_patches, paths)
+            check_wheels(source.dependency_patches, paths)
         if recipe.module == stack.module and source.project:
             gather_tests(stack.matrix, (), stack.fetched_files(prefix))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
@@ -19,55 +18,50 @@ _Release = tuple[int, ...]
 
 
 def write(
-    folder: Path,
-    fixes: Sequence[CatalogPatch],
-    site_hooks: Path | None,
-    exclusions: Sequence[ExclusionTable] = (),
+    folder: Path, catalog: list[CatalogPatch], site_hooks: Path | None, rules: list[ExclusionTable]
 ) -> Path:
-    """The folder then holds all that the hooks need. Returns the file for `eb --hooks`."""
+    """Write hooks for these patches and exclusion `rules`, and return the file for `eb --hooks`."""
     script = folder.absolute() / FILENAME
     if not is_writable(folder):
         raise BadInput(f"{folder}: cannot write there.\nChoose a folder with --output.")
     if site_hooks and not site_hooks.is_file():
         raise BadInput(f"{site_hooks} is not a file.\nName the site's hooks with --site-hooks.")
     settings = script.with_suffix(".json")
-    if site_hooks and site_hooks.name == FILENAME:  # the site has taken these for its own
+    if site_hooks and site_hooks.name == FILENAME:  # the site uses earlier generated hooks
         earlier = json.loads(site_hooks.with_suffix(".json").read_text())["site_hooks"]
         site_hooks = earlier and Path(earlier)
     patches = [
         {
-            "name": fix.name,
-            "level": fix.level,
-            "sha256": fix.patch.sha256,
-            "same_as": fix.table.same_as,
-            "python": fix.is_python,
-            "releases": intervals(fix.range),
+            "name": patch.name,
+            "level": patch.level,
+            "sha256": patch.patch.sha256,
+            "same_as": patch.table.same_as,
+            "python": patch.is_python,
+            "releases": intervals(patch.range),
         }
-        for fix in fixes
+        for patch in catalog
     ]
-    for fix in fixes:
-        write_atomically(folder / fix.name, fix.patch.stored)
-    document: dict[str, object] = {
-        "site_hooks": site_hooks and str(site_hooks.absolute()),
-        "patches": patches,
-    }
-    document["exclusions"] = [
+    for patch in catalog:
+        write_atomically(folder / patch.name, patch.patch.stored)
+    excluded = [
         {
-            "test": one.tests,
-            "capabilities": list(map(str, one.capability)),
-            "releases": intervals(one.pytorch or SpecifierSet()),
-            "reason": one.reason,
-            "expires": str(one.expires),
+            "test": rule.tests,
+            "capabilities": list(map(str, rule.capability)),
+            "releases": intervals(rule.pytorch or SpecifierSet()),
+            "reason": rule.reason,
+            "expires": str(rule.expires),
         }
-        for one in exclusions
+        for rule in rules
     ]
+    site_file = site_hooks and str(site_hooks.absolute())
+    document = {"site_hooks": site_file, "patches": patches, "exclusions": excluded}
     write_atomically(settings, json.dumps(document, indent=1) + "\n")
     write_atomically(script, Path(__file__).with_name("hooks_script.py").read_bytes())
     return script
 
 
 def intervals(range: SpecifierSet) -> list[tuple[_Release, _Release]]:
-    """The range as half-open intervals, since eb's Python may lack the packaging library."""
+    """Return the range as half-open intervals, since eb's Python may lack `packaging`."""
     edges: set[_Release] = {(0, 0, 0), (10**6, 0, 0)}
     for clause in range:
         major, minor, patch = (*Version(clause.version.removesuffix(".*")).release, 0, 0)[:3]

@@ -26,7 +26,7 @@ def _covers(intervals: "list[Any]", version: str) -> bool:
 
 
 def _name(item: Any) -> str:
-    """Of a source or a patch, in any of the forms that a recipe may give."""
+    """Return the file name of a source or a patch, in any form that an easyconfig allows."""
     if isinstance(item, dict):
         item = item.get("name") or item["filename"]
     return os.path.basename(item if isinstance(item, str) else item[0])
@@ -34,7 +34,7 @@ def _name(item: Any) -> str:
 
 def _add_patches(ec: Any) -> None:
     if any(_name(source).endswith(".conda") for source in ec["sources"]):
-        return  # fp8build's own recipe, which lists all that such a build can take
+        return  # fp8build's own recipe, which already lists every patch that can apply
     from_wheels = all(".whl" in _name(source) for source in ec["sources"])
     for patch in _SETTINGS["patches"]:
         listed = [_name(item) for item in [*ec["patches"], *ec["postinstallpatches"]]]
@@ -56,32 +56,33 @@ def _add_patches(ec: Any) -> None:
 def _query_gpus(field: str) -> "list[str]":
     command = ["nvidia-smi", "--query-gpu=" + field, "--format=csv,noheader"]
     try:
-        said = subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=60)
+        output = subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=60)
     except (OSError, subprocess.SubprocessError):
         return []
-    return [line.strip() for line in said.decode(errors="replace").splitlines()]
+    return [line.strip() for line in output.decode(errors="replace").splitlines()]
 
 
 def _capabilities() -> "set[str]":
-    """Of this host's GPUs. Older drivers tell only the names."""
+    """Return the compute capabilities of this host's GPUs. Older drivers give only names."""
     found = set(_query_gpus("compute_cap"))
     names = "" if found else " ".join(_query_gpus("name"))
-    return found | {one for one, pattern in _BY_NAME.items() if re.search(pattern, names)}
+    return found | {gpu for gpu, pattern in _BY_NAME.items() if re.search(pattern, names)}
 
 
 def _add_exclusions(ec: Any) -> None:
     here, today = _capabilities(), datetime.date.today().isoformat()
-    for one in _SETTINGS["exclusions"]:
-        if not _covers(one["releases"], ec["version"]):
+    for rule in _SETTINGS["exclusions"]:
+        if not _covers(rule["releases"], ec["version"]):
             continue
-        if one["capabilities"] and here.isdisjoint(one["capabilities"]):
+        if rule["capabilities"] and here.isdisjoint(rule["capabilities"]):
             continue
         excluded = dict(ec["excluded_tests"])  # by processor; "" is any
-        if one["expires"] < today:
-            ec.log.warning("fp8build's exclusion of %s expired on %s", one["test"], one["expires"])
-        elif one["test"] not in excluded.get("", []):
-            ec["excluded_tests"] = {**excluded, "": [*excluded.get("", []), one["test"]]}
-            ec.log.info("fp8build excludes %s: %s", one["test"], one["reason"])
+        if rule["expires"] < today:
+            message = "fp8build's exclusion of %s expired on %s"
+            ec.log.warning(message, rule["test"], rule["expires"])
+        elif rule["test"] not in excluded.get("", []):
+            ec["excluded_tests"] = {**excluded, "": [*excluded.get("", []), rule["test"]]}
+            ec.log.info("fp8build excludes %s: %s", rule["test"], rule["reason"])
 
 
 def parse_hook(ec: Any, *args: Any, **kwargs: Any) -> None:

@@ -9,7 +9,7 @@ from fp8build.host.module import Module
 from fp8build.util.errors import Failed
 from fp8build.util.files import read_text
 
-# The most telling kind comes first. With each, the number of lines that belong to it.
+# The most informative pattern comes first, each with the number of lines that belong to it.
 _KINDS = [
     (r".*(No space left on device|Disk quota exceeded).*", 1),
     (r"\S+:\d+(:\d+)?: (fatal )?error: .*", 3),
@@ -21,6 +21,9 @@ _KINDS = [
     (r"[\w.]*(?<!EasyBuild)(Error|Exception): .*", 1),
     (r"error: (?!subprocess-exited|metadata-generation).*", 1),
 ]
+_EB_ERROR = re.compile(
+    r"^(?:== FAILED: .*?unsuccessfully.*?: |ERROR: )(.*?)(?:\(took |^== |\Z)", re.M | re.S
+)
 
 
 class BuildFailed(Failed):
@@ -30,33 +33,25 @@ class BuildFailed(Failed):
 
 
 def failure_in(logs: Path, module: Module, code: int, build_folder: Path) -> BuildFailed:
-    """From the folder in which eb has left its output, and the log of what failed."""
+    """Return the error for a failed build, from eb's output and logs in the folder `logs`."""
     output = logs / "eb.out"
-    log = max(
-        logs.glob("easybuild-*-*-[0-9]*.[0-9]*.log"),
-        key=lambda path: path.stat().st_mtime,
-        default=output,
-    )
+    candidates = logs.glob("easybuild-*-*-[0-9]*.[0-9]*.log")
+    log = max(candidates, key=lambda path: path.stat().st_mtime, default=output)
     cause = first_error(read_text(log), read_text(output), str(build_folder))
     return BuildFailed(module, cause or f"eb ended with code {code}.", log)
 
 
 def first_error(log: str, output: str, build_folder: str) -> str:
-    """`output` is what eb printed. Paths are shown from the top of the source."""
+    """Return the first error in the log, or else in eb's `output`, with short paths."""
     # Commands are echoed with all their arguments, and a recipe with its text.
     lines = [line for line in log.splitlines() if not line.startswith("== ")]
     for pattern, count in _KINDS:
         for number, line in enumerate(lines):
             if re.fullmatch(pattern, line.strip()):
                 indent = len(line) - len(line.lstrip())
-                rest = [
-                    more for more in lines[number + 1 : number + count] if more[indent:][:1] == " "
-                ]
+                following = lines[number + 1 : number + count]
+                rest = [more for more in following if more[indent:].startswith(" ")]
                 text = "\n".join(part[indent:] for part in [line, *rest])
                 return re.sub(rf"{re.escape(build_folder)}/([^/\s]+/){{4}}", "", text)[:2000]
-    said = re.search(
-        r"^(?:== FAILED: .*?unsuccessfully.*?: |ERROR: )(.*?)(?:\(took |^== |\Z)",
-        output,
-        re.M | re.S,
-    )
-    return (said[1] if said else "\n".join(output.splitlines()[-5:])).strip()[:2000]
+    reported = _EB_ERROR.search(output)
+    return (reported[1] if reported else "\n".join(output.splitlines()[-5:])).strip()[:2000]

@@ -40,20 +40,16 @@ class SiteBuilder:
         """Fetch the sources of the missing modules, and of their missing dependencies."""
         offline = self._tools.offline
         network = {name: value for name, value in os.environ.items() if _NETWORK.fullmatch(name)}
-        # eb's log lists the variables, and a proxy's may hold a password, so it is not kept.
+        options, env = ["--stop=fetch", "--ignore-osdeps"], _NO_NETWORK if offline else network
+        # eb's log lists the variables, and a proxy's may contain a password, so it is not kept.
         with tempfile.TemporaryDirectory() as logs:
             try:
-                options, env = (
-                    ["--stop=fetch", "--ignore-osdeps"],
-                    _NO_NETWORK if offline else network,
-                )
                 self._eb("Fetching sources for", Path(logs), options, env)
             except BuildFailed as error:
                 where = " where there is a network" if offline else ""
-                raise Unavailable(
-                    f"eb lacks a source for {error.module}:\n{error.cause}\n"
-                    f"Put it into {self._prefix.sources}, or run fp8build fetch{where}."
-                ) from None
+                advice = f"Put it into {self._prefix.sources}, or run fp8build fetch{where}."
+                message = f"eb lacks a source for {error.module}:\n{error.cause}\n{advice}"
+                raise Unavailable(message) from None
 
     def build(self, logs: Path) -> None:
         self.fetch()
@@ -62,7 +58,7 @@ class SiteBuilder:
         for module in self.missing():
             raise BuildFailed(module, "eb ended well, but did not install it.", logs / "eb.out")
 
-    def _eb(self, doing: str, logs: Path, options: Sequence[str], env: Mapping[str, str]) -> None:
+    def _eb(self, title: str, logs: Path, options: Sequence[str], env: Mapping[str, str]) -> None:
         stack, prefix, config = self._stack, self._prefix, easybuild.site_config()
         modules, recipes = self.missing(), stack.site_recipes(self._tools)
         if not modules:  # somebody else has installed them meanwhile
@@ -76,19 +72,19 @@ class SiteBuilder:
         *others, last = map(recipes.find, modules)
         roots = prefix.all_module_paths
         site_chooses = "cuda-compute-capabilities" in config  # others will use this PyTorch too
-        with progress.step(f"{doing} {modules[-1]} and what it needs") as update:
+        with progress.step(f"{title} {modules[-1]} and what it needs") as update:
             code = easybuild.build(
                 last,
                 prefix,
                 robot_paths=recipes.robot_paths,
                 capabilities=() if site_chooses else stack.entry.capabilities,
-                lmod=self._tools.provide(self._tools.module_tool).program,
+                modules_cmd=self._tools.provide(self._tools.module_tool).program,
                 logs=logs,
                 extra=[*map(str, others), f"--hooks={own_hooks}", *options, *self._arguments],
                 on_step=update,
                 module_path=list(dict.fromkeys([*map(prefix.naming.entry, roots), *roots])),
                 kind="of site",
-                release=recipes.venv,
+                venv=recipes.venv,
                 variables=env,
             )
         if code:

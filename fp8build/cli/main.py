@@ -13,10 +13,9 @@ from typing import Any, NoReturn
 import click
 
 from fp8build.build import committed, fetch, hooks
-from fp8build.build.export import export
 from fp8build.cli import reports, shell
 from fp8build.cli.init import write_matrix
-from fp8build.cli.options import PATH, Options, PassesOn, shared_options
+from fp8build.cli.options import PATH, EbCommand, Options, option, shared_options
 from fp8build.cli.patches import patches_group
 from fp8build.cli.reports import report_command
 from fp8build.host import easybuild
@@ -42,26 +41,25 @@ from fp8build.util.process import ignore_signal
 from fp8build.util.scrub import masking
 
 _INTERRUPTED = 130
-_rerun = click.option(
-    "--rerun-failed", "rerun", is_flag=True, help="Only what did not pass in the last run."
-)
+_DAYS_HELP = "Keep what was in use this recently."
+_rerun = click.option("--rerun-failed", "rerun", is_flag=True, help="Repeat what did not pass.")
 _bench = click.option("--bench", is_flag=True, help="Add the package's benchmark to each cell.")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="fp8build", prog_name="fp8build")
 def cli() -> None:
-    """Builds a PyTorch extension for many PyTorch releases with EasyBuild, and tests it.
+    """Build a PyTorch extension for many PyTorch releases with EasyBuild, and test it.
 
     Exit codes: 0 all passed; 1 something failed; 2 bad input; 3 something did not run.
     """
 
 
-@cli.command("run", cls=PassesOn)
+@cli.command("run", cls=EbCommand)
 @shared_options
 @_rerun
 @_bench
-@click.option("--from-pr", metavar="OWNER/REPO#N", help="Test its head, on the matrix's nodes.")
+@click.option("--from-pr", metavar="OWNER/REPO#N", help="Test this pull request on your nodes.")
 @reports.pr_matrix_option
 @reports.posting_options
 def run_command(
@@ -74,7 +72,7 @@ def run_command(
     dry_run: bool,
     **given: Any,
 ) -> int:
-    """Do it all: doctor, fetch, build, test, report. eb gets what follows "--"."""
+    """Check, fetch, build, test, publish and report. eb gets what follows "--"."""
     access = reports.ApiOptions.take(given)
     posting, options = reports.Posting(pr, dry_run, access), Options(**given)
     if from_pr is None:
@@ -82,11 +80,11 @@ def run_command(
         pipeline.check(plan := Plan("run", tools, matrix, cells, eb_args, access.site, bench))
         results = pipeline.execute(plan, run_dir, rerun=rerun)
     else:
-        target, forge = PullRequestId.parse(from_pr), access.forge(to_write=False)
-        trial = reports.trial_of(options, forge, access.site, pr_matrix, eb_args)
+        target, client = PullRequestId.parse(from_pr), access.client(to_write=False)
+        runner = reports.pull_request_run(options, client, access.site, pr_matrix, eb_args)
         options.set_aside_a_finished_run(rerun=rerun)
-        run_dir = RunDir(options.run_dir, trial.prefix)
-        results = trial.run(target, forge.pull(target), run_dir, rerun=rerun, bench=bench)
+        run_dir = RunDir(options.run_dir, runner.prefix)
+        results = runner.run(target, client.pull(target), run_dir, rerun=rerun, bench=bench)
     code = posting.send(results, run_dir.path)  # first, since there may be no terminal any more
     print_results(results)
     return code
@@ -110,18 +108,17 @@ def init_command(**given: Any) -> None:
 
 
 def _print_cells(matrix: Matrix, pytorch: Sequence[str] = (), nodes: Sequence[str] = ()) -> None:
-    rows = [
-        (str(cell.id), cell.entry.python or "-", str(cell.node.capability or "-"), str(module))
-        for cell in matrix.select(pytorch, nodes)
-        for module in [matrix.module_of(cell.entry)]
-    ]
+    rows = []
+    for cell in matrix.select(pytorch, nodes):
+        gpu, module = cell.node.capability or "-", matrix.module_of(cell.entry)
+        rows.append((str(cell.id), cell.entry.python or "-", str(gpu), str(module)))
     print_table(("Cell", "Python", "GPU", "Module"), rows)
 
 
 @cli.command("doctor")
 @shared_options
 def doctor_command(**given: Any) -> int:
-    """Name in seconds what would fail after minutes."""
+    """Check the matrix and this host for problems, without building."""
     findings = doctor.examine(*Options(**given).open())
     for finding in findings:
         text = finding.text.replace("\n", "\n" + " " * 9)
@@ -139,7 +136,7 @@ def recipes_command(check: bool, folder: Path | None, **given: Any) -> int:
         raise click.UsageError("--check writes nothing, so it does not go with --export.")
     matrix, cells, tools = Options(**given).open()
     if folder:
-        for path in export(matrix, cells, tools, folder.expanduser()):
+        for path in committed.export(matrix, cells, tools, folder.expanduser()):
             click.echo(f"wrote: {os.path.relpath(path)}")
         return 0
     changes = committed.check(matrix, tools.prefix) if check else committed.update(matrix, tools)
@@ -165,18 +162,17 @@ def fetch_command(**given: Any) -> int:
     return min((error.exit_code for error in errors), default=0)
 
 
-@cli.command("build", cls=PassesOn)
+@cli.command("build", cls=EbCommand)
 @shared_options
 def build_command(eb_args: list[str], **given: Any) -> int:
     """Build the modules that are missing or out of date. eb gets what follows "--"."""
     options = Options(**given)
     matrix, cells, tools = options.open()
     builds = pipeline.build(matrix, cells, tools, RunDir(options.run_dir, tools.prefix), eb_args)
-    rows = [
-        (str(module), build.status, code)
-        for module, build in builds
-        for code in ["not compiled" if build.prebuilt else " ".join(build.architectures)]
-    ]
+    rows = []
+    for module, build in builds:
+        code = "not compiled" if build.prebuilt else " ".join(build.architectures)
+        rows.append((str(module), build.status, code))
     print_table(("Module", "Build", "GPU code"), rows)
     return EXIT_CODES[worst(build.verdict for _, build in builds)]
 
@@ -186,7 +182,7 @@ def build_command(eb_args: list[str], **given: Any) -> int:
 @_rerun
 @_bench
 def test_command(rerun: bool, bench: bool, **given: Any) -> int:
-    """Run the package's tests in the modules that are built."""
+    """Run the package's tests in the published modules."""
     matrix, cells, tools, run_dir = Options(**given).open_run(rerun=rerun)
     pipeline.check(plan := Plan("test", tools, matrix, cells, bench=bench))
     results = pipeline.execute(plan, run_dir, rerun=rerun)
@@ -203,9 +199,9 @@ def env_command(eb: bool, **given: Any) -> None:
     prefix = options.open_prefix()
     if options.node:
         prefix = prefix.for_node(options.open()[1][0].node.prefix)
-    lmod = HostTools(prefix).require(module_tool(prefix.naming))
+    tool = HostTools(prefix).require(module_tool(prefix.naming))
     recipes = [options.folder / "easyconfigs"]
-    lines = shell.for_stock_eb(prefix, lmod, recipes) if eb else shell.for_modules(prefix, lmod)
+    lines = shell.for_stock_eb(prefix, tool, recipes) if eb else shell.for_modules(prefix, tool)
     click.echo("\n".join(lines))
 
 
@@ -216,23 +212,16 @@ def env_command(eb: bool, **given: Any) -> None:
 def hooks_command(output: Path | None, site_hooks: Path | None, **given: Any) -> None:
     """Write hooks for source builds of PyTorch: eb --hooks "$(fp8build hooks)"."""
     options = Options(**given)
-    kept = site_hooks or easybuild.site_config().get("hooks")
+    site = site_hooks or easybuild.site_config().get("hooks")
     folder = output or options.open_prefix().state / "hooks"
     excluded = exclusions.for_source_builds(options.matrix_if_any())
-    click.echo(
-        hooks.write(folder, load_catalog(options.folder), Path(kept) if kept else None, excluded)
-    )
+    catalog = load_catalog(options.folder)
+    click.echo(hooks.write(folder, catalog, Path(site) if site else None, excluded))
 
 
 @cli.command("prune")
 @shared_options
-@click.option(
-    "--days",
-    type=click.FloatRange(0),
-    default=KEEP_DAYS,
-    show_default=True,
-    help="Keep what was in use this recently.",
-)
+@option("--days", "N", _DAYS_HELP, type=click.FloatRange(0), default=KEEP_DAYS, show_default=True)
 def prune_command(days: float, **given: Any) -> None:
     """Remove the builds that users can no longer load."""
     options = Options(**given)
@@ -246,7 +235,7 @@ def prune_command(days: float, **given: Any) -> None:
 
 @cli.group("exclusions")
 def exclusions_group() -> None:
-    """Look after the matrix's exclusions."""
+    """Maintain the matrix's test exclusions."""
 
 
 @exclusions_group.command("audit")

@@ -20,7 +20,7 @@ from fp8build.run.rundir import RunDir, is_finished, latest_run, set_aside
 from fp8build.util.errors import BadInput
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_DEFAULT_MATRIX = "matrix.toml"
+_MATRIX = "matrix.toml"
 PATH = click.Path(path_type=Path)
 
 
@@ -46,11 +46,11 @@ class Options:
         return self.matrix.absolute().parent
 
     def matrix_if_any(self) -> Matrix | None:
-        """For a command that can do without. One that the user named must be there."""
+        """Load the matrix for a command that can do without. One that was named must exist."""
         return load_matrix(self.matrix) if self.matrix_path_if_any() else None
 
     def matrix_path_if_any(self) -> Path | None:
-        unnamed = self.matrix == Path(_DEFAULT_MATRIX) and not self.matrix.exists()
+        unnamed = self.matrix == Path(_MATRIX) and not self.matrix.exists()
         return None if unnamed else self.matrix
 
     def open_prefix(self) -> Prefix:
@@ -64,7 +64,7 @@ class Options:
         return matrix, matrix.select(self.pytorch, self.node), self.host_tools()
 
     def set_aside_a_finished_run(self, *, rerun: bool) -> None:
-        """Comes first, since even a run that cannot start is not the old one."""
+        """Move a finished run aside, so that it is not taken for a new one that fails to start."""
         if self.run_dir and not rerun and is_finished(self.run_dir):
             refuse_if_busy(self.run_dir)
             set_aside(self.run_dir)
@@ -76,8 +76,8 @@ class Options:
         return matrix, cells, tools, RunDir(chosen, tools.prefix)
 
 
-class PassesOn(click.Command):
-    """What follows "--" is for eb. Any other stray argument is a mistake."""
+class EbCommand(click.Command):
+    """A command that passes what follows "--" to eb. Any other stray argument is an error."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         end = args.index("--") if "--" in args else len(args)
@@ -86,25 +86,21 @@ class PassesOn(click.Command):
         return rest
 
 
-def shared_options(command: Function) -> Function:
-    def path(name: str, metavar: str, help: str, **more: Any) -> Callable[[Function], Function]:
-        return click.option(name, type=PATH, metavar=metavar, help=help, **more)
+def option(name: str, metavar: str, help: str, **settings: Any) -> Callable[[Function], Function]:
+    return click.option(name, metavar=metavar, help=help, **settings)
 
+
+def shared_options(command: Function) -> Function:
+    prefix_help = "The install prefix. Default: the site's in EasyBuild, else one of your own."
+    run_dir_help = "For results and logs. Default: a new folder under the prefix."
     options = [
-        path("--matrix", "FILE", "The matrix.", default=_DEFAULT_MATRIX, show_default=True),
-        path(
-            "--prefix",
-            "DIR",
-            "The install prefix. Default: the site's in EasyBuild, else one of your own.",
-            envvar="FP8BUILD_PREFIX",
-        ),
-        path("--run-dir", "DIR", "For results and logs. Default: a new folder under the prefix."),
-        click.option(
-            "--pytorch", metavar="SPEC", multiple=True, help="Only this name, version or range."
-        ),
-        click.option("--node", metavar="NAME", multiple=True, help="Only this node."),
+        option("--matrix", "FILE", "The matrix.", type=PATH, default=_MATRIX, show_default=True),
+        option("--prefix", "DIR", prefix_help, type=PATH, envvar="FP8BUILD_PREFIX"),
+        option("--run-dir", "DIR", run_dir_help, type=PATH),
+        option("--pytorch", "SPEC", "Only this name, version or range.", multiple=True),
+        option("--node", "NAME", "Only this node.", multiple=True),
         click.option("--offline", is_flag=True, help="Download nothing."),
     ]
-    for option in reversed(options):
-        command = option(command)
+    for add_option in reversed(options):
+        command = add_option(command)
     return command

@@ -20,18 +20,19 @@ from fp8build.patches.releases import Releases, matching
 from fp8build.patches.series import Series
 from fp8build.patches.snapshot import open_source
 from fp8build.recipes.stacks import stacks_of
-from fp8build.report.terminal import print_fits, print_table
+from fp8build.report.terminal import print_checks, print_table
 from fp8build.results import EXIT_CODES, worst
 from fp8build.run import pipeline
 from fp8build.sources.diff import read_patch
 from fp8build.util import progress
 from fp8build.util.errors import BadInput
 
+_Paths = Sequence[Path]
 _files = click.argument("files", metavar="[FILE]...", nargs=-1, type=PATH)
 _sources = click.option(
-    "--source", "sources", type=PATH, multiple=True, metavar="DIR_OR_ARCHIVE", help="A source."
+    "--source", "sources", type=PATH, multiple=True, metavar="DIR_OR_ARCHIVE", help="A source tree."
 )
-_json = click.option("--json", "as_json", is_flag=True, help="Print a list for programs.")
+_json = click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
 
 
 @click.group("patches")
@@ -46,45 +47,38 @@ def patches_group() -> None:
 @_json
 @shared_options
 def check_command(
-    files: Sequence[Path],
-    easyconfig: Path | None,
-    sources: Sequence[Path],
-    as_json: bool,
-    **given: Any,
+    files: _Paths, easyconfig: Path | None, sources: _Paths, as_json: bool, **given: Any
 ) -> int:
-    """Show which patch fits which release: each FILE alone, or all of patches.toml."""
+    """Show which patch applies to which release: each FILE alone, or all of patches.toml."""
     options = Options(**given)
-    fixes = catalog.load_catalog(options.folder)
+    patches = catalog.load_catalog(options.folder)
     warnings = []
     if easyconfig:
         if files:
             raise click.UsageError("Name patch files or --easyconfig, not both.")
         prefix, robot = options.open_prefix(), easybuild.robot_paths()
         recipe = find_easyconfig(easyconfig, [options.folder / "easyconfigs", *robot])
-        series = Series(recipe, [prefix.sources, *robot], fixes)
+        series = Series(recipe, [prefix.sources, *robot], patches)
         releases = Releases(prefix, offline=options.offline)
         named: Sequence[Path | None] = sources or (None,)
         rows = [row for source in named for row in series.check(source, releases)]
-        warnings = [f"{recipe.path.name} {lack}" for lack in recipe.shortcomings(fixes)]
+        warnings = [f"{recipe.path.name} {problem}" for problem in recipe.patch_problems(patches)]
     elif sources:
-        rows = overview.on_sources(
-            overview.subjects(files, fixes), list(map(open_source, sources)), fixes
-        )
+        chosen = overview.patches_to_check(files, patches)
+        rows = overview.on_sources(chosen, list(map(open_source, sources)), patches)
     else:
-        subjects, matrix = overview.subjects(files, fixes), options.matrix_if_any()
+        chosen, matrix = overview.patches_to_check(files, patches), options.matrix_if_any()
         own = {entry.id: entry.release for entry in matrix.entries} if matrix else {}
         releases = Releases(options.open_prefix(), offline=options.offline)
         asked = matching(options.pytorch, own)
-        rows = overview.on_releases(subjects, releases, fixes, list(own.values()), asked)
+        rows = overview.on_releases(chosen, releases, patches, list(own.values()), asked)
     if not files and not easyconfig:
-        unlisted = catalog.unlisted(options.folder, fixes)
-        warnings = [
-            f"{path} is not in {catalog.FILENAME}, so no recipe has it" for path in unlisted
-        ]
+        for path in catalog.unlisted(options.folder, patches):
+            warnings.append(f"{path} is not in {catalog.FILENAME}, so no recipe has it")
     if as_json:
         click.echo(json.dumps([row.as_json() for row in rows], indent=1))
     else:
-        print_fits(rows)
+        print_checks(rows)
     for text in [*(f"{row.patch}: {row.warning}" for row in rows if row.warning), *warnings]:
         progress.say(f"warning: {text}.", "yellow")
     return overview.exit_code(rows)
@@ -105,22 +99,16 @@ def port_command(file: Path, onto: Path, output: Path, **_: Any) -> None:
 
 @patches_group.command("prove")
 @_files
-@click.option(
-    "--interpreter", "programs", type=PATH, multiple=True, help="One more torch's Python."
-)
+@click.option("--interpreter", "programs", type=PATH, multiple=True, help="A Python with torch.")
 @_sources
 @_json
 @shared_options
 def prove_command(
-    files: Sequence[Path],
-    programs: Sequence[Path],
-    sources: Sequence[Path],
-    as_json: bool,
-    **given: Any,
+    files: _Paths, programs: _Paths, sources: _Paths, as_json: bool, **given: Any
 ) -> int:
     """Run each reproducer without and with its patch, on the matrix's releases."""
     options = Options(**given)
-    fixes, tools = catalog.load_catalog(options.folder), options.host_tools()
+    patches, tools = catalog.load_catalog(options.folder), options.host_tools()
     try:
         interpreters = [inspect_interpreter(program.absolute()) for program in programs]
     except ValueError as error:
@@ -135,7 +123,7 @@ def prove_command(
         set_up = partial(prove.UnpatchedTorch.of, extra)
         candidates.append(prove.Candidate(str(extra.program), extra.release, set_up))
     releases = Releases(tools.prefix, offline=options.offline, sources=sources)
-    proofs = prove.Prover(*catalog.with_files(fixes, files), releases, tools).prove(candidates)
+    proofs = prove.Prover(*catalog.with_files(patches, files), releases, tools).prove(candidates)
     if as_json:
         click.echo(json.dumps([vars(proof) for proof in proofs], indent=1))
     else:

@@ -1,4 +1,4 @@
-"""The commands that read a stored run, and those that talk to a forge."""
+"""The commands that read a stored run, and those that talk to GitHub or Gitea."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from typing import Any
 
 import click
 
-from fp8build.cli.options import PATH, Function, Options, PassesOn, shared_options
+from fp8build.cli.options import PATH, EbCommand, Function, Options, option, shared_options
 from fp8build.pulls import post
 from fp8build.pulls.bot import Bot
 from fp8build.pulls.github import GITHUB, GitHubClient, PullRequestId, parse_repo
@@ -26,8 +26,7 @@ from fp8build.report.junit import to_junit
 from fp8build.report.markdown import to_markdown
 from fp8build.report.terminal import print_table
 from fp8build.results import EXIT_CODES, Results
-from fp8build.run.collect import current_results
-from fp8build.run.rundir import runs_folder
+from fp8build.run.rundir import current_results, runs_folder
 from fp8build.util import progress, scrub
 from fp8build.util.errors import BadInput, Unavailable
 
@@ -38,6 +37,7 @@ _FORMATS: dict[str, Callable[[Results], Iterable[str]]] = {
     "html": to_html,
 }
 _COMPARED = 200  # rows of a table
+_SITE_NAME = re.compile(r"[A-Za-z0-9](?:[\w.]|-(?!-)){0,39}")
 
 
 @dataclass
@@ -59,21 +59,17 @@ class ApiOptions:
         return cls(given.pop("api_url"), given.pop("token_file"), given.pop("site"))
 
     def __post_init__(self) -> None:
-        if self.site is not None and not re.fullmatch(
-            r"[A-Za-z0-9](?:[\w.]|-(?!-)){0,39}", self.site
-        ):
-            message = (
-                f"--site: {self.site!r} is not a name of up to 40 letters, digits, '_', '.', '-'."
-            )
-            raise BadInput(f"{message}\nWrite, for example: --site cluster-north")
+        if self.site is not None and not _SITE_NAME.fullmatch(self.site):
+            cause = f"{self.site!r} is not a name of up to 40 letters, digits, '_', '.', '-'."
+            raise BadInput(f"--site: {cause}\nWrite, for example: --site cluster-north")
 
     def as_arguments(self) -> list[str]:
-        """Without them, the token would go to another forge, or the comment be another site's."""
+        """Return the options again, so that a later command posts to the same server and site."""
         api_url = None if self.api_url == GITHUB else self.api_url
         given = {"--api-url": api_url, "--token-file": self.token_file, "--site": self.site}
         return [word for name, value in given.items() if value for word in (name, str(value))]
 
-    def forge(self, *, to_write: bool) -> GitHubClient:
+    def client(self, *, to_write: bool) -> GitHubClient:
         invocation: Invocation = click.get_current_context().obj
         token = invocation.token
         if self.token_file:
@@ -82,69 +78,49 @@ class ApiOptions:
                 token = file.read_text(encoding="utf-8-sig").strip()
             except (OSError, ValueError) as error:
                 cause = getattr(error, "strerror", "it is not UTF-8")
-                raise BadInput(
-                    f"{self.token_file}: {cause}.\nName a file with the token."
-                ) from None
+                advice = "Name a file with the token."
+                raise BadInput(f"{self.token_file}: {cause}.\n{advice}") from None
         if (to_write and not token) or not re.fullmatch(r"[!-~]*", token):
-            raise BadInput(
-                "There is no token, or it is not one word.\nSet GITHUB_TOKEN or --token-file."
-            )
+            advice = "Set GITHUB_TOKEN or --token-file."
+            raise BadInput(f"There is no token, or it is not one word.\n{advice}")
         invocation.scope.enter_context(scrub.masking(token))
         return GitHubClient(self.api_url, token)
 
 
-def forge_options(command: Function) -> Function:
-    options = [
-        click.option(
-            "--api-url",
-            metavar="URL",
-            default=GITHUB,
-            envvar="GITHUB_API_URL",
-            help="The forge's API. Default: GitHub's.",
-        ),
-        click.option("--token-file", type=PATH, metavar="FILE", help="Default: $GITHUB_TOKEN."),
-        click.option(
-            "--site",
-            metavar="NAME",
-            envvar="FP8BUILD_SITE",
-            help="Whose comment it is. Default: the token's user.",
-        ),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+def api_options(command: Function) -> Function:
+    api_help = "The API of GitHub Enterprise or Gitea. Default: GitHub's."
+    site_help = "The site that reports. Default: the token's user."
+    command = option("--site", "NAME", site_help, envvar="FP8BUILD_SITE")(command)
+    command = option("--token-file", "FILE", "Default: $GITHUB_TOKEN.", type=PATH)(command)
+    return option("--api-url", "URL", api_help, default=GITHUB, envvar="GITHUB_API_URL")(command)
 
 
 def posting_options(command: Function) -> Function:
     command = click.option("--dry-run", is_flag=True, help="Show what --pr would send.")(command)
-    return click.option("--pr", metavar="OWNER/REPO#N", help="Report to it.")(
-        forge_options(command)
-    )
+    return option("--pr", "OWNER/REPO#N", "Report to this pull request.")(api_options(command))
 
 
-pr_matrix_option = click.option(
-    "--pr-matrix", metavar="PATH", default="matrix.toml", help="The matrix inside the pull request."
-)
+pr_matrix_option = option("--pr-matrix", "PATH", "The matrix in the PR.", default="matrix.toml")
 
 
 class Posting:
-    """Made before a run, so that a mistake in the options does not show after it."""
+    """Posts results. It is made before a run, so that wrong options are reported at once."""
 
     def __init__(self, pr: str | None, dry_run: bool, options: ApiOptions) -> None:
         if dry_run and pr is None:
             raise click.UsageError("--dry-run needs --pr.")
         self.target = None if pr is None else PullRequestId.parse(pr)
         self._site, self._options = options.site, options
-        self._forge = options.forge(to_write=True) if self.target and not dry_run else None
+        self._client = options.client(to_write=True) if self.target and not dry_run else None
 
     def send(self, results: Results, folder: Path) -> int:
-        """Returns the exit code."""
+        """Post the results or print a dry run, and return the exit code."""
         code, site = EXIT_CODES[results.verdict], self._site or results.site
-        if self.target and self._forge is None:
+        if self.target and self._client is None:
             click.echo(post.dry_run(results, self.target, site or "USER"), nl=False)
-        elif self.target and self._forge:
+        elif self.target and self._client:
             try:
-                post.Reporter(self._forge, self.target, site or self._forge.login).post(results)
+                post.Reporter(self._client, self.target, site or self._client.login).post(results)
             except Unavailable as error:
                 given = ["--pr", str(self.target), *self._options.as_arguments()]
                 later = shlex.join(["fp8build", "report", str(folder), *given])
@@ -153,19 +129,12 @@ class Posting:
         return code
 
 
-def trial_of(
-    options: Options, forge: GitHubClient, site: str | None, pr_matrix: str, eb_args: Sequence[str]
+def pull_request_run(
+    options: Options, client: GitHubClient, site: str | None, pr_matrix: str, eb_args: Sequence[str]
 ) -> PullRequestRun:
+    prefix, site_matrix = options.open_prefix(), options.matrix_path_if_any()
     chosen = options.pytorch, options.node, options.offline
-    return PullRequestRun(
-        forge,
-        options.open_prefix(),
-        options.matrix_path_if_any(),
-        pr_matrix,
-        *chosen,
-        eb_args,
-        site,
-    )
+    return PullRequestRun(client, prefix, site_matrix, pr_matrix, *chosen, eb_args, site)
 
 
 def _stored(path: Path) -> Results:
@@ -178,11 +147,11 @@ def _stored(path: Path) -> Results:
 @click.argument("run_dir", type=PATH)
 @click.option("--format", type=click.Choice(list(_FORMATS)), default="md", show_default=True)
 @posting_options
-@click.option("--matrix", hidden=True, expose_value=False)  # for scripts that give these to all
+@click.option("--matrix", hidden=True, expose_value=False)  # ignored, for scripts that pass it
 @click.option("--prefix", hidden=True, expose_value=False)
 @click.option("--offline", is_flag=True, hidden=True, expose_value=False)
 def report_command(run_dir: Path, format: str, pr: str | None, dry_run: bool, **given: Any) -> int:
-    """Print a stored run, or post it with --pr, and exit as it did."""
+    """Print a stored run, or post it with --pr, and exit with its code."""
     posting = Posting(pr, dry_run, ApiOptions.take(given))
     results = _stored(run_dir)
     for piece in () if posting.target else _FORMATS[format](results):
@@ -193,7 +162,7 @@ def report_command(run_dir: Path, format: str, pr: str | None, dry_run: bool, **
 @click.command("compare")
 @click.argument("run_a", type=PATH)
 @click.argument("run_b", type=PATH)
-@click.option("--json", "as_json", is_flag=True, help="Print every change, for programs.")
+@click.option("--json", "as_json", is_flag=True, help="Print every change as JSON.")
 def compare_command(run_a: Path, run_b: Path, as_json: bool) -> int:
     """Show what changed from RUN_A to RUN_B. Exit with 1 if anything got worse."""
     changes = compare(_stored(run_a), _stored(run_b))
@@ -209,23 +178,21 @@ def compare_command(run_a: Path, run_b: Path, as_json: bool) -> int:
     return int(worse > 0)
 
 
-@click.command("bot", cls=PassesOn)
+@click.command("bot", cls=EbCommand)
 @click.option("--repo", required=True, metavar="OWNER/REPO")
-@click.option(
-    "--allow", required=True, multiple=True, metavar="USER", help="Who may ask; may be repeated."
-)
+@option("--allow", "USER", "Who may ask; may be repeated.", required=True, multiple=True)
 @pr_matrix_option
-@forge_options
+@api_options
 @shared_options
 def bot_command(
     repo: str, allow: Sequence[str], pr_matrix: str, eb_args: list[str], **given: Any
 ) -> int:
-    """One pass, for cron: run what a /fp8-ci comment asks for, as you, and report."""
+    """Run and report what /fp8-ci comments ask for. Makes one pass, for cron."""
     access, repo = ApiOptions.take(given), parse_repo(repo)
-    options, forge = Options(**given), access.forge(to_write=True)
-    site = access.site or forge.login
-    trial = trial_of(options, forge, site, pr_matrix, eb_args)
-    own = hashlib.sha256(f"{forge.api} {repo.lower()} {site}".encode()).hexdigest()[:12]
-    folder = (options.run_dir or runs_folder(trial.prefix)).absolute() / f"bot-{own}"
+    options, client = Options(**given), access.client(to_write=True)
+    site = access.site or client.login
+    runner = pull_request_run(options, client, site, pr_matrix, eb_args)
+    own = hashlib.sha256(f"{client.api} {repo.lower()} {site}".encode()).hexdigest()[:12]
+    folder = (options.run_dir or runs_folder(runner.prefix)).absolute() / f"bot-{own}"
     users = [name.strip().removeprefix("@") for names in allow for name in names.split(",")]
-    return Bot(trial, repo, users, folder, site).one_pass()
+    return Bot(runner, repo, users, folder, site).one_pass()

@@ -22,18 +22,18 @@ def _module_command(prefix: Prefix, tool: Tool) -> list[str]:
     return [f'if [ -z "${{{variable}:-}}" ] || ! type module >/dev/null 2>&1; then {start}; fi']
 
 
-def for_modules(prefix: Prefix, lmod: Tool) -> list[str]:
+def for_modules(prefix: Prefix, tool: Tool) -> list[str]:
     entry = prefix.naming.entry(prefix.module_path)
-    lines = [*_module_command(prefix, lmod), f"module use {quote(str(entry))}"]
-    # A toolchain in another tree opens only that tree's level of the hierarchy.
+    lines = [*_module_command(prefix, tool), f"module use {quote(str(entry))}"]
+    # Loading a toolchain from another prefix adds only that prefix's level of the hierarchy.
     for level in hierarchy_levels(prefix.module_path) if prefix.naming.hierarchical else ():
         opened = quote(f"/{level.relative_to(prefix.module_path)}:")
         lines.append(f'case "$MODULEPATH:" in *{opened}*) module use {quote(str(level))};; esac')
     return lines
 
 
-def for_stock_eb(prefix: Prefix, lmod: Tool, recipes: Sequence[Path]) -> list[str]:
-    """For `eb --robot` into any prefix, with the sources and wrappers that fetch has left here."""
+def for_stock_eb(prefix: Prefix, tool: Tool, recipes: Sequence[Path]) -> list[str]:
+    """Return lines for `eb --robot` into any prefix, with the sources and wrappers fetched here."""
     upstream = downloaded_easyconfigs(prefix, easybuild.version())
     robot = [*recipes, prefix.host_recipes, *([upstream] if upstream else [])]
     robot += easybuild.robot_paths()
@@ -42,7 +42,7 @@ def for_stock_eb(prefix: Prefix, lmod: Tool, recipes: Sequence[Path]) -> list[st
         "EASYBUILD_ROBOT_PATHS": ":".join(map(str, dict.fromkeys(robot))),
         **easybuild.settings(prefix.naming),
     }
-    lines = _module_command(prefix, lmod)
+    lines = _module_command(prefix, tool)
     # eb builds no module that it can see.
     lines.append(f"module unuse {quote(str(prefix.naming.entry(prefix.module_path)))}")
     lines.append("unset EASYBUILD_INSTALLPATH_SOFTWARE EASYBUILD_INSTALLPATH_MODULES")

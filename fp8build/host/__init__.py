@@ -1,1 +1,1 @@
-"""What the host must provide: the site's own where it has one, else conda-forge's."""
+"""This host: its install prefix, EasyBuild, module tool, compilers and CUDA toolkits."""

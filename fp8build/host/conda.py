@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from pathlib import Path
+from typing import Any, NoReturn
 
 from fp8build.util import progress
 from fp8build.util.errors import Unavailable
@@ -22,7 +24,7 @@ def channel() -> str:
 
 
 def subdir() -> str:
-    """conda's name for this kind of host."""
+    """Return conda's name for this platform."""
     machine = os.uname().machine
     return "linux-64" if machine == "x86_64" else f"linux-{machine}"
 
@@ -42,29 +44,29 @@ def install(what: str, specs: Sequence[str], target: Path) -> None:
         result = capture(command, env=os.environ, timeout=None)
     remove_tree(cache / "packages")
     if result.returncode:
-        raise Unavailable(
-            f"This host has no {what}, and conda-forge gave none:\n{stderr_tail(result, 8)}\n"
-            f"Put one on PATH, or name a mirror of conda-forge in {CHANNEL_VARIABLE}."
-        )
+        cause = f"This host has no {what}, and conda-forge gave none:\n{stderr_tail(result, 8)}"
+        advice = f"Put one on PATH, or name a mirror of conda-forge in {CHANNEL_VARIABLE}."
+        raise Unavailable(f"{cause}\n{advice}")
     (target / _COMPLETE).touch()
 
 
 async def _install(target: Path, cache: Path, specs: Sequence[str]) -> None:
     import rattler
 
-    records = await rattler.solve(
-        [channel()],
-        specs,
-        gateway=rattler.Gateway(cache_dir=cache / "index"),
-        virtual_packages=rattler.VirtualPackage.detect(),
-    )
+    gateway, host = rattler.Gateway(cache_dir=cache / "index"), rattler.VirtualPackage.detect()
+    records = await rattler.solve([channel()], specs, gateway=gateway, virtual_packages=host)
     await rattler.install(records, target, cache_dir=cache / "packages", show_progress=False)
 
 
-if __name__ == "__main__":
+def run_and_exit(task: Coroutine[Any, Any, object]) -> NoReturn:
+    """Run a task of rattler's as this process's only work, and print its result as JSON."""
     try:
-        asyncio.run(_install(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]))
-    except Exception as error:  # rattler's have no common base
+        print(json.dumps(asyncio.run(task)), flush=True)
+    except Exception as error:  # rattler's errors have no common base class
         print(error, file=sys.stderr, flush=True)
         os._exit(1)
     os._exit(0)  # without waiting for rattler's threads
+
+
+if __name__ == "__main__":
+    run_and_exit(_install(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]))

@@ -15,14 +15,13 @@ class Capability(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Capability:
-        """From "9.0", "90", "sm_90" or "H100"."""
+        """Parse "9.0", "90", "sm_90" or "H100"."""
         if named := cls.of_gpu(text):
             return named
         match = re.fullmatch(r"(?:sm_)?([1-9]\d?)\.?(\d)(a|f|\+PTX)?", text.strip(), re.IGNORECASE)
         if match is None or f"{match[1]}.{match[2]}" not in _TOOLKITS:
-            known = ", ".join(_TOOLKITS)
-            way_out = f'Use one of {known}, or a name such as "A100".'
-            raise ValueError(f"{text!r} is not a compute capability.\n{way_out}")
+            advice = f'Use one of {", ".join(_TOOLKITS)}, or a name such as "A100".'
+            raise ValueError(f"{text!r} is not a compute capability.\n{advice}")
         plain = cls(int(match[1]), int(match[2]))
         if match[3]:
             raise ValueError(
@@ -33,7 +32,7 @@ class Capability(NamedTuple):
 
     @classmethod
     def of_gpu(cls, name: str) -> Capability | None:
-        """From a name as Slurm or nvidia-smi has it, such as "nvidia_a100-sxm4-80gb"."""
+        """Look up a GPU by its name in Slurm or nvidia-smi, such as "nvidia_a100-sxm4-80gb"."""
         for capability, names in _GPUS.items():
             if re.search(rf"(?<![a-z0-9])({names})(?![a-z0-9])", name.lower()):
                 return cls.parse(capability)
@@ -51,7 +50,7 @@ class Capability(NamedTuple):
         return Version(first) <= Version(toolkit) < Version(dropped or "999")
 
     def runs(self, architectures: Iterable[str]) -> bool:
-        """Whether such a GPU can run one of "sm_XY" (machine code) or "compute_XY" (PTX)."""
+        """Return whether this GPU can run any of "sm_XY" (machine code) or "compute_XY" (PTX)."""
         for name in architectures:
             match = re.fullmatch(r"(sm|compute)_(\d+)(\d)([a-z]?)", name)
             if match:

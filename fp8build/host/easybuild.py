@@ -25,7 +25,7 @@ from fp8build.util.process import capture, clean_environment, started, stderr_ta
 _OWN = [sys.executable, "-m", "easybuild.main"]
 _PLAIN_OUTPUT = ["--disable-trace", "--output-style=no_color"]
 
-# How the recipes are meant to be built, by fp8build and by stock eb. Most of these undo a site's
+# EasyBuild settings for the generated easyconfigs, also under stock eb. Most of these undo a site's
 # setting that would change a module's content or place, or whether it is built here and now.
 _ALWAYS = {
     "suffix-modules-path": "all",
@@ -44,7 +44,7 @@ _FROM_5 = {
 _HOST_WRAPPERS = {"hide-deps": "", "filter-deps": ""}  # they share their names with a site's
 _AS_ROOT = {"EASYBUILD_ALLOW_USE_AS_ROOT_AND_ACCEPT_CONSEQUENCES": "1"} if os.getuid() == 0 else {}
 
-# Whose recipes eb builds: fp8build's on the host's tools, fp8build's on the site's, or the site's.
+# What eb builds: a generated easyconfig with host tools or on a site's toolchain, or a site's own.
 Kind = Literal["on host", "on site", "of site"]
 
 
@@ -59,7 +59,7 @@ class EasyBuildVenv:
 def settings(
     naming: ModuleNaming, kind: Kind = "on host", version: str | None = None
 ) -> dict[str, str]:
-    """As variables, which win over EasyBuild's configuration files."""
+    """Return EasyBuild's settings as variables, which override its configuration files."""
     chosen = {**_ALWAYS, **naming.settings}
     if kind != "of site":
         chosen.update({**_OWN_RECIPES, **({} if is_before_5(version) else _FROM_5)})
@@ -74,7 +74,7 @@ def is_before_5(version: str | None) -> bool:
 
 
 def site_variables() -> dict[str, str]:
-    """Those of the caller's that say how to run eb."""
+    """Return the caller's environment variables that configure eb."""
     site = ("EASYBUILD_", "EB_PYTHON", "XDG_CONFIG_", "LMOD_CMD", "MODULES_CMD")
     env = {name: value for name, value in os.environ.items() if name.startswith(site)}
     # An EasyBuild that is itself a module is found through this variable.
@@ -96,25 +96,25 @@ def _site_eb() -> str | None:
 
 
 @functools.cache
-def _chosen() -> tuple[list[str], str]:
+def _choose_eb() -> tuple[list[str], str]:
     if site := _site_eb():
-        said = capture([site, "--version"], env=_environment()).stdout
-        match = re.search(r"EasyBuild (\d+)\.(\d+)(\.\d+)?", said)
+        output = capture([site, "--version"], env=_environment()).stdout
+        match = re.search(r"EasyBuild (\d+)\.(\d+)(\.\d+)?", output)
         if match and (int(match[1]), int(match[2])) >= (5, 2):
             return [site], match[0].split()[1]
     return _OWN, metadata.version("easybuild-framework")
 
 
 def command() -> list[str]:
-    return _chosen()[0]
+    return _choose_eb()[0]
 
 
 def version() -> str:
-    return _chosen()[1]
+    return _choose_eb()[1]
 
 
 def site_config() -> dict[str, str]:
-    """The settings that the site has changed from EasyBuild's defaults."""
+    """Return the settings that the site has changed from EasyBuild's defaults."""
     return {key: value for key, (origin, value) in _shown_config().items() if origin != "D"}
 
 
@@ -126,14 +126,12 @@ def _shown_config() -> dict[str, tuple[str, str]]:
         if result.returncode == 0:
             rows = re.findall(r"^([\w-]+) +\(([CDEF])\) = (.*)$", result.stdout, re.MULTILINE)
             return {key: (origin, value) for key, origin, value in rows}
-    raise Unavailable(
-        f"eb --show-config failed:\n{stderr_tail(result)}\n"
-        "Correct the EasyBuild configuration, or choose a folder with --prefix."
-    )
+    advice = "Correct the EasyBuild configuration, or choose a folder with --prefix."
+    raise Unavailable(f"eb --show-config failed:\n{stderr_tail(result)}\n{advice}")
 
 
 def is_configured() -> bool:
-    """Whether a site may have changed a setting. Asking eb takes half a second."""
+    """Return whether EasyBuild may have a configuration, without the half second of asking eb."""
     home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
     shared = [*os.environ.get("XDG_CONFIG_DIRS", "").split(os.pathsep), "/etc/xdg", "/etc"]
     folders = [f"{home}/easybuild", *(f"{folder}/easybuild.d" for folder in shared)]
@@ -141,29 +139,25 @@ def is_configured() -> bool:
 
 
 def robot_paths() -> list[Path]:
-    """Where the site's eb looks for recipes."""
+    """Return the site's robot paths."""
     listed = _shown_config().get("robot-paths", ("", ""))[1]
     return [Path(path.strip()) for path in re.split("[:,]", listed) if path.strip()]
 
 
-def _setting_out(
-    prefix: Prefix,
-    lmod: Path,
-    module_path: Sequence[Path],
-    kind: Kind,
-    release: EasyBuildVenv | None,
+def _eb_command(
+    prefix: Prefix, tool: Path, module_path: Sequence[Path], kind: Kind, venv: EasyBuildVenv | None
 ) -> tuple[list[str], dict[str, str]]:
-    """The command and its environment."""
-    own = settings(prefix.naming, kind, release.version if release else None)
+    """Return the command that starts eb, and its environment. `tool` is the module tool."""
+    own = settings(prefix.naming, kind, venv.version if venv else None)
     env = {**_environment(prefix.software), **own}
     for name in own:
         opposite = name.replace("_DISABLE_", "_", 1)
         env.pop(name.replace("_", "_DISABLE_", 1) if opposite == name else opposite, None)
-    env.update(prefix.naming.variables(lmod, module_path or [prefix.module_path]))
+    env.update(prefix.naming.variables(tool, module_path or [prefix.module_path]))
     env["PYTHONUNBUFFERED"] = "1"  # so that eb's steps can be followed
-    python = release.python if release else Path(sys.executable)
+    python = venv.python if venv else Path(sys.executable)
     env["PATH"] += os.pathsep + str(python.parent)  # eb looks for itself
-    if release is None:
+    if venv is None:
         return command(), env
     env.pop("PYTHONPATH", None)  # the site's own EasyBuild
     return [str(python), *_OWN[1:]], env
@@ -171,31 +165,31 @@ def _setting_out(
 
 @dataclass(frozen=True)
 class EbQuery:
-    """Asks eb about recipes, as if nothing were installed."""
+    """Asks eb about easyconfigs, as if nothing were installed."""
 
     prefix: Prefix
     robot_paths: Sequence[Path]
-    lmod: Path
-    release: EasyBuildVenv | None = None
+    modules_cmd: Path
+    venv: EasyBuildVenv | None = None
 
     def resolve(self, recipes: Sequence[Path]) -> list[str]:
-        """The file names of the recipes, and of all that they need."""
-        said = self._ask("--dry-run", recipes)
-        return re.findall(r"^ \* \[.\] (?:\S*/)?(\S+\.eb) ", said, re.MULTILINE)
+        """Return the file names of the easyconfigs and of all their dependencies."""
+        output = self._run("--dry-run", recipes)
+        return re.findall(r"^ \* \[.\] (?:\S*/)?(\S+\.eb) ", output, re.MULTILINE)
 
     def check_contrib(self, recipes: Sequence[Path]) -> None:
-        self._ask("--check-contrib", recipes)
+        self._run("--check-contrib", recipes)
 
-    def _ask(self, option: str, recipes: Sequence[Path]) -> str:
+    def _run(self, option: str, recipes: Sequence[Path]) -> str:
         robot = os.pathsep.join(map(str, self.robot_paths))
         with tempfile.TemporaryDirectory() as name:
-            eb, env = _setting_out(self.prefix, self.lmod, [Path(name)], "of site", self.release)
+            eb, env = _eb_command(self.prefix, self.modules_cmd, [Path(name)], "of site", self.venv)
             places = [f"--{key}={name}" for key in ("installpath", "installpath-modules", "tmpdir")]
             arguments = [*eb, *map(str, recipes), option, f"--robot={robot}", *places]
             result = capture([*arguments, *_PLAIN_OUTPUT], env=env, timeout=1800, cwd=Path(name))
         if result.returncode:
-            words = "\n".join((result.stdout + result.stderr).strip().splitlines()[-8:])
-            raise Failed(f"eb {option} fails on {recipes[-1].name}:\n{words}")
+            last_lines = "\n".join((result.stdout + result.stderr).strip().splitlines()[-8:])
+            raise Failed(f"eb {option} fails on {recipes[-1].name}:\n{last_lines}")
         return result.stdout
 
 
@@ -205,28 +199,28 @@ def build(
     *,
     robot_paths: Sequence[Path],
     capabilities: Sequence[Capability],
-    lmod: Path,
+    modules_cmd: Path,
     logs: Path,
     extra: Sequence[str],
     on_step: Callable[[str], None],
-    into: tuple[Path, Path] | None = None,
+    install_paths: tuple[Path, Path] | None = None,
     module_path: Sequence[Path] = (),
     kind: Kind = "on host",
-    release: EasyBuildVenv | None = None,
+    venv: EasyBuildVenv | None = None,
     variables: Mapping[str, str] | None = None,
 ) -> int:
-    """Builds `recipe`; unless it is the site's, also if it is installed.
+    """Run eb on `recipe`, and return its exit code. A generated easyconfig is always rebuilt.
 
-    eb's output and log go into `logs`. `into` gives other folders for software and modules than
-    the prefix's.
+    eb's output and log go into `logs`. `install_paths` replaces the prefix's folders for software
+    and modules.
     """
-    software, modules = into or (prefix.software, prefix.modules)
-    eb, env = _setting_out(prefix, lmod, module_path, kind, release)
-    if capabilities:  # a site's would win over the recipe's
+    software, modules = install_paths or (prefix.software, prefix.modules)
+    eb, env = _eb_command(prefix, modules_cmd, module_path, kind, venv)
+    if capabilities:  # the site's setting would override the easyconfig's
         env["EASYBUILD_CUDA_COMPUTE_CAPABILITIES"] = ",".join(map(str, capabilities))
     env.update(PIP_CONFIG_FILE=os.devnull, PIP_NO_INDEX="1", PIP_NO_CACHE_DIR="1")
     env.update(variables or {})
-    sources = [str(one.sources) for one in (prefix, prefix.parent) if one]
+    sources = [str(owner.sources) for owner in (prefix, prefix.parent) if owner]
     if kind == "of site":
         sources += filter(None, re.split(r"[:,] *", site_config().get("sourcepath", "")))
     logs.mkdir(parents=True, exist_ok=True)

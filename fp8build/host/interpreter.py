@@ -1,4 +1,4 @@
-"""Looks at a Python, and at the torch in it, without importing that torch."""
+"""Inspects a Python and its torch, without importing that torch."""
 
 from __future__ import annotations
 
@@ -53,39 +53,37 @@ class Interpreter:
         return self.torch_version.partition("+")[0]
 
     def torch_build(self) -> TorchBuild:
-        return read_torch_build(
-            lambda name: path.read_bytes() if (path := self.torch / name).exists() else b""
-        )
+        def read(name: str) -> bytes:
+            return path.read_bytes() if (path := self.torch / name).exists() else b""
+
+        return read_torch_build(read)
 
     def identity(self) -> str:
-        """Changes when another build of torch is installed, also one of the same version."""
+        """Return text that changes with the build of torch, even if its version does not."""
         commit = version_field(read_text(self.torch / "version.py"), "git_version")
         size = sum(path.stat().st_size for path in self.torch.glob("lib/libtorch*.so"))
         return f"{self.torch_version}, commit {commit}, libraries of {size} bytes"
 
 
 def inspect_interpreter(program: Path) -> Interpreter:
-    """Raises ValueError with the cause and the way out."""
-    way_out = "Name the bin/python of an environment that has torch, starting from this file."
+    """Inspect the environment of this Python. Raise ValueError if it is not usable."""
+    advice = "Name the bin/python of an environment that has torch, starting from this file."
     program = Path(os.path.normpath(program))  # not resolved: a venv's python is a link
     if not os.path.isfile(program):
-        raise ValueError(f"{program} is not a file.\n{way_out}")
+        raise ValueError(f"{program} is not a file.\n{advice}")
     try:
         facts = probe_python(program)
     except ValueError as error:
-        raise ValueError(f"{error}\n{way_out}") from None
+        raise ValueError(f"{error}\n{advice}") from None
     python = Version(facts["version"])
-    found = facts["torch"] and version_field(
-        read_text(Path(facts["torch"], "version.py")), "__version__"
-    )
+    version_py = read_text(Path(facts["torch"], "version.py")) if facts["torch"] else ""
+    found = version_field(version_py, "__version__")
     if not found:
-        raise ValueError(f"{program} has no torch.\n{way_out}")
+        raise ValueError(f"{program} has no torch.\n{advice}")
     version = Version(found)
     if python < Version("3.9") or version.release < (1, 11):
-        raise ValueError(
-            f"{program} has Python {python} and PyTorch {version}.\n"
-            "Use an environment with Python 3.9 and PyTorch 1.11, or newer ones."
-        )
+        advice = "Use an environment with Python 3.9 and PyTorch 1.11, or newer ones."
+        raise ValueError(f"{program} has Python {python} and PyTorch {version}.\n{advice}")
     if not facts["ensurepip"]:
         raise ValueError(f"{program} cannot make a venv.\nInstall the system's python3-venv.")
     # A source build calls 2.1.0 "2.1.0a0+git1234567".

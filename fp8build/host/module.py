@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Optional
 
-# In a recipe's file name. "CUDA-12.1.1" has the same shape, and is a suffix.
+# In an easyconfig's file name. "CUDA-12.1.1" looks the same, but is a version suffix.
 _TOOLCHAIN = r"(?!CUDA|Python-)(?P<name>[A-Za-z][A-Za-z-]*)[-/](?P<version>\d[\w.]*)"
 
 
@@ -18,7 +18,7 @@ class Toolchain:
 
     @classmethod
     def parse(cls, text: str) -> Toolchain:
-        """From "foss/2023a" or "foss-2023a"."""
+        """Parse "foss/2023a" or "foss-2023a"."""
         match = re.fullmatch(_TOOLCHAIN, text.strip(), re.ASCII)
         if match is None:
             raise ValueError(f"{text!r} is not a toolchain's name and version.")
@@ -38,11 +38,11 @@ class Module:
     version: str
     suffix: str = ""
     toolchain: Optional[Toolchain] = None  # None is EasyBuild's SYSTEM
-    of_site: bool = False  # its recipe is upstream's or the site's, and any tree may have it
+    of_site: bool = False  # its easyconfig is upstream's or the site's, not a generated one
 
     @classmethod
     def of_easyconfig(cls, filename: str) -> Module | None:
-        """From a name such as PyTorch-2.1.2-foss-2023a-CUDA-12.1.1.eb."""
+        """Parse a file name such as PyTorch-2.1.2-foss-2023a-CUDA-12.1.1.eb."""
         match = re.fullmatch(r"(\w[\w+-]*?)-(\d[\w.]*)((?:-[\w.+]+)*)\.eb", filename, re.ASCII)
         if match is None:
             return None
@@ -66,7 +66,7 @@ class Module:
 
     @property
     def folder(self) -> PurePath:
-        """Where its recipes and its sources lie in upstream's layout."""
+        """The folder of its easyconfigs and sources in EasyBuild's layout, such as p/PyTorch."""
         first = self.name[0].lower()
         return PurePath(first if first.isalpha() else "0", self.name)
 

@@ -1,4 +1,4 @@
-"""How a site's modules are written, named and loaded."""
+"""A site's module tool, module syntax and module naming scheme."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from fp8build.util.files import read_text
 
 FLAT, HIERARCHICAL = "EasyBuildMNS", "HierarchicalMNS"
 _LEVELS = ("Compiler/*/*", "MPI/*/*/*/*")  # of the hierarchy, above Core
-_STAGED = 100  # Lmod's priority for a folder. eb gives the module under test a higher one.
+_STAGED_PRIORITY = 100  # of a folder in Lmod. eb gives the module under test a higher one.
 
 
 def root_in(module_file: Path) -> Path | None:
@@ -24,7 +24,7 @@ def root_in(module_file: Path) -> Path | None:
 
 
 def module_root_of(folder: Path) -> Path:
-    """The top of the tree to which a folder on MODULEPATH belongs."""
+    """Return the root of the module hierarchy that a MODULEPATH entry belongs to."""
     return Path(re.sub(r"/(Core|Compiler(/[^/]+){2}|MPI(/[^/]+){4})$", "", str(folder)))
 
 
@@ -34,14 +34,14 @@ def current_module_path() -> list[Path]:
 
 
 def hierarchy_levels(top: Path, name: str = "") -> Iterator[Path]:
-    """The folders of a hierarchy that a toolchain opens; with `name`, that folder in each."""
+    """Yield the Compiler and MPI folders of a hierarchy, or their subfolders called `name`."""
     for level in _LEVELS:
         yield from sorted(top.glob(f"{level}/{name}".rstrip("/")))
 
 
 @dataclass(frozen=True)
 class ModuleNaming:
-    """The fields have the names and values of EasyBuild's settings."""
+    """The settings modules-tool, module-syntax and module-naming-scheme of EasyBuild."""
 
     tool: Literal["Lmod", "EnvironmentModules"] = "Lmod"
     syntax: Literal["Lua", "Tcl"] = "Lua"
@@ -49,7 +49,7 @@ class ModuleNaming:
 
     @classmethod
     def of_site(cls, config: Mapping[str, str], *, lmod: bool = True) -> ModuleNaming:
-        """`lmod` decides where EasyBuild's configuration names no tool."""
+        """Read EasyBuild's configuration. `lmod` decides if that names no module tool."""
         hierarchical = config.get("module-naming-scheme") == HIERARCHICAL
         if config.get("modules-tool", "Lmod" if lmod else "") != "Lmod":
             return cls("EnvironmentModules", "Tcl", hierarchical)
@@ -69,44 +69,41 @@ class ModuleNaming:
         return "LMOD_CMD" if self.tool == "Lmod" else "MODULES_CMD"
 
     def name(self, module: Module) -> str:
-        """What `module load` takes."""
-        return (
-            f"{module.name}/{module.version}{module.suffix}" if self.hierarchical else str(module)
-        )
+        """Return the name that `module load` takes."""
+        short_name = f"{module.name}/{module.version}{module.suffix}"
+        return short_name if self.hierarchical else str(module)
 
     def entry(self, top: Path) -> Path:
-        """The folder of a tree that users have on MODULEPATH from the start."""
+        """Return the folder under `top` that users have on MODULEPATH from the start."""
         return top / "Core" if self.hierarchical else top
 
     def file(self, top: Path, module: Module) -> Path:
-        """The module's file in the tree at `top`, or else a path that does not exist."""
+        """Return the module's file under `top`. If it has none, the path does not exist."""
         version = self.name(module).partition("/")[2]
         names = [version, *([f".{version}"] if module.of_site else [])]  # a site may hide it
         endings = (".lua", "") if self.tool == "Lmod" else ("",)
         above_core = self.hierarchical and module.toolchain
-        folders = (
-            hierarchy_levels(top, module.name) if above_core else [self.entry(top) / module.name]
-        )
+        core = self.entry(top) / module.name
+        folders = hierarchy_levels(top, module.name) if above_core else [core]
         for file in (f / f"{name}{end}" for f in folders for name in names for end in endings):
-            # In a hierarchy, one name stands for a module of each toolchain.
-            if file.is_file() and (not above_core or _is_of(file, module)):
+            # In a hierarchy, each toolchain may have a module of this name.
+            if file.is_file() and (not above_core or _is_file_of(file, module)):
                 return file
         return self.entry(top) / f"{module}{'.lua' if self.syntax == 'Lua' else ''}"
 
     def variables(self, command: Path, module_path: Sequence[Path]) -> dict[str, str]:
-        """For a process that loads modules, and must find them in just this order."""
+        """Return the variables that make the module tool search `module_path` in this order."""
         env = {self.command_variable: str(command), "LMOD_IGNORE_CACHE": "1"}
         env["MODULEPATH"] = os.pathsep.join(map(str, module_path))
         if self.tool != "Lmod":
             env.update(MODULES_IGNORE_CACHE="1", MODULES_EXTENDED_DEFAULT="0")
-        elif self.hierarchical:  # a toolchain would put the users' modules first again
+        elif self.hierarchical:  # loading a toolchain would put the published modules first
             staged = [folder for folder in module_path if "/fp8build/builds/" in str(folder)]
-            env["__LMOD_Priority_MODULEPATH"] = ";".join(f"{one}:{_STAGED}" for one in staged)
+            env["__LMOD_Priority_MODULEPATH"] = ";".join(f"{p}:{_STAGED_PRIORITY}" for p in staged)
         return {name: value for name, value in env.items() if value}
 
 
-def _is_of(file: Path, module: Module) -> bool:
+def _is_file_of(file: Path, module: Module) -> bool:
     root = root_in(file)
-    return root is not None and (
-        root.match(str(module)) or (root / "easybuild" / f"{module.stem}.eb").exists()
-    )
+    archived = f"easybuild/{module.stem}.eb"
+    return root is not None and (root.match(str(module)) or (root / archived).exists())

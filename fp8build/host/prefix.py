@@ -1,8 +1,9 @@
-"""The software tree: where modules, sources and fp8build's own files lie."""
+"""The install prefix: the folders of modules, software, sources and fp8build's own files."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import zlib
@@ -37,16 +38,14 @@ class Prefix:
     # For a pull request's scratch prefix: the site's prefix, which it only reads.
     parent: Annotated[Optional[Prefix], Field(alias="below")] = None
     naming: Annotated[ModuleNaming, Field(alias="style")] = field(default_factory=ModuleNaming)
-    # The tops of other module trees, in which a toolchain and its PyTorch may lie.
+    # The site's other module paths, which may have a toolchain and its PyTorch.
     site_modules: tuple[Path, ...] = field(default=(), repr=False, compare=False)
 
     def __post_init__(self) -> None:
         for path in (self.root, self.software, self.modules, self.sources, self.build):
-            if odd := re.search(r"[^\w/.+@=-]", str(path)):
-                raise BadInput(
-                    f"{path}: EasyBuild cannot work in a path with {odd[0]!r} in it.\n"
-                    "Choose another folder with --prefix."
-                )
+            if illegal := re.search(r"[^\w/.+@=-]", str(path)):
+                cause = f"EasyBuild cannot work in a path with {illegal[0]!r} in it."
+                raise BadInput(f"{path}: {cause}\nChoose another folder with --prefix.")
 
     @classmethod
     def at(cls, folder: Path) -> Prefix:
@@ -55,7 +54,7 @@ class Prefix:
 
     @classmethod
     def of_site(cls, config: Mapping[str, str]) -> Prefix:
-        """From the EasyBuild settings that a site has changed; else the user's own folder."""
+        """Return the prefix in EasyBuild's configuration, or else the user's own."""
         own = cls.at(Path(config.get("installpath") or config.get("prefix") or user_folder()))
 
         def chosen(key: str, default: Path) -> Path:
@@ -80,11 +79,11 @@ class Prefix:
 
     @property
     def host_recipes(self) -> Path:
-        """Recipes that hold this host's paths, and so are never committed."""
+        """The folder for easyconfigs that contain this host's paths, and are never committed."""
         return self.state / "host-recipes"
 
     def install_folder(self, module: Module) -> Path:
-        """Of the build that users load. A rebuild lies elsewhere than the first build."""
+        """Return the published module's installation folder. A rebuild has one of its own."""
         return root_in(self.visible_file(module)) or self.software / str(module)
 
     def module_file(self, module: Module) -> Path:
@@ -99,7 +98,7 @@ class Prefix:
         return list(dict.fromkeys([*self.module_paths, *self.site_modules]))
 
     def visible_file(self, module: Module) -> Path:
-        """The module's file in this tree, or else in the one below, or in another of the site."""
+        """Return the module's file in this prefix, its parent, or the site's other paths."""
         tops = self.all_module_paths if module.of_site else self.module_paths
         files = (self.naming.file(top, module) for top in tops)
         return next((file for file in files if file.exists()), None) or self.module_file(module)
@@ -109,26 +108,20 @@ class Prefix:
         return replace(own, parent=self, naming=self.naming, site_modules=self.site_modules)
 
     def for_node(self, folder: Path | None) -> Prefix:
-        """A node's own tree. It shares this one's sources and downloaded tools."""
+        """Return a node's own prefix, which shares this one's sources and downloaded tools."""
         if folder is None:
             return self
+        shared = functools.partial(replace, sources=self.sources, shared_state=self.state)
         if self.parent:
             site = self.parent.for_node(folder)
-            name = f"{zlib.crc32(os.fsencode(site.root)):08x}"
-            own = replace(
-                site.scratch(self.root / name), sources=self.sources, shared_state=self.state
-            )
-            return self if site is self.parent else own
+            own = site.scratch(self.root / f"{zlib.crc32(os.fsencode(site.root)):08x}")
+            return self if site is self.parent else shared(own)
         own = replace(Prefix.at(folder), naming=self.naming)
-        return (
-            self
-            if own.root == self.root
-            else replace(own, sources=self.sources, shared_state=self.state)
-        )
+        return self if own.root == self.root else shared(own)
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """To fetch and build: keeps every other fp8build from doing so."""
+        """Hold the lock for fetching and building in this prefix."""
         if not is_writable(self.state):
             raise BadInput(f"{self.root}: cannot write there.\nChoose a folder with --prefix.")
         self.state.mkdir(parents=True, exist_ok=True)
@@ -139,7 +132,7 @@ class Prefix:
 
     @contextlib.contextmanager
     def publishing(self) -> Iterator[None]:
-        """Keeps other fp8builds from changing what users load, unless the tree is read-only."""
+        """Hold the lock for publishing modules, unless the prefix is read-only."""
         lock = DirectoryLock(self.state / "publishing")
         can_lock = self.state.is_dir() and is_writable(self.state)
         with lock.held(str(self.root)) if can_lock else contextlib.nullcontext():

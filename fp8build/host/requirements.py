@@ -24,10 +24,10 @@ from fp8build.util.process import capture, clean_environment, stderr_tail
 
 
 class Tool(BaseModel):
-    """What meets a need on this host."""
+    """A program on this host that meets a ToolRequirement."""
 
     version: str
-    programs: dict[str, list[str]]  # for each name, the command that it stands for
+    programs: dict[str, list[str]]  # the command line for each program name
     root: Optional[Path] = None
 
     @property
@@ -36,7 +36,7 @@ class Tool(BaseModel):
 
 
 class ToolRequirement(abc.ABC):
-    """`inspect` decides for every candidate, wherever it comes from."""
+    """A tool that builds need, with the versions that will do."""
 
     gigabytes = 0.3  # from conda-forge
 
@@ -46,14 +46,14 @@ class ToolRequirement(abc.ABC):
 
     @abc.abstractmethod
     def candidates(self, software: list[Path]) -> Iterable[Path]:
-        """Where the program may be. `software` holds the site's EasyBuild trees."""
+        """Yield paths where the program may be. `software` lists EasyBuild's software folders."""
 
     @abc.abstractmethod
     def inspect(self, program: Path) -> Tool | None: ...
 
     @abc.abstractmethod
     def conda(self) -> tuple[list[str], str]:
-        """The packages, and the path of the program among their files."""
+        """Return its conda-forge packages, and the path of the program in their environment."""
 
     def __str__(self) -> str:
         return f"{self.module.name} {self.module.version}"
@@ -72,7 +72,7 @@ def _under(folders: Iterable[Path], pattern: str) -> Iterator[Path]:
 
 
 def _in_modules(names: Iterable[str], program: str) -> Iterator[Path]:
-    """Where the program is once one of the site's modules of these names is loaded."""
+    """Yield the program's path under each of the site's modules with one of these names."""
     tool = os.environ.get("LMOD_CMD") or os.environ.get("MODULES_CMD")
     env = {**clean_environment(), "MODULEPATH": os.environ.get("MODULEPATH", "")}
     script = 'eval "$("$0" bash load "$1")" && command -v "$2"'
@@ -80,8 +80,8 @@ def _in_modules(names: Iterable[str], program: str) -> Iterator[Path]:
         for file in _under(current_module_path(), f"{name}/[0-9]*"):
             module = f"{name}/{file.name.removesuffix('.lua')}"
             if not module.endswith("-host"):
-                said = capture(["bash", "-c", script, str(tool), module, program], env=env).stdout
-                yield from map(Path, said.splitlines()[-1:])
+                output = capture(["bash", "-c", script, str(tool), module, program], env=env).stdout
+                yield from map(Path, output.splitlines()[-1:])
 
 
 def _version(program: Path, option: str, pattern: str) -> Version | None:
@@ -92,9 +92,7 @@ def _version(program: Path, option: str, pattern: str) -> Version | None:
 
 @dataclass(frozen=True)
 class Lmod(ToolRequirement):
-    @property
-    def module(self) -> Module:
-        return Module("Lmod", "8", "-host")
+    module = Module("Lmod", "8", "-host")
 
     def candidates(self, software: list[Path]) -> Iterable[Path]:
         yield from map(Path, filter(None, [os.environ.get("LMOD_CMD")]))
@@ -114,9 +112,7 @@ class Lmod(ToolRequirement):
 
 @dataclass(frozen=True)
 class EnvironmentModules(ToolRequirement):
-    @property
-    def module(self) -> Module:
-        return Module("Modules", "4.3", "-host")
+    module = Module("Modules", "4.3", "-host")
 
     def candidates(self, software: list[Path]) -> Iterable[Path]:
         yield from map(Path, filter(None, [os.environ.get("MODULES_CMD")]))
@@ -150,7 +146,7 @@ class Python(ToolRequirement):
         return Module("Python", self.minor, "-host")
 
     def candidates(self, software: list[Path]) -> Iterable[Path]:
-        # The system's comes first, because every user of the module can read it.
+        # The system's Python comes first, because every user of the module can read it.
         yield from _under([Path("/usr/bin")], f"python{self.minor}")
         yield from _on_path(f"python{self.minor}", "python3")
         yield Path(sys.executable)
@@ -160,8 +156,8 @@ class Python(ToolRequirement):
             facts = probe_python(program)
         except ValueError:
             return None
-        fits = facts["version"].startswith(f"{self.minor}.")
-        if not (fits and facts["ensurepip"] and facts["headers"]):
+        is_right_version = facts["version"].startswith(f"{self.minor}.")
+        if not (is_right_version and facts["ensurepip"] and facts["headers"]):
             return None
         return Tool(version=facts["version"], programs={"python": [facts["base"]]})
 
@@ -171,9 +167,7 @@ class Python(ToolRequirement):
 
 @dataclass(frozen=True)
 class CMake(ToolRequirement):
-    @property
-    def module(self) -> Module:
-        return Module("CMake", "3.20", "-host")
+    module = Module("CMake", "3.20", "-host")
 
     def candidates(self, software: list[Path]) -> Iterable[Path]:
         return [*_on_path("cmake"), *_under(software, "CMake/*/bin/cmake")]

@@ -1,20 +1,23 @@
-"""Chooses a program on this host for each requirement, and keeps to that choice."""
+"""Chooses a program on this host for each requirement, and loads modules with the module tool."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fp8build.host import conda
+from fp8build.host.module import Module
 from fp8build.host.naming import current_module_path, module_root_of
 from fp8build.host.prefix import Prefix
 from fp8build.host.requirements import Cuda, CudaBinaryTools, Tool, ToolRequirement, module_tool
-from fp8build.util.errors import FETCH_FIRST, Unavailable
+from fp8build.util.errors import FETCH_FIRST, Failed, Unavailable
+from fp8build.util.process import capture, clean_environment, stderr_tail
 from fp8build.util.records import read_record, write_record
 
 
 class HostTools:
-    """Choices are recorded in the install prefix, so another shell's PATH rebuilds nothing."""
+    """Finds the tools for a prefix, which records them so that another PATH rebuilds nothing."""
 
     def __init__(self, prefix: Prefix, *, offline: bool = False) -> None:
         self.prefix, self.offline = prefix, offline
@@ -42,7 +45,7 @@ class HostTools:
         return tool
 
     def provide(self, wanted: ToolRequirement) -> Tool:
-        """Choose the tool for good, and install it from conda-forge if this host has none."""
+        """Record the choice of tool, after installing it from conda-forge if the host has none."""
         if tool := self._recorded(wanted):
             return tool
         tool = self.find(wanted) or self._install(wanted)
@@ -87,10 +90,8 @@ class HostTools:
         conda.install(str(wanted), specs, target)
         tool = wanted.inspect(target / program)
         if tool is None:
-            raise Unavailable(
-                f"{target / program} from conda-forge does not work as {wanted} here.\n"
-                f"Put one on PATH, or delete {target} to install it again."
-            )
+            cause = f"{target / program} from conda-forge does not work as {wanted} here."
+            raise Unavailable(f"{cause}\nPut one on PATH, or delete {target} to install it again.")
         return tool
 
 
@@ -105,3 +106,24 @@ def _read(state: Path, wanted: ToolRequirement) -> Tool | None:
 def _if_present(tool: Tool | None) -> Tool | None:
     present = tool and all(os.path.exists(command[0]) for command in tool.programs.values())
     return tool if present else None
+
+
+_LOAD = 'code=$("$0" bash load "$@") && eval "$code" && exec env -0'
+
+
+def loaded_environment(
+    modules_cmd: Path,
+    prefix: Prefix,
+    modules: Sequence[Module],
+    module_path: Sequence[Path] = (),
+    extra_env: Mapping[str, str] | None = None,
+) -> dict[str, str]:
+    """Return the environment after `module load`, by Lmod or Environment Modules."""
+    naming, names = prefix.naming, list(map(prefix.naming.name, modules))
+    env = {**(extra_env or {}), **clean_environment(prefix.software)}
+    env.update(naming.variables(modules_cmd, module_path or [naming.entry(prefix.module_path)]))
+    result = capture(["bash", "-c", _LOAD, modules_cmd, *names], env=env)
+    loaded = dict(item.partition("=")[::2] for item in result.stdout.split("\0") if item)
+    if not set(names) <= set(loaded.get("LOADEDMODULES", "").split(":")):
+        raise Failed(f"module load {names[-1]} failed:\n{stderr_tail(result, 12)}")
+    return loaded

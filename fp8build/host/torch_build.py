@@ -1,4 +1,4 @@
-"""What a build of PyTorch is, read from its files. fp8build never imports torch."""
+"""The properties of a PyTorch build, read from its files. fp8build never imports torch."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def version_field(version_py: str, name: str) -> str | None:
 
 
 def read_torch_build(read: Callable[[str], bytes]) -> TorchBuild:
-    """`read` gives the content of a path inside the torch package, or b"" if there is none."""
+    """Read the properties. `read` returns a file of the torch package, or b"" if it is absent."""
     cuda = version_field(read("version.py").decode(), "cuda")
     standard = re.search(rb"CXX_STANDARD (\d+)", read("share/cmake/Torch/TorchConfig.cmake"))
     # The list is compiled into this library as one string.

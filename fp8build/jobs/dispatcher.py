@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from fp8build.jobs.job import JobDir
 from fp8build.jobs.schedulers import new_schedulers
-from fp8build.jobs.schedulers.base import Ending
+from fp8build.jobs.schedulers.base import JobEnd
 from fp8build.matrix.cells import Node
 from fp8build.util import progress
 from fp8build.util.process import uninterrupted
@@ -21,7 +21,7 @@ class Dispatcher:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        """An interruption cancels the jobs. Any other end leaves those in a queue to run."""
+        """Cancel the jobs after Ctrl-C. After any other error, queued jobs are left to run."""
         with uninterrupted():
             for scheduler in reversed(self.schedulers.values()):  # a local job is slow to end
                 (scheduler.cancel if kind is KeyboardInterrupt else scheduler.detach)()
@@ -29,14 +29,13 @@ class Dispatcher:
     def submit(self, job: JobDir, label: str, node: Node, env: Mapping[str, str]) -> None:
         self.schedulers[node.scheduler].submit(job, label, node, env)
 
-    def endings(self) -> Iterator[Ending]:
+    def endings(self) -> Iterator[JobEnd]:
         """Yield each job as it ends. More may be submitted meanwhile."""
         schedulers = self.schedulers.values()
         with progress.waiting() as update:
             while states := [state for scheduler in schedulers for state in scheduler.states()]:
-                if ending := next(
-                    filter(None, (scheduler.poll() for scheduler in schedulers)), None
-                ):
+                polled = (scheduler.poll() for scheduler in schedulers)
+                if ending := next(filter(None, polled), None):
                     yield ending
                 else:
                     update(", ".join(states))

@@ -1,4 +1,4 @@
-"""A job is a folder, whose files tell any fp8build how far the job has come."""
+"""A job's folder, whose files tell any fp8build process how far the job has come."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from typing import Optional
 from pydantic import BaseModel
 
 from fp8build.util.files import tail, write_atomically
-from fp8build.util.process import own_python
+from fp8build.util.process import python_command
 from fp8build.util.records import read_record, write_record
 
 
 class Submission(BaseModel):
-    """Written before the scheduler is called, so that a job whose id was lost is found by name."""
+    """A job in a scheduler. It is saved before submission, so that the job is found by name."""
 
     name: str
     since: float
@@ -56,13 +56,13 @@ class JobDir:
             lines.append(f"eval {shlex.quote(line)} || {{ {report}; exit 1; }}")
         lines.append("unset GITHUB_TOKEN GH_TOKEN")  # a profile that the setup reads may set them
         # A job may wait through an upgrade of fp8build, so this command must stay as it is.
-        lines.append(f"exec {shlex.join(own_python('fp8build', 'job', str(self.folder)))}")
+        lines.append(f"exec {shlex.join(python_command('fp8build', 'job', str(self.folder)))}")
         write_atomically(self.script, "\n".join(lines) + "\n")
         write_record(self.spec, spec)
 
 
 def open_submissions(run_dir: Path) -> list[Submission]:
-    """Return those of a run that a scheduler may still have."""
+    """Return the run's submissions that a scheduler may still have."""
     jobs = [JobDir(file.parent) for file in run_dir.glob("*/*/ticket.json")]
     submissions = (job.submission for job in jobs if not job.is_done)
     return [submission for submission in submissions if submission and not submission.failure]

@@ -1,4 +1,4 @@
-"""A checked matrix: its PyTorch entries, its nodes, and the cells where they meet."""
+"""A validated matrix: its PyTorch entries, its nodes, and a cell for each pair that runs."""
 
 from __future__ import annotations
 
@@ -11,17 +11,12 @@ from pathlib import Path
 from fp8build.host.cuda import Capability
 from fp8build.host.module import Module
 from fp8build.matrix.entries.base import PyTorchEntry
-from fp8build.matrix.schema import (
-    DRAIN_SECONDS,
-    QUEUE_SECONDS,
-    ExclusionTable,
-    PackageTable,
-)
+from fp8build.matrix.schema import DRAIN_SECONDS, QUEUE_SECONDS, ExclusionTable, PackageTable
 from fp8build.patches.catalog import load_catalog
 from fp8build.results import CellId
 from fp8build.sources.package import PackageSource
 from fp8build.util.errors import BadInput
-from fp8build.util.toml import Key, mistake
+from fp8build.util.toml import Key, key_error
 from fp8build.util.versions import parse_range
 
 
@@ -55,7 +50,7 @@ class Matrix:
     entries: tuple[PyTorchEntry, ...]
     cells: tuple[Cell, ...]
     exclusions: tuple[ExclusionTable, ...] = ()
-    site: Path | None = None  # another matrix, from which the nodes are
+    site: Path | None = None  # the site's matrix, if the nodes come from there
 
     @property
     def title(self) -> str:
@@ -65,8 +60,8 @@ class Matrix:
     def folder(self) -> Path:
         return self.path.absolute().parent
 
-    def mistake(self, key: Key, message: str) -> BadInput:
-        return mistake(self.path, key, message)
+    def key_error(self, key: Key, message: str) -> BadInput:
+        return key_error(self.path, key, message)
 
     def module_of(self, entry: PyTorchEntry) -> Module:
         return Module(self.package.name, self.source.version, entry.package_suffix, entry.toolchain)
@@ -81,8 +76,8 @@ class Matrix:
         return hashlib.sha256(texts + sums.encode()).hexdigest()
 
     def select(self, pytorch: Sequence[str] = (), nodes: Sequence[str] = ()) -> list[Cell]:
-        """The cells that one of `pytorch` and one of `nodes` match. Each must match a cell."""
-        nodes = [spelled_as_in(name, [cell.node.name for cell in self.cells]) for name in nodes]
+        """Return the cells that --pytorch and --node select. Each value must match a cell."""
+        nodes = [canonical_name(name, [cell.node.name for cell in self.cells]) for name in nodes]
         cells = [
             cell
             for cell in self.cells
@@ -94,10 +89,8 @@ class Matrix:
             *(f"--node {name}" for name in nodes if all(c.node.name != name for c in cells)),
         ]
         if unmatched:
-            raise BadInput(
-                f"{self.path}: no cell for {' with '.join(unmatched)}.\n"
-                f"The cells are {', '.join(str(cell.id) for cell in self.cells)}."
-            )
+            wanted, ids = " with ".join(unmatched), ", ".join(str(cell.id) for cell in self.cells)
+            raise BadInput(f"{self.path}: no cell for {wanted}.\nThe cells are {ids}.")
         return cells
 
 
@@ -105,9 +98,9 @@ def entries_of(cells: Iterable[Cell]) -> list[PyTorchEntry]:
     return list(dict.fromkeys(cell.entry for cell in cells))
 
 
-def spelled_as_in(name: str, names: Sequence[str]) -> str:
-    """A node is often called after its GPU, which people type in any case."""
-    alike = [one for one in names if one.lower() == name.lower()]
+def canonical_name(name: str, names: Sequence[str]) -> str:
+    """Return the spelling in `names`, since nodes are named after GPUs and typed in any case."""
+    alike = [other for other in names if other.lower() == name.lower()]
     return name if name in alike or not alike else alike[0]
 
 

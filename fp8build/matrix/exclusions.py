@@ -35,19 +35,19 @@ def for_source_builds(matrix: Matrix | None) -> list[ExclusionTable]:
 
 
 def of_pytorch(tables: Sequence[ExclusionTable], all_nodes: Sequence[Node]) -> list[ExclusionTable]:
-    """Those of PyTorch's own tests, with the built-in ones. A node stands for its capability."""
+    """Return the exclusions of PyTorch's own tests, with each node replaced by its capability."""
     found, nodes = built_in(), {node.name: node for node in all_nodes}
-    for one in tables:
-        if one.node and one.node not in nodes:
+    for table in tables:
+        if table.node and table.node not in nodes:
             continue
-        own = [nodes[one.node].capability] if one.node else one.capability
-        if one.suite == "pytorch" and (not one.capability or set(own) <= set(one.capability)):
-            found.append(one.model_copy(update={"capability": own}))
+        own = [nodes[table.node].capability] if table.node else table.capability
+        if table.suite == "pytorch" and (not table.capability or set(own) <= set(table.capability)):
+            found.append(table.model_copy(update={"capability": own}))
     return found
 
 
 def may_apply(exclusion: ExclusionTable, cell: Cell) -> bool:
-    """A node that declares no capability shows its GPU only in the job."""
+    """Return whether it may apply. A node without a capability reveals its GPU only in the job."""
     capability = cell.node.capability
     return (
         exclusion.node in (None, cell.node.name)
@@ -58,8 +58,8 @@ def may_apply(exclusion: ExclusionTable, cell: Cell) -> bool:
 
 def _applies(exclusion: ExclusionTable, cell: Cell, result: CellResult) -> bool:
     capability = result.capability or (result.gpu.capability if result.gpu else None)
-    fits = not exclusion.capability or capability in [*map(str, exclusion.capability)]
-    return fits and may_apply(exclusion, cell)
+    is_same_gpu = not exclusion.capability or capability in [*map(str, exclusion.capability)]
+    return is_same_gpu and may_apply(exclusion, cell)
 
 
 def where(exclusion: ExclusionTable) -> str:
@@ -72,11 +72,13 @@ def where(exclusion: ExclusionTable) -> str:
 
 
 _State = Literal["active", "expired", "unmatched", "unused", "hooks"]
-_Met = list[tuple[CellResult, list[CaseResult]]]
+_Matches = list[tuple[CellResult, list[CaseResult]]]
 
 
-def _met(exclusion: ExclusionTable, cells: Sequence[Cell], results: Sequence[CellResult]) -> _Met:
-    """The cells where it applies, each with the tests that it matches."""
+def _matches(
+    exclusion: ExclusionTable, cells: Sequence[Cell], results: Sequence[CellResult]
+) -> _Matches:
+    """Return the cells where it applies, each with the tests that it matches."""
     matches = matcher(exclusion.tests)
     return [
         (result, [test for test in result.tests if matches(test.id)])
@@ -88,91 +90,85 @@ def _met(exclusion: ExclusionTable, cells: Sequence[Cell], results: Sequence[Cel
 def summarize(
     matrix: Matrix, cells: Sequence[Cell], results: Sequence[CellResult]
 ) -> list[ExclusionResult]:
-    relevant = [
-        one for one in built_in() if any(c.node.capability in one.capability for c in cells)
-    ]
+    gpus = {cell.node.capability for cell in cells}
+    relevant = [rule for rule in built_in() if gpus.intersection(rule.capability)]
     summary = []
-    for one in [*matrix.exclusions, *relevant]:
-        met = _met(one, cells, results) if one.suite == "package" else []
-        matched = [test for _, tests in met for test in tests]
-        count = sum(test.outcome == "excluded" or is_expired(one) for test in matched)
-        collected = any(not test.id.startswith("(") for cell, _ in met for test in cell.tests)
+    for rule in [*matrix.exclusions, *relevant]:
+        matched = _matches(rule, cells, results) if rule.suite == "package" else []
+        tests = [test for _, found in matched for test in found]
+        count = sum(test.outcome == "excluded" or is_expired(rule) for test in tests)
+        collected = any(not test.id.startswith("(") for cell, _ in matched for test in cell.tests)
         state: _State = "unused"
-        if one.suite == "pytorch":
+        if rule.suite == "pytorch":
             state = "hooks"
         elif count:
             state = "active"
-        elif collected or not any(may_apply(one, cell) for cell in matrix.cells):
+        elif collected or not any(may_apply(rule, cell) for cell in matrix.cells):
             state = "unmatched"
-        summary.append(as_result(one, state, count))
+        summary.append(as_result(rule, state, count))
     return summary
 
 
-def as_result(one: ExclusionTable, state: _State, matches: int = 0) -> ExclusionResult:
+def as_result(rule: ExclusionTable, state: _State, matches: int = 0) -> ExclusionResult:
     return ExclusionResult(
-        tests=one.tests,
-        suite=one.suite,
-        where=where(one),
-        reason=one.reason,
-        expires=str(one.expires),
-        state="expired" if is_expired(one) else state,
+        tests=rule.tests,
+        suite=rule.suite,
+        where=where(rule),
+        reason=rule.reason,
+        expires=str(rule.expires),
+        state="expired" if is_expired(rule) else state,
         matches=matches,
     )
 
 
 @dataclass(frozen=True)
-class Audited:
+class AuditResult:
     exclusion: ExclusionTable
     verdict: Literal["needed", "not needed", "unknown", "not audited"]
     why: str
 
 
 def cells_to_audit(matrix: Matrix, cells: Sequence[Cell]) -> list[Cell]:
-    own = [one for one in matrix.exclusions if one.suite == "package"]
-    return [cell for cell in cells if any(may_apply(one, cell) for one in own)]
+    own = [rule for rule in matrix.exclusions if rule.suite == "package"]
+    return [cell for cell in cells if any(may_apply(rule, cell) for rule in own)]
 
 
-def audit(matrix: Matrix, cells: Sequence[Cell], results: Sequence[CellResult]) -> list[Audited]:
-    """From a run of only the excluded tests."""
-    return [_audited(one, matrix, cells, results) for one in matrix.exclusions]
+def audit(
+    matrix: Matrix, cells: Sequence[Cell], results: Sequence[CellResult]
+) -> list[AuditResult]:
+    """Judge each exclusion by the results of a run of only the excluded tests."""
+    return [_audit_one(rule, matrix, cells, results) for rule in matrix.exclusions]
 
 
-def _audited(
-    one: ExclusionTable, matrix: Matrix, cells: Sequence[Cell], results: Sequence[CellResult]
-) -> Audited:
-    if one.suite == "pytorch":
-        return Audited(one, "not audited", "only a source build of PyTorch runs that test")
-    met = _met(one, cells, results)
-    with_gpu = [(cell, tests) for cell, tests in met if _had_its_gpu(cell)]
-    bad = [
-        f"{t.id}: {t.outcome} in {c.id}" for c, ts in with_gpu for t in ts if t.outcome in FAILING
-    ]
-    if bad:
-        passing = sum(test.outcome == "passed" for _, tests in with_gpu for test in tests)
-        return Audited(one, "needed", bad[0] + (f"; {passing} others pass" if passing else ""))
-    for cell, tests in met:
+def _audit_one(
+    rule: ExclusionTable, matrix: Matrix, cells: Sequence[Cell], results: Sequence[CellResult]
+) -> AuditResult:
+    if rule.suite == "pytorch":
+        return AuditResult(rule, "not audited", "only a source build of PyTorch runs that test")
+    matched = _matches(rule, cells, results)
+    with_gpu = [(cell, test) for cell, tests in matched if cell.had_its_gpu for test in tests]
+    if bad := [f"{t.id}: {t.outcome} in {c.id}" for c, t in with_gpu if t.outcome in FAILING]:
+        passing = sum(test.outcome == "passed" for _, test in with_gpu)
+        return AuditResult(rule, "needed", bad[0] + (f"; {passing} others pass" if passing else ""))
+    for cell, tests in matched:
         if not cell.ended or cell.error or (cell.build and cell.build.verdict != "passed"):
-            return Audited(one, "unknown", f"{cell.id} did not run to its end")
-        if not _had_its_gpu(cell):
-            return Audited(one, "unknown", f"{cell.id} did not have its GPU")
+            return AuditResult(rule, "unknown", f"{cell.id} did not run to its end")
+        if not cell.had_its_gpu:
+            return AuditResult(rule, "unknown", f"{cell.id} did not have its GPU")
         broken = [test for test in cell.tests if test.outcome in FAILING and "::" not in test.id]
         for test in [*broken, *tests]:
             if test.outcome not in ("passed", "xfailed"):
-                return Audited(one, "unknown", f"{test.id}: {test.outcome} in {cell.id}")
+                return AuditResult(rule, "unknown", f"{test.id}: {test.outcome} in {cell.id}")
     for other in matrix.cells:
-        if may_apply(one, other) and other not in cells:
-            return Audited(one, "unknown", f"{other.id} was not selected")
-    if not met and any(may_apply(one, cell) for cell in cells):
-        return Audited(one, "unknown", "no cell had such a GPU")
-    count = sum(len(tests) for _, tests in met)
-    why = f"its tests pass in {', '.join(str(cell.id) for cell, tests in met if tests)}"
-    return Audited(one, "not needed", why if count else "it matches no test")
+        if may_apply(rule, other) and other not in cells:
+            return AuditResult(rule, "unknown", f"{other.id} was not selected")
+    if not matched and any(may_apply(rule, cell) for cell in cells):
+        return AuditResult(rule, "unknown", "no cell had such a GPU")
+    count = sum(len(tests) for _, tests in matched)
+    why = f"its tests pass in {', '.join(str(cell.id) for cell, tests in matched if tests)}"
+    return AuditResult(rule, "not needed", why if count else "it matches no test")
 
 
-def _had_its_gpu(cell: CellResult) -> bool:
-    return cell.capability is None or bool(cell.gpu and cell.gpu.capability == cell.capability)
-
-
-def audit_exit_code(audited: Sequence[Audited]) -> int:
-    verdicts = {one.verdict for one in audited}
+def audit_exit_code(audited: Sequence[AuditResult]) -> int:
+    verdicts = {rule.verdict for rule in audited}
     return 1 if "not needed" in verdicts else 3 if "unknown" in verdicts else 0

@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 
 def as_regex(pattern: str) -> str:
-    """Brackets are a glob's set of characters, or else plain, as in test_cast[cuda]."""
+    """Translate a glob. Brackets match as a character set, or literally as in test_cast[cuda]."""
     either = (pattern, pattern.replace("[", "[[]"))
-    return "|".join(f"(?:{fnmatch.translate(one)})" for one in dict.fromkeys(either[::-1]))
+    return "|".join(f"(?:{fnmatch.translate(glob)})" for glob in dict.fromkeys(either[::-1]))
 
 
 def matcher(pattern: str) -> Callable[[str], object]:

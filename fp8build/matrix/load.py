@@ -1,4 +1,4 @@
-"""Checks how the tables of a matrix fit together, and looks at what they point to."""
+"""Loads a matrix: checks its tables against each other, and reads the files that they name."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import os
 from pathlib import Path
 
 from fp8build.host.prefix import Prefix
-from fp8build.matrix.cells import Cell, Matrix, Node, spelled_as_in
+from fp8build.matrix.cells import Cell, Matrix, Node, canonical_name
 from fp8build.matrix.entries import load_entry
-from fp8build.matrix.schema import FORMAT, MOST_CELLS, SCHEDULER_KEYS, MatrixFile, NodeTable
+from fp8build.matrix.schema import FORMAT, MAX_CELLS, SCHEDULER_KEYS, MatrixFile, NodeTable
 from fp8build.patches.package import patched, with_dependency_patches
 from fp8build.sources.kinds import open_source
 from fp8build.sources.package import PackageSource, SourceError, SourceRequest
 from fp8build.util.errors import BadInput
-from fp8build.util.toml import mistake, read_toml
+from fp8build.util.toml import key_error, read_toml
 
 # Modules that fp8build makes besides the package's own.
 _RESERVED = {"cmake", "cuda", "fp8build-tools", "gcc", "python", "pytorch", "pytorch-hotfix"}
@@ -28,17 +28,17 @@ def load_nodes(path: Path) -> list[Node]:
 
 
 def _at_site(file: MatrixFile, site: MatrixFile) -> MatrixFile:
-    """Somebody else's matrix, on the site's nodes and with its exclusions too."""
+    """Return a pull request's matrix with the site's nodes, and with its exclusions added."""
     nodes = {name.lower() for name in site.nodes}
-    theirs = [one for one in file.exclusions if one.node is None or one.node.lower() in nodes]
-    added = [one for one in site.exclusions if one not in theirs]
+    theirs = [rule for rule in file.exclusions if rule.node is None or rule.node.lower() in nodes]
+    added = [rule for rule in site.exclusions if rule not in theirs]
     return file.model_copy(update={"nodes": site.nodes, "exclusions": [*theirs, *added]})
 
 
 def _with_nodes_as_declared(file: MatrixFile) -> MatrixFile:
     exclusions = [
-        one.model_copy(update={"node": one.node and spelled_as_in(one.node, list(file.nodes))})
-        for one in file.exclusions
+        rule.model_copy(update={"node": rule.node and canonical_name(rule.node, list(file.nodes))})
+        for rule in file.exclusions
     ]
     return file.model_copy(update={"exclusions": exclusions})
 
@@ -46,20 +46,17 @@ def _with_nodes_as_declared(file: MatrixFile) -> MatrixFile:
 def load_matrix(path: Path, site: Path | None = None) -> Matrix:
     file = _at_site(parse(path), parse(site)) if site else parse(path)
     file = _with_nodes_as_declared(file)
-    if (count := len(file.pytorch) * len(file.nodes)) > MOST_CELLS:
-        message = f"with its entries, that makes {count} cells, and the limit is {MOST_CELLS}."
-        raise mistake(site or path, ["nodes"], f"{message}\nSplit the matrix.")
+    if (count := len(file.pytorch) * len(file.nodes)) > MAX_CELLS:
+        message = f"with its entries, that makes {count} cells, and the limit is {MAX_CELLS}."
+        raise key_error(site or path, ["nodes"], f"{message}\nSplit the matrix.")
     source = _source(path, file)
     entries = tuple(load_entry(path, file, index) for index in range(len(file.pytorch)))
     for entry in entries:
         for other in entries[: entry.index]:
             if other.id == entry.id or other.module == entry.module:
-                raise mistake(
-                    path,
-                    ["pytorch", entry.index],
-                    f"entry {other.index + 1} is also called {other.id}.\n"
-                    'Give one of them a name of its own, as in name = "lab".',
-                )
+                advice = 'Give one of them a name of its own, as in name = "lab".'
+                message = f"entry {other.index + 1} is also called {other.id}.\n{advice}"
+                raise key_error(path, ["pytorch", entry.index], message)
     cells = []
     for name, table in file.nodes.items():
         node = _node(site or path, name, table)
@@ -67,19 +64,16 @@ def load_matrix(path: Path, site: Path | None = None) -> Matrix:
         if not taken and not site:
             releases = ", ".join(entry.release for entry in entries)
             message = f"{table.pytorch} matches none of {releases}.\nWiden it, or remove the node."
-            raise mistake(path, ["nodes", name, "pytorch"], message)
+            raise key_error(path, ["nodes", name, "pytorch"], message)
         if node.capability and not file.package.gpu_tests:
-            raise mistake(
-                path,
-                ["package", "gpu_tests"],
-                f"nodes.{name} has a GPU, but nothing says which tests prove that it was used.\n"
-                'Write, for example: gpu_tests = "*cuda*"',
-            )
+            cause = f"nodes.{name} has a GPU, but nothing says which tests prove that it was used."
+            advice = 'Write, for example: gpu_tests = "*cuda*"'
+            raise key_error(path, ["package", "gpu_tests"], f"{cause}\n{advice}")
         cells += [Cell(entry, node) for entry in taken]
     for entry in entries:
         if all(cell.entry is not entry for cell in cells) and not (site and cells):
             message = f"no node takes {entry.id}.\nAdd [nodes.local], or remove the entry."
-            raise mistake(path, ["pytorch", entry.index], message)
+            raise key_error(path, ["pytorch", entry.index], message)
     cells.sort(key=lambda cell: cell.entry.index)
     for index, exclusion in enumerate(file.exclusions):
         if exclusion.node is not None:
@@ -93,7 +87,7 @@ def _node(path: Path, name: str, table: NodeTable) -> Node:
         prefix = prefix and Prefix.at(prefix).root
     except BadInput as error:
         message = f"{str(error).splitlines()[0]}\nChoose another folder."
-        raise mistake(path, ["nodes", name, "prefix"], message) from None
+        raise key_error(path, ["nodes", name, "prefix"], message) from None
     scheduler = next((key for key in SCHEDULER_KEYS if getattr(table, key) is not None), None)
     options = tuple(getattr(table, scheduler)) if scheduler else ()
     waits = table.queue_timeout, table.drain_timeout
@@ -105,10 +99,10 @@ def _check_node_of(path: Path, file: MatrixFile, index: int) -> None:
     node = file.nodes.get(exclusion.node or "")
     if node is None:
         message = f"there is no node {exclusion.node}.\nUse one of {', '.join(file.nodes)}."
-        raise mistake(path, key, message)
+        raise key_error(path, key, message)
     if exclusion.suite == "pytorch" and node.capability is None:
         message = "a source build knows a node only by its GPU.\nGive the node a capability."
-        raise mistake(path, key, message)
+        raise key_error(path, key, message)
 
 
 def _source(path: Path, file: MatrixFile) -> PackageSource:
@@ -117,7 +111,7 @@ def _source(path: Path, file: MatrixFile) -> PackageSource:
     for key, name in zip(keys, [package.name, *(library.name for library in package.libraries)]):
         if name.lower() in taken:
             message = f"another module is called {name}.\nChoose another name."
-            raise mistake(path, [*key, "name"], message)
+            raise key_error(path, [*key, "name"], message)
         taken.add(name.lower())
     try:
         libraries = {library.name: library.source for library in package.libraries}
@@ -130,4 +124,4 @@ def _source(path: Path, file: MatrixFile) -> PackageSource:
         paths = [path.parent / name for name in package.dependency_patches]
         return with_dependency_patches(source, paths)
     except SourceError as error:
-        raise mistake(path, ["package", *error.key], str(error)) from None
+        raise key_error(path, ["package", *error.key], str(error)) from None

@@ -19,10 +19,10 @@ _TAKE_A_VALUE = {
 def gather_tests(
     matrix: Matrix, installed: Collection[str] = (), source: SourceTree | None = None
 ) -> tuple[list[str], SourceTree]:
-    """The pytest arguments, and the files that they need in pytest's working folder.
+    """Return the pytest arguments, and the files that they need in pytest's working folder.
 
-    The source's own copies of the `installed` Python packages stay behind. `source` gives the files
-    of a package from an index; without it, a path that is not found may still be among them.
+    The source's copies of the `installed` Python packages are left out. `source` has the files of a
+    package from an index. Until it is given, a path that is not found is not an error.
     """
     unseen = source is None and matrix.source.project is not None
     given = matrix.package.tests
@@ -42,16 +42,14 @@ def gather_tests(
         elif unseen or (before.startswith("-") and not looks_like_path):
             arguments.append(argument)  # perhaps the value of a plugin's option
         else:
-            raise matrix.mistake(
-                ["package", "tests"],
-                f"{name} is neither in the source nor beside this file.\n"
-                'Correct the path, or name an installed package: ["--pyargs", "NAME"].',
-            )
+            advice = 'Correct the path, or name an installed package: ["--pyargs", "NAME"].'
+            message = f"{name} is neither in the source nor beside this file.\n{advice}"
+            raise matrix.key_error(["package", "tests"], message)
     return arguments, files
 
 
 def _locate(matrix: Matrix, source: SourceTree, name: str) -> tuple[PurePosixPath, SourceTree]:
-    """A tree that holds `name` and its path in that tree. The tree is empty if there is none."""
+    """Return the path of `name` and the source tree that has it, which is empty if none has."""
     path = PurePosixPath(name)
     if any(PurePosixPath(file).is_relative_to(path) for file in source):
         return path, source

@@ -1,4 +1,4 @@
-"""The keys of matrix.toml. A field's description is the way out that its errors give."""
+"""The keys of matrix.toml. A field's description is the advice in its error messages."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ FORMAT = 1
 SCHEDULER_KEYS = ("sbatch",)  # the keys of a node that hold a scheduler's options
 QUEUE_SECONDS = 48 * 3600.0
 DRAIN_SECONDS = 60.0
-MOST_ENTRIES, MOST_NODES, MOST_CELLS, MOST_EXCLUSIONS = 64, 64, 512, 1000
+MAX_ENTRIES, MAX_NODES, MAX_CELLS, MAX_EXCLUSIONS = 64, 64, 512, 1000
 
 
 def _at_least(oldest: str) -> AfterValidator:
@@ -85,11 +85,16 @@ Minor = Annotated[
 _Release = Annotated[Numeral, matching(r"\d{1,4}\.\d{1,4}(\.\d{1,4}(\+\w+)?)?", "a version")]
 Variable = Annotated[str, matching(r"[A-Za-z_]\w*", "the name of a variable")]
 Variables = dict[Variable, Annotated[Numeral, matching(r"[^\0]*", "usable: it holds a NUL")]]
-ParsedCapability = Annotated[
-    Capability, PlainValidator(lambda value: Capability.parse(as_text(value)))
-]
+_Capability = Annotated[Capability, PlainValidator(lambda value: Capability.parse(as_text(value)))]
+_Capabilities = Annotated[list[_Capability], BeforeValidator(as_list)]
 _SbatchOptions = Annotated[list[Text], AfterValidator(_sbatch_options)]
 Origin = Literal["wheel", "conda", "easyconfig", "interpreter"]
+_Requirement = Annotated[str, AfterValidator(_requirement)]
+_Requirements = Annotated[list[_Requirement], BeforeValidator(as_list)]
+_BuildString = Annotated[str, matching(r"[\w*.]{1,60}", "a build string")]
+_Toolchain = Annotated[Toolchain, PlainValidator(lambda value: Toolchain.parse(as_text(value)))]
+_FullVersion = Annotated[Numeral, matching(r"\d\.\d{1,2}\.\d{1,2}", "a full version")]
+_EasyBuildVersion = Annotated[_FullVersion, _at_least("4.9")]
 
 
 class LibraryTable(Table):
@@ -109,12 +114,8 @@ class PackageTable(Table):
     bench_timeout: float = key("bench_timeout = 3600", 3600, gt=0, allow_inf_nan=False)
     version: Optional[Annotated[Numeral, AfterValidator(_version)]] = key('version = "1.0"', None)
     env: Variables = key('env = { MAX_JOBS = "4" }', {})
-    dependencies: Annotated[
-        list[Annotated[str, AfterValidator(_requirement)]], BeforeValidator(as_list)
-    ] = key('dependencies = ["einops>=0.7"]', [])
-    capabilities: Optional[Annotated[list[ParsedCapability], BeforeValidator(as_list)]] = key(
-        'capabilities = ["8.0", "9.0"]', None, min_length=1
-    )
+    dependencies: _Requirements = key('dependencies = ["einops>=0.7"]', [])
+    capabilities: Optional[_Capabilities] = key('capabilities = ["8.0", "9.0"]', None, min_length=1)
     patches: Texts = key('patches = ["patches/myext-1.0_fix-build.patch"]', [])
     dependency_patches: Texts = key('dependency_patches = ["einops-0.8.2_fix.patch"]', [])
     libraries: list[LibraryTable] = key("[[package.libraries]]", [])
@@ -130,21 +131,15 @@ class PyTorchTable(Table):
     interpreter: Optional[Text] = key('interpreter = "envs/lab/bin/python"', None)
     cuda: Optional[Annotated[Minor, _at_least("11.0")]] = key('cuda = "12.4"', None)
     hotfix: bool = key("hotfix = true", False)
-    build: Optional[Annotated[str, matching(r"[\w*.]{1,60}", "a build string")]] = key(
-        'build = "cuda112*"', None
-    )
-    toolchain: Optional[
-        Annotated[Toolchain, PlainValidator(lambda value: Toolchain.parse(as_text(value)))]
-    ] = key('toolchain = "foss/2023a"', None)
+    build: Optional[_BuildString] = key('build = "cuda112*"', None)
+    toolchain: Optional[_Toolchain] = key('toolchain = "foss/2023a"', None)
     easyconfig: Optional[Text] = key('easyconfig = "PyTorch-2.1.2-foss-2023a-CUDA-12.1.1.eb"', None)
-    easybuild: Optional[
-        Annotated[Numeral, matching(r"\d\.\d{1,2}\.\d{1,2}", "a full version"), _at_least("4.9")]
-    ] = key('easybuild = "4.9.4"', None)
+    easybuild: Optional[_EasyBuildVersion] = key('easybuild = "4.9.4"', None)
     env: Variables = key('env = { FORCE_CUDA = "1" }', {})
 
 
 class NodeTable(Table):
-    capability: Optional[ParsedCapability] = key('capability = "8.0"', None)
+    capability: Optional[_Capability] = key('capability = "8.0"', None)
     pytorch: Optional[Range] = key('pytorch = ">=1.13"', None)
     sbatch: Optional[_SbatchOptions] = key('sbatch = ["--partition=gpu"]', None)
     prefix: Optional[Text] = key('prefix = "/apps/zen2"', None)
@@ -160,9 +155,7 @@ class ExclusionTable(Table):
     tests: Text = key('tests = "*test_ring_attention*"')
     suite: Literal["package", "pytorch"] = key('suite = "pytorch"', "package")
     node: Optional[Text] = key('node = "a100"', None)
-    capability: Annotated[list[ParsedCapability], BeforeValidator(as_list)] = key(
-        'capability = "8.0"', []
-    )
+    capability: _Capabilities = key('capability = "8.0"', [])
     pytorch: Optional[Range] = key('pytorch = "<2.0"', None)
     reason: Annotated[str, matching(r"\s*\S[^\0]*", "a reason")] = key('reason = "hangs in NCCL"')
     expires: Annotated[datetime.date, PlainValidator(_as_date)] = key("expires = 2027-06-30")
@@ -172,11 +165,11 @@ class MatrixFile(Table):
     format: int = key(f"format = {FORMAT}")
     package: PackageTable = key("[package] with name, source and tests")
     pytorch: list[PyTorchTable] = key(
-        "[[pytorch]], once for each release", min_length=1, max_length=MOST_ENTRIES
+        "[[pytorch]], once for each release", min_length=1, max_length=MAX_ENTRIES
     )
     nodes: dict[Name, NodeTable] = key(
-        "[nodes.local]", {"local": NodeTable()}, min_length=1, max_length=MOST_NODES
+        "[nodes.local]", {"local": NodeTable()}, min_length=1, max_length=MAX_NODES
     )
     exclusions: list[ExclusionTable] = key(
-        "[[exclusions]], once for each", [], max_length=MOST_EXCLUSIONS
+        "[[exclusions]], once for each", [], max_length=MAX_EXCLUSIONS
     )

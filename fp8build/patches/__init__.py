@@ -1,1 +1,1 @@
-"""Patches: which release needs which, whether they fit, and whether they help."""
+"""Patches: which release needs which, whether they apply, and whether they fix their bug."""

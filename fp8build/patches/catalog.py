@@ -16,7 +16,7 @@ from fp8build.patches.snapshot import Snapshot, is_python
 from fp8build.sources.diff import Patch, RecipePatch, read_for_recipe, read_patch
 from fp8build.util import data
 from fp8build.util.errors import BadInput
-from fp8build.util.toml import Range, Table, Text, Texts, key, mistake, read_toml
+from fp8build.util.toml import Range, Table, Text, Texts, key, key_error, read_toml
 
 FORMAT = 1
 FILENAME = "patches.toml"
@@ -43,7 +43,7 @@ class PatchesFile(Table):
 
 @dataclass(frozen=True, eq=False)
 class CatalogPatch:
-    """A patch, with what is known of its fault."""
+    """A patch from patches.toml, with what is known of its bug."""
 
     patch: Patch
     level: int
@@ -79,70 +79,70 @@ class CatalogPatch:
         return check(self.patch, snapshot, self.level, merged=self.table.merged)
 
 
-def covering(fixes: Iterable[CatalogPatch], release: str) -> list[CatalogPatch]:
-    return [fix for fix in fixes if release in fix.range]
+def covering(patches: Iterable[CatalogPatch], release: str) -> list[CatalogPatch]:
+    return [patch for patch in patches if release in patch.range]
 
 
 def with_files(
-    fixes: Sequence[CatalogPatch], paths: Sequence[Path]
+    patches: Sequence[CatalogPatch], paths: Sequence[Path]
 ) -> tuple[list[CatalogPatch], list[CatalogPatch]]:
-    """All fixes, with each of `paths` in place of the patch of its name; and the named ones."""
-    by_name = {fix.name: fix for fix in fixes}
+    """Return the catalog with `paths` in place of the patches of their names, and just those."""
+    by_name = {patch.name: patch for patch in patches}
     for path in paths:
         if path.name not in by_name:
             raise BadInput(f"{path.name} is in no {FILENAME}.\nList it there, with its reproducer.")
         if path.exists() or path.parent.parts:  # a bare name may mean the listed file
             by_name[path.name] = by_name[path.name].with_patch(read_patch(path))
     named = [by_name[name] for name in dict.fromkeys(path.name for path in paths)]
-    return list(by_name.values()), named or list(fixes)
+    return list(by_name.values()), named or list(patches)
 
 
 def files(folder: Path) -> list[Path]:
-    """The catalogs that hold for a matrix in `folder`."""
+    """Return the patches.toml files that apply to a matrix in `folder`."""
     found = [data.PATCHES / FILENAME, folder / "patches" / FILENAME]
     return list({path.resolve(): path for path in found if path.exists()}.values())
 
 
 def load_catalog(folder: Path) -> list[CatalogPatch]:
-    """A site's entry takes the place of fp8build's for a file of the same name."""
-    return list({fix.name: fix for path in files(folder) for fix in read_catalog(path)}.values())
+    """Return all listed patches. A site's patch replaces an included one of the same name."""
+    return list({item.name: item for path in files(folder) for item in read_catalog(path)}.values())
 
 
 def read_catalog(path: Path) -> list[CatalogPatch]:
     file = read_toml(PatchesFile, path, FORMAT)
-    fixes: list[CatalogPatch] = []
+    patches: list[CatalogPatch] = []
     for index, table in enumerate(file.patch):
-        fixes.append(fix := _fix(path, index, table))
-        if any(other.name == fix.name for other in fixes[:-1]):
-            message = f"{fix.name} is listed twice.\nGive one entry the whole range."
-            raise mistake(path, ["patch", index, "file"], message)
-    return fixes
+        patches.append(patch := _read_entry(path, index, table))
+        if any(other.name == patch.name for other in patches[:-1]):
+            message = f"{patch.name} is listed twice.\nGive one entry the whole range."
+            raise key_error(path, ["patch", index, "file"], message)
+    return patches
 
 
-def _fix(path: Path, index: int, table: PatchTable) -> CatalogPatch:
-    def wrong(name: str, message: str) -> BadInput:
-        return mistake(path, ["patch", index, name], message)
+def _read_entry(path: Path, index: int, table: PatchTable) -> CatalogPatch:
+    def error_at(name: str, message: str) -> BadInput:
+        return key_error(path, ["patch", index, name], message)
 
     try:
         patch = read_for_recipe(path.parent / table.file)
     except BadInput as error:
-        raise wrong("file", str(error)) from None
+        raise error_at("file", str(error)) from None
     reproducer = path.parent / table.reproducer if table.reproducer else None
     if reproducer and not os.path.isfile(reproducer):
-        raise wrong("reproducer", f"{reproducer} is not a file.\nName a Python script.")
+        raise error_at("reproducer", f"{reproducer} is not a file.\nName a Python script.")
     level = levels.in_pytorch(patch) if table.level is None else table.level
-    fix = CatalogPatch(patch, level, table, reproducer)
-    if not fix.paths:
-        raise wrong("level", f"at level {level}, the patch names no file.\nCorrect the level.")
-    if table.hotfix and not all(is_python(p) or p.endswith(_COMPILED) for p in fix.paths):
-        raise wrong("hotfix", "a hotfix holds only Python and .cpp files.\nRemove this key.")
+    listed = CatalogPatch(patch, level, table, reproducer)
+    if not listed.paths:
+        raise error_at("level", f"at level {level}, the patch names no file.\nCorrect the level.")
+    if table.hotfix and not all(is_python(p) or p.endswith(_COMPILED) for p in listed.paths):
+        raise error_at("hotfix", "a hotfix holds only Python and .cpp files.\nRemove this key.")
     if table.hotfix and not reproducer:
-        raise wrong("reproducer", "a hotfix needs one, to know where it helps.\nName a script.")
-    return fix
+        raise error_at("reproducer", "a hotfix needs one, to know where it helps.\nName a script.")
+    return listed
 
 
-def unlisted(folder: Path, fixes: Iterable[CatalogPatch]) -> list[Path]:
-    """Patch files for PyTorch that reach no recipe."""
-    known = {name for fix in fixes for name in (fix.name, *fix.table.same_as)}
+def unlisted(folder: Path, patches: Iterable[CatalogPatch]) -> list[Path]:
+    """Return the patch files for PyTorch that no patches.toml lists."""
+    known = {name for patch in patches for name in (patch.name, *patch.table.same_as)}
     found = sorted((folder / "patches").rglob("PyTorch-*.patch"))
     return [path for path in found if path.name not in known]

@@ -1,4 +1,4 @@
-"""Whether a patch fits a source. That it fails is never taken to mean that it was merged."""
+"""Checks whether a patch applies to a source. One that fails is never assumed to be merged."""
 
 from __future__ import annotations
 
@@ -10,21 +10,21 @@ from typing import Literal
 from fp8build.patches import gnu, levels
 from fp8build.patches.port.patch import port
 from fp8build.patches.port.splice import is_applied, remains
-from fp8build.patches.port.tokens import Code, holds, language_of
+from fp8build.patches.port.tokens import Code, contains, language_of
 from fp8build.patches.snapshot import Snapshot
 from fp8build.sources.diff import Patch, decode, strip
 from fp8build.sources.tree import File
 from fp8build.util.errors import Error, Failed
 
 Status = Literal["applies", "offset", "fuzz", "fails", "upstream", "no-source"]
-FITTING: tuple[Status, ...] = ("applies", "offset", "fuzz")
+APPLYING: tuple[Status, ...] = ("applies", "offset", "fuzz")
 
 
 @dataclass(frozen=True)
 class CheckResult:
     status: Status
     details: Sequence[str] = ()
-    portable: bool = False  # it fails, but only for the layout
+    portable: bool = False  # it fails only because of formatting, so it can be ported
     after: dict[str, File | None] = field(default_factory=dict)  # the files that it would change
 
     def apply_to(self, files: dict[str, File], folder: str = "") -> None:
@@ -36,7 +36,7 @@ class CheckResult:
                 files.pop(path, None)
 
     def require(self, patch: Patch, source: str) -> CheckResult:
-        if self.status not in FITTING:
+        if self.status not in APPLYING:
             reasons = "".join(f"\n  {line}" for line in self.explanation())
             raise Failed(f"{patch.name} does not apply to {source}:{reasons}")
         return self
@@ -54,55 +54,51 @@ def check(
     merged: Sequence[str] = (),
     options: Sequence[str] = (),
 ) -> CheckResult:
-    """`merged` is code that shows upstream's own fix, where that is not this patch."""
+    """Try the patch. `merged` is code that shows upstream's fix, if that is not this patch."""
     level = levels.guess(patch, snapshot) if level is None else level
     files = snapshot.files
     targets = [(section, levels.target(section, level, files)) for section in patch.sections]
     for section, path in targets:
         if not any(strip(name, level) for name in section.names):
-            return CheckResult(
-                "fails", [f"{path}: at level {level}, this is no path inside the source"]
-            )
-        if path not in files and (why := snapshot.cannot_tell(path)):
+            detail = f"{path}: at level {level}, this is no path inside the source"
+            return CheckResult("fails", [detail])
+        if path not in files and (why := snapshot.why_absent(path)):
             return CheckResult("no-source", [why])
-    tried = gnu.attempt(patch, level, files, options)
-    after = {path: tried.files.get(path) for path in patch.paths(level)}
-    if not tried.failures and not tried.fuzz:
-        return CheckResult("offset" if tried.offsets else "applies", tried.offsets, after=after)
-    if _is_undone(patch, level, snapshot) or _has_every_change(patch, level, snapshot):
+    attempt = gnu.attempt(patch, level, files, options)
+    after = {path: attempt.files.get(path) for path in patch.paths(level)}
+    if not attempt.failures and not attempt.fuzz:
+        return CheckResult("offset" if attempt.offsets else "applies", attempt.offsets, after=after)
+    if _reverse_applies(patch, level, snapshot) or _has_every_change(patch, level, snapshot):
         return CheckResult("upstream", ["the source already has every change"])
-    if not tried.failures:
-        return CheckResult("fuzz", tried.fuzz, after=after)
+    if not attempt.failures:
+        return CheckResult("fuzz", attempt.fuzz, after=after)
     if merged and _has_other_fix(patch, level, snapshot, merged):
         return CheckResult("upstream", ["the faulty code is gone, and upstream's fix is there"])
-    meant = patch.paths(levels.plain_level(patch))  # a guess may have hit a namesake
-    for path in () if snapshot.installed else meant:
-        if path not in files and (why := snapshot.cannot_tell(path)):
+    intended = patch.paths(levels.plain_level(patch))  # a guessed level may find another file
+    for path in () if snapshot.installed else intended:
+        if path not in files and (why := snapshot.why_absent(path)):
             return CheckResult("no-source", [why])
     missing = [
         f"{path}: there is no such file"
         for section, path in targets
-        if path not in files and path not in tried.files and not section.creates
+        if path not in files and path not in attempt.files and not section.creates
     ]
-    failures = [text for text in tried.failures if not missing or ": " in text]
+    failures = [text for text in attempt.failures if not missing or ": " in text]
     return CheckResult("fails", [*missing, *failures], _is_portable(patch, level, snapshot))
 
 
-def _is_undone(patch: Patch, level: int, snapshot: Snapshot) -> bool:
-    # Deleting a file that is absent proves nothing: the source may be quite another one.
-    paths = patch.paths(level)
-    known = any(
-        path in snapshot.files or path.rpartition("/")[0] in snapshot.folders for path in paths
-    )
+def _reverse_applies(patch: Patch, level: int, snapshot: Snapshot) -> bool:
+    # Reversing the deletion of an absent file proves nothing: it may be another project's source.
+    folders = {path.rpartition("/")[0] for path in patch.paths(level)}
+    known = folders & snapshot.folders or snapshot.files.keys() & patch.paths(level)
     backwards = gnu.attempt(patch, level, snapshot.files, ["--reverse", "--fuzz=0"])
     if not known or backwards.failures:
         return False
-    return not backwards.offsets or not any(
-        remains(code, hunk)
-        for section in patch.sections
-        for code in [_code(levels.target(section, level, snapshot.files), snapshot)]
-        for hunk in section.hunks
-    )
+    for section in patch.sections if backwards.offsets else ():
+        code = _code(levels.target(section, level, snapshot.files), snapshot)
+        if any(remains(code, hunk) for hunk in section.hunks):
+            return False
+    return True
 
 
 def _code(path: str, snapshot: Snapshot) -> Code:
@@ -111,7 +107,7 @@ def _code(path: str, snapshot: Snapshot) -> Code:
 
 
 def _has_every_change(patch: Patch, level: int, snapshot: Snapshot) -> bool:
-    """Also if the source was reformatted since."""
+    """Return whether every hunk is applied already, even if the source was reformatted since."""
     for section in patch.sections:
         code = _code(levels.target(section, level, snapshot.files), snapshot)
         if section.moves or not section.hunks:
@@ -123,8 +119,8 @@ def _has_every_change(patch: Patch, level: int, snapshot: Snapshot) -> bool:
 
 def _has_other_fix(patch: Patch, level: int, snapshot: Snapshot, merged: Sequence[str]) -> bool:
     codes = [_code(levels.target(s, level, snapshot.files), snapshot) for s in patch.sections]
-    faulty = any(holds(code, h.old) for code, s in zip(codes, patch.sections) for h in s.hunks)
-    return not faulty and all(any(holds(code, text) for code in codes) for text in merged)
+    faulty = any(contains(code, h.old) for code, s in zip(codes, patch.sections) for h in s.hunks)
+    return not faulty and all(any(contains(code, text) for code in codes) for text in merged)
 
 
 def _is_portable(patch: Patch, level: int, snapshot: Snapshot) -> bool:

@@ -17,7 +17,7 @@ _KEYS = "/usr/share/keyrings/debian-archive-keyring.gpg"
 
 
 def run_apt(kind: str, suite: str, arguments: Sequence[str], scratch: Path) -> None:
-    """Runs apt-get in `scratch`, for a suite that the host need not use. It checks signatures."""
+    """Run apt-get in `scratch` for any suite, with signatures checked."""
     query = ["apt-get", "indextargets", "--no-release-info", "--format=$(RELEASE) $(REPO_URI)"]
     listed = [line.split() for line in capture(query).stdout.splitlines()]
     mirror = next((row[1] for row in listed if row and row[0] in SUITES.values()), None)
@@ -39,7 +39,7 @@ def run_apt(kind: str, suite: str, arguments: Sequence[str], scratch: Path) -> N
 
 
 def fetch(release: str, folder: Path) -> Path:
-    """Downloads the release's archive into `folder`."""
+    """Download the release's archive into `folder`."""
     if not is_writable(folder):
         raise Unavailable(f"{folder} is read-only")
     folder.mkdir(parents=True, exist_ok=True)

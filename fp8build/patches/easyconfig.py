@@ -34,26 +34,26 @@ class Easyconfig(BaseModel):
     from_wheels: bool
     sources: list[str]
     patches: list[PatchItem]
-    checksums: dict[str, list[str]]  # for each file, those that would do
+    checksums: dict[str, list[str]]  # the acceptable ones for each file
 
-    def shortcomings(self, fixes: Iterable[CatalogPatch]) -> Iterator[str]:
-        """The patches that it should have and has not."""
+    def patch_problems(self, catalog: Iterable[CatalogPatch]) -> Iterator[str]:
+        """Describe each patch in range that it lacks, or lists with another checksum."""
         if self.name != "PyTorch" or not self.version[:1].isdigit():
             return
         listed = {os.path.basename(item.name) for item in self.patches}
-        for fix in covering(fixes, self.version):
-            if fix.name in listed:
-                if fix.patch.sha256 not in self.checksums.get(fix.name, [fix.patch.sha256]):
-                    yield f"has another checksum for {fix.name}"
-            elif listed.isdisjoint(fix.table.same_as) and (fix.is_python or not self.from_wheels):
-                yield f"lacks {fix.name}: {fix.table.fixes}"
+        for patch in covering(catalog, self.version):
+            can_apply = patch.is_python or not self.from_wheels
+            if patch.name in listed:
+                if patch.patch.sha256 not in self.checksums.get(patch.name, [patch.patch.sha256]):
+                    yield f"has another checksum for {patch.name}"
+            elif can_apply and listed.isdisjoint(patch.table.same_as):
+                yield f"lacks {patch.name}: {patch.table.fixes}"
 
 
 def find_easyconfig(path: Path, robot: Sequence[Path]) -> Easyconfig:
-    """A bare name is looked for as eb looks for it."""
-    found = (
-        file for top in robot for file in sorted(top.glob("*/*/*.eb")) if file.name == str(path)
-    )
+    """Read an easyconfig. A bare file name is looked up on the robot path, as eb does."""
+    on_robot_path = (file for top in robot for file in sorted(top.glob("*/*/*.eb")))
+    found = (file for file in on_robot_path if file.name == str(path))
     file = path if path.is_file() else next(found, None)
     if file is None:
         raise BadInput(f"{path} is not a file, nor on the robot path.\nName an easyconfig.")
@@ -101,11 +101,11 @@ def _describe(path: str) -> dict[str, Any]:
         if isinstance(given, dict):  # eb refuses a table that lacks the file
             given = given.get(file, "0" * 64)
         checksums[file] = given or checksums.get(file)
+    is_conda = any(".conda" in source for source in sources)
     return {
         "name": name,
         "version": version,
-        "from_wheels": all(".whl" in one for one in sources)
-        or any(".conda" in one for one in sources),
+        "from_wheels": is_conda or all(".whl" in source for source in sources),
         "sources": sources,
         "patches": [item.model_dump() for item in patches],
         "checksums": {file: sums for file, given in checksums.items() if (sums := _sums(given))},
@@ -114,7 +114,7 @@ def _describe(path: str) -> dict[str, Any]:
 
 def _sums(given: object) -> list[str]:
     if isinstance(given, (list, tuple)):
-        return [one for item in given for one in _sums(item)]
+        return [checksum for item in given for checksum in _sums(item)]
     return [given] if isinstance(given, str) and len(given) in (32, 64) else []
 
 
@@ -129,7 +129,7 @@ def _main() -> None:
             documents.append(_describe(path))
         except KeyError as error:
             documents.append(f"it has no {error}")
-        except Exception as error:  # a recipe is a program, and may raise anything
+        except Exception as error:  # an easyconfig is a program, and may raise anything
             documents.append(str(getattr(error, "msg", error)))
     print("\n" + json.dumps(documents))
 

@@ -13,8 +13,9 @@ from fp8build.sources.tree import File, SourceTree, write_tree
 from fp8build.util.errors import Unavailable
 from fp8build.util.process import capture
 
-# With these, patch takes the answers that it takes under EasyBuild, and leaves no other files.
+# With these, patch answers its own questions as under EasyBuild, and leaves no other files.
 _OPTIONS = ["--batch", "--forward", "--no-backup-if-mismatch", "--reject-file=-", "--get=0"]
+_REFUSED = re.compile(r"The next patch(?:, when reversed,)? would (\w+) .*?file (.*),")
 
 
 @dataclass(frozen=True)
@@ -42,14 +43,14 @@ def attempt(patch: Patch, level: int, files: SourceTree, options: Sequence[str] 
     if result.returncode == 127 or "unrecognized option" in result.stderr:
         raise Unavailable("GNU patch does not run here.\nInstall it; EasyBuild needs it too.")
     outcome = Attempt(after, [], [], [])
-    _read(result.stdout, outcome)
+    _parse_output(result.stdout, outcome)
     if result.returncode and (result.stderr or not outcome.failures):
-        said = (result.stderr or result.stdout).strip().splitlines() or ["patch failed"]
-        outcome.failures.append(said[-1].removeprefix("patch: ").strip("* "))
+        output = (result.stderr or result.stdout).strip().splitlines() or ["patch failed"]
+        outcome.failures.append(output[-1].removeprefix("patch: ").strip("* "))
     return outcome
 
 
-def _read(output: str, outcome: Attempt) -> None:
+def _parse_output(output: str, outcome: Attempt) -> None:
     file = ""
     for line in output.splitlines():
         if match := re.match(r"patching file (.*?)( \((renamed|copied|read|already) .*\))?$", line):
@@ -65,9 +66,7 @@ def _read(output: str, outcome: Attempt) -> None:
             outcome.offsets.append(f"{file}: hunk {match[1]} has an {match[2]}")
         elif line.startswith("Reversed (or previously applied)"):
             outcome.failures.append(f"{file}: hunk 1 looks applied already")
-        elif match := re.match(
-            r"The next patch(?:, when reversed,)? would (\w+) .*?file (.*),", line
-        ):
+        elif match := _REFUSED.match(line):
             outcome.failures.append(f"{match[2]}: the patch cannot {match[1]} this file")
         elif line.startswith("Not deleting file"):
             outcome.failures.append(f"{file}: it holds more than the patch deletes")

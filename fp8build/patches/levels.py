@@ -1,4 +1,4 @@
-"""How many folders to strip from the names in a patch."""
+"""Finds a patch's level: how many folders `patch -p` must strip from its file names."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def _levels(name: str) -> range:
 
 
 def candidates(patch: Patch, folder: str = "") -> set[str]:
-    """Every path that the patch may mean, if it is applied in `folder`."""
+    """Return every path that the patch may change at any level, if it is applied in `folder`."""
     paths = {strip(name, level) for name in patch.names for level in _levels(name)}
     return {posixpath.normpath(posixpath.join(folder, path)) for path in paths if path}
 
@@ -31,13 +31,13 @@ def _first_in(names: list[str], paths: Container[str | None]) -> int | None:
 
 
 def as_easybuild(patch: Patch, snapshot: Snapshot) -> int | None:
-    """The lowest level at which the first "+++" name that exists at all exists."""
+    """Return EasyBuild's guess: the lowest level at which the first known "+++" name exists."""
     named = [s.new for s in patch.sections if s.new and s.head[-1].startswith("+++ ")]
     return _first_in([name.split()[0] for name in named if name.split()], snapshot.files)
 
 
 def guess(patch: Patch, snapshot: Snapshot) -> int:
-    """Also for a patch that only creates, deletes or renames, which EasyBuild gives up on."""
+    """Guess the level, even where EasyBuild gives up: if files are only added, moved or deleted."""
     changed = [name for section in patch.sections if not section.creates for name in section.names]
     plain = plain_level(patch)
     if any(strip(name, plain) in snapshot.files for name in changed):
@@ -52,7 +52,7 @@ def guess(patch: Patch, snapshot: Snapshot) -> int:
 
 
 def plain_level(patch: Patch) -> int:
-    """From the names alone: the level at which old and new are one."""
+    """Return the level at which the old and new names are equal, without a source."""
     for section in patch.sections:
         if section.old and section.new and not section.moves:
             old, new = section.old, section.new
@@ -62,14 +62,14 @@ def plain_level(patch: Patch) -> int:
 
 
 def in_pytorch(patch: Patch) -> int:
-    """Without a source to look at, for a patch to PyTorch."""
+    """Guess the level of a patch for PyTorch from its top folders, without a source."""
     parts = re.split("/+", patch.names[0]) if patch.names else []
     found = (level for level, part in enumerate(parts[:-1]) if part in _PYTORCH_FOLDERS)
     return max(next(found, 0), plain_level(patch))
 
 
 def target(section: Section, level: int, files: Container[str]) -> str:
-    """The file that the section changes."""
+    """Return the file that the section changes."""
     names = section.names[::-1] if section.moves else section.names
     paths = [strip(name, level) or name for name in names] or ["/dev/null"]
     return next((path for path in paths if path in files), paths[0])

@@ -1,8 +1,8 @@
-"""Which patch fits which release, each patch taken alone."""
+"""Checks each patch alone against each release or source."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +11,7 @@ from packaging.version import Version
 
 from fp8build.patches import levels
 from fp8build.patches.catalog import CatalogPatch
-from fp8build.patches.check import FITTING, CheckResult, check
+from fp8build.patches.check import APPLYING, CheckResult, check
 from fp8build.patches.releases import Releases, to_try
 from fp8build.patches.snapshot import Snapshot, Source
 from fp8build.sources.diff import Patch, read_patch
@@ -22,18 +22,22 @@ from fp8build.util.errors import BadInput, Unavailable
 class CheckRow:
     patch: str
     source: str
-    fit: CheckResult
+    result: CheckResult
     in_range: bool = True
     warning: str | None = None
 
     @property
     def exit_code(self) -> int:
         bad = {"fails": 1, "upstream": 1, "no-source": 3}
-        return bad.get(self.fit.status, 0) if self.in_range else 0
+        return bad.get(self.result.status, 0) if self.in_range else 0
+
+    @property
+    def details(self) -> list[str]:
+        return [self.result.status, *self.result.explanation()]
 
     def as_json(self) -> dict[str, object]:
-        core = {"patch": self.patch, "source": self.source, "status": self.fit.status}
-        details = self.fit.explanation()
+        core = {"patch": self.patch, "source": self.source, "status": self.result.status}
+        details = self.result.explanation()
         return {**core, "in_range": self.in_range, "details": details, "warning": self.warning}
 
 
@@ -42,46 +46,46 @@ def exit_code(rows: Iterable[CheckRow]) -> int:
 
 
 @dataclass(frozen=True)
-class Subject:
-    """A patch to check. `fix` is what patches.toml knows of it."""
+class PatchToCheck:
+    """A patch, with its entry in patches.toml if it has one."""
 
     patch: Patch
-    fix: CatalogPatch | None
+    listed: CatalogPatch | None
     named: bool = False  # on the command line
 
     @property
     def paths(self) -> list[str]:
-        return self.fix.paths if self.fix else self.patch.paths(levels.in_pytorch(self.patch))
+        return self.listed.paths if self.listed else self.patch.paths(levels.in_pytorch(self.patch))
 
     def row(
-        self, label: str, release: str | None, fit: CheckResult, fixes: Sequence[CatalogPatch]
+        self, label: str, release: str | None, result: CheckResult, catalog: Sequence[CatalogPatch]
     ) -> CheckRow:
-        if self.fix is None or release is None or release in self.fix.range:
-            return CheckRow(self.patch.name, label, fit)
-        if self.named and fit.status in ("fails", "no-source"):
-            return CheckRow(self.patch.name, label, fit)
-        own, warning = self.fix, None
-        siblings = [f for f in fixes if f.table.fixes == own.table.fixes and release in f.range]
-        if siblings or fit.status == "upstream":
+        if self.listed is None or release is None or release in self.listed.range:
+            return CheckRow(self.patch.name, label, result)
+        if self.named and result.status in ("fails", "no-source"):
+            return CheckRow(self.patch.name, label, result)
+        own, warning = self.listed, None
+        siblings = [f for f in catalog if f.table.fixes == own.table.fixes and release in f.range]
+        if siblings or result.status == "upstream":
             pass
-        elif fit.status in FITTING or fit.portable:
-            warning = f"the fault is still there in {release}, outside the range {own.range}"
+        elif result.status in APPLYING or result.portable:
+            warning = f"the bug is still there in {release}, outside the range {own.range}"
         else:
-            warning = f"nothing shows that {release} is free of the fault"
-        return CheckRow(self.patch.name, label, fit, in_range=False, warning=warning)
+            warning = f"nothing shows that {release} is free of the bug"
+        return CheckRow(self.patch.name, label, result, in_range=False, warning=warning)
 
     def check(self, snapshot: Snapshot) -> CheckResult:
-        return check(self.patch, snapshot, merged=self.fix.table.merged if self.fix else ())
+        return check(self.patch, snapshot, merged=self.listed.table.merged if self.listed else ())
 
 
-def subjects(paths: Sequence[Path], fixes: Sequence[CatalogPatch]) -> list[Subject]:
-    """The named files, or else all of patches.toml."""
+def patches_to_check(paths: Sequence[Path], catalog: Sequence[CatalogPatch]) -> list[PatchToCheck]:
+    """Return the named files, or else all patches of the catalog."""
     if not paths:
-        return [Subject(fix.patch, fix) for fix in fixes]
+        return [PatchToCheck(listed.patch, listed) for listed in catalog]
     found = []
     for patch in map(read_patch, paths):
-        listed = next((fix for fix in fixes if _same(fix.patch, patch)), None)
-        found.append(Subject(patch, listed.with_patch(patch) if listed else None, named=True))
+        listed = next((item for item in catalog if _same(item.patch, patch)), None)
+        found.append(PatchToCheck(patch, listed.with_patch(patch) if listed else None, named=True))
     return found
 
 
@@ -90,47 +94,42 @@ def _same(listed: Patch, given: Patch) -> bool:
 
 
 def on_sources(
-    chosen: Sequence[Subject], sources: Sequence[Source], fixes: Sequence[CatalogPatch]
+    chosen: Sequence[PatchToCheck], sources: Sequence[Source], catalog: Sequence[CatalogPatch]
 ) -> list[CheckRow]:
     wanted = {path for subject in chosen for path in levels.candidates(subject.patch)}
     snapshots = [source.read(wanted) for source in sources]
     return [
-        subject.row(source.label, snapshot.version, subject.check(snapshot), fixes)
+        subject.row(str(source.path), snapshot.version, subject.check(snapshot), catalog)
         for subject in chosen
         for source, snapshot in zip(sources, snapshots)
     ]
 
 
 def on_releases(
-    chosen: Sequence[Subject],
+    chosen: Sequence[PatchToCheck],
     releases: Releases,
-    fixes: Sequence[CatalogPatch],
+    catalog: Sequence[CatalogPatch],
     own: Sequence[str],
     asked: Sequence[str] = (),
 ) -> list[CheckRow]:
-    """On the releases `asked` for; else in and round each range, which the matrix's `own` join."""
+    """Check the `asked` releases, or else those in and next to each range, and the matrix's."""
     for subject in chosen:
-        if not (asked or own or subject.fix):
+        if not (asked or own or subject.listed):
             message = f"Nothing says what to check {subject.patch.name} against."
             raise BadInput(f"{message}\nGive --source, --pytorch or a matrix.")
 
-    def job(subject: Subject, release: str) -> Callable[[], CheckRow]:
-        def run() -> CheckRow:
-            try:
-                snapshot = releases.read([release], subject.paths)
-                fit = subject.fix.check(snapshot) if subject.fix else subject.check(snapshot)
-            except Unavailable as error:
-                fit = CheckResult("no-source", str(error).splitlines())
-            return subject.row(release, release, fit, fixes)
+    def check_release(pair: tuple[PatchToCheck, str]) -> CheckRow:
+        subject, release = pair
+        try:
+            snapshot = releases.read([release], subject.paths)
+            result = (subject.listed or subject).check(snapshot)
+        except Unavailable as error:
+            result = CheckResult("no-source", str(error).splitlines())
+        return subject.row(release, release, result, catalog)
 
-        return run
-
-    jobs = [
-        job(subject, release)
-        for subject in chosen
-        for release in sorted(
-            asked or (to_try(subject.fix.range, own) if subject.fix else set(own)), key=Version
-        )
-    ]
+    pairs = []
+    for subject in chosen:
+        default = to_try(subject.listed.range, own) if subject.listed else set(own)
+        pairs += [(subject, release) for release in sorted(asked or default, key=Version)]
     with ThreadPoolExecutor(4) as pool:
-        return list(pool.map(lambda run: run(), jobs))
+        return list(pool.map(check_release, pairs))

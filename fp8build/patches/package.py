@@ -1,4 +1,4 @@
-"""A matrix's patches for its own package, and for the wheels that this needs."""
+"""A matrix's patches for its own package, and for the wheels that the package depends on."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ from fp8build.util.errors import BadInput
 def patched(
     source: PackageSource, libraries: Mapping[str, str], paths: Sequence[Path]
 ) -> PackageSource:
-    """Gives each patch to the tar that it changes. Raises Failed for one that does not fit."""
+    """Assign each patch to the tar that it changes. Raise Failed if one does not apply."""
     files = dict(source.files)
     folders = {name: PurePosixPath(os.path.normpath(path)) for name, path in libraries.items()}
     series: dict[str | None, list[RecipePatch]] = {}
     for index, path in enumerate(paths):
         patch = _read(path, [other.name for other in paths[:index]], "patches", index)
-        if source.project:  # its files are not here yet, so `require_fit` tries it later
+        if source.project:  # its files are not fetched yet, so `apply_series` checks it later
             series.setdefault(None, []).append(RecipePatch(patch, _level_by_name(patch, source)))
             continue
         snapshot = of_tree(files)
@@ -55,9 +55,10 @@ def patched(
 
 
 def with_dependency_patches(source: PackageSource, paths: Sequence[Path]) -> PackageSource:
-    """Only a fetch brings their wheels, so `require_wheels_fit` tries them later."""
+    """Add patches for the dependencies. `check_wheels` checks them once those are fetched."""
     for index, path in enumerate(paths):
-        patch = _read(path, [one.name for one, _ in source.patches], "dependency_patches", index)
+        taken = [other.name for other, _ in source.patches]
+        patch = _read(path, taken, "dependency_patches", index)
         series = (*source.dependency_patches, RecipePatch(patch, levels.plain_level(patch)))
         source = dataclasses.replace(source, dependency_patches=series)
     return source
@@ -77,19 +78,19 @@ def _level_by_name(patch: Patch, source: PackageSource) -> int:
     return max(levels.plain_level(patch), int(in_top_folder))
 
 
-def require_fit(series: Sequence[RecipePatch], files: SourceTree, label: str) -> SourceTree:
-    """The files as the patches leave them. Raises Failed for one that does not fit."""
+def apply_series(series: Sequence[RecipePatch], files: SourceTree, label: str) -> SourceTree:
+    """Return the patched files. Raise Failed if a patch does not apply."""
     after = dict(files)
     for patch, level in series:
         check(patch, of_tree(after), level).require(patch, label).apply_to(after)
     return after
 
 
-def require_wheels_fit(series: Sequence[RecipePatch], wheels: Iterable[Path]) -> None:
+def check_wheels(series: Sequence[RecipePatch], wheels: Iterable[Path]) -> None:
     names = {name for patch, level in series for name in patch.paths(level)}
     files = {}
     for wheel in wheels:
         with zipfile.ZipFile(wheel) as archive:
             for name in names.intersection(archive.namelist()):
                 files[name] = File(archive.read(name), False)
-    require_fit(series, files, "the wheels of the package's dependencies")
+    apply_series(series, files, "the wheels of the package's dependencies")

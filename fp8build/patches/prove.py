@@ -15,10 +15,10 @@ from fp8build.host.interpreter import Interpreter
 from fp8build.host.requirements import Gcc
 from fp8build.host.tools import HostTools
 from fp8build.host.torch_build import oldest_gcc
+from fp8build.patches.bugs import Result, TorchEnvironment
 from fp8build.patches.catalog import CatalogPatch, covering
 from fp8build.patches.hotfix import pack as hotfix
 from fp8build.patches.releases import Releases
-from fp8build.patches.reproducer import Result, TorchEnvironment
 from fp8build.sources.tree import write_tree
 from fp8build.util import progress
 from fp8build.util.errors import Error, Unavailable
@@ -41,10 +41,8 @@ class UnpatchedTorch:
 
     @classmethod
     def of(cls, interpreter: Interpreter) -> AbstractContextManager[UnpatchedTorch]:
-        torch, standard = (
-            TorchEnvironment(interpreter.program),
-            interpreter.torch_build().cxx_standard,
-        )
+        torch = TorchEnvironment(interpreter.program)
+        standard = interpreter.torch_build().cxx_standard
         return contextlib.nullcontext(cls(torch, interpreter.torch, standard))
 
 
@@ -57,7 +55,7 @@ class Candidate(NamedTuple):
 
 
 def exit_code(proofs: Sequence[Proof]) -> int:
-    """A patch needs one proof. That another torch cannot show its fault is no flaw."""
+    """Return 0 if every patch has one proof and no failure. Not every torch can have its bug."""
     if any(proof.verdict == "failed" for proof in proofs):
         return 1
     proved = {proof.patch for proof in proofs if proof.verdict == "proved"}
@@ -66,7 +64,7 @@ def exit_code(proofs: Sequence[Proof]) -> int:
 
 @dataclass(frozen=True)
 class Prover:
-    fixes: Sequence[CatalogPatch]  # all, since one may need those before it
+    patches: Sequence[CatalogPatch]  # all, since one may need those before it
     chosen: Sequence[CatalogPatch]
     releases: Releases
     tools: HostTools
@@ -74,75 +72,70 @@ class Prover:
     def prove(self, candidates: Iterable[Candidate]) -> list[Proof]:
         proofs: list[Proof] = []
         for id, release, set_up in candidates:
-            if fixes := covering(self.chosen, release):
+            if patches := covering(self.chosen, release):
                 try:
-                    with set_up() as witness:
-                        proofs += [self._attempt(fix, witness, id, release) for fix in fixes]
+                    with set_up() as target:
+                        proofs += [self._attempt(patch, target, id, release) for patch in patches]
                 except Unavailable as error:
-                    proofs += [Proof(fix.name, id, "not-run", str(error)) for fix in fixes]
-        for fix in self.chosen:
-            if all(proof.patch != fix.name for proof in proofs):
-                reason = f"there is no PyTorch in its range, {fix.range}"
-                proofs.append(Proof(fix.name, "-", "not-run", reason))
-        order = [fix.name for fix in self.chosen]
+                    proofs += [Proof(patch.name, id, "not-run", str(error)) for patch in patches]
+        for patch in self.chosen:
+            if all(proof.patch != patch.name for proof in proofs):
+                reason = f"there is no PyTorch in its range, {patch.range}"
+                proofs.append(Proof(patch.name, "-", "not-run", reason))
+        order = [patch.name for patch in self.chosen]
         return sorted(proofs, key=lambda proof: order.index(proof.patch))
 
-    def _attempt(self, fix: CatalogPatch, witness: UnpatchedTorch, id: str, release: str) -> Proof:
-        with progress.step(f"Proving {fix.name} on {id}"):
+    def _attempt(self, patch: CatalogPatch, target: UnpatchedTorch, id: str, release: str) -> Proof:
+        with progress.step(f"Proving {patch.name} on {id}"):
             try:
-                return Proof(fix.name, id, "proved", self._prove(fix, witness, release))
+                return Proof(patch.name, id, "proved", self._prove(patch, target, release))
             except Unavailable as error:
-                return Proof(fix.name, id, "not-run", str(error))
+                return Proof(patch.name, id, "not-run", str(error))
             except Error as error:
-                return Proof(fix.name, id, "failed", str(error))
+                return Proof(patch.name, id, "failed", str(error))
 
-    def _prove(self, fix: CatalogPatch, witness: UnpatchedTorch, release: str) -> str:
-        """Returns how the fault showed."""
-        if fix.reproducer is None:
+    def _prove(self, patch: CatalogPatch, target: UnpatchedTorch, release: str) -> str:
+        """Run the reproducer without and with the patch, and return how the bug showed."""
+        if patch.reproducer is None:
             raise Unavailable("it has no reproducer")
-        if not (fix.is_python or fix.table.hotfix):
+        if not (patch.is_python or patch.table.hotfix):
             raise Unavailable("only a source build can take it")
-        in_range = covering(self.fixes, release)
-        earlier = [other for other in in_range[: in_range.index(fix)] if other.is_python]
-        without = self._run(fix, earlier, witness, release)
+        in_range = covering(self.patches, release)
+        earlier = [other for other in in_range[: in_range.index(patch)] if other.is_python]
+        without = self._run(patch, earlier, target, release)
         if without.outcome in ("not affected", "cannot run"):
-            raise Unavailable(without.words)
-        patched = self._run(fix, [*earlier, fix], witness, release)
+            raise Unavailable(without.output)
+        patched = self._run(patch, [*earlier, patch], target, release)
         if patched.outcome != "passes":
-            raise Error(f"the reproducer does not pass with the patch: {patched.words}")
+            raise Error(f"the reproducer does not pass with the patch: {patched.output}")
         if without.outcome == "passes":
             raise Error("the reproducer passes without the patch too, so it proves nothing")
-        return f"without it: {without.words}"
+        return f"without it: {without.output}"
 
     def _run(
-        self,
-        fix: CatalogPatch,
-        series: Sequence[CatalogPatch],
-        witness: UnpatchedTorch,
-        release: str,
+        self, patch: CatalogPatch, series: list[CatalogPatch], target: UnpatchedTorch, release: str
     ) -> Result:
-        assert fix.reproducer
-        snapshot = hotfix.originals(witness.folder, release, series, self.releases)
-        for one in series:
-            fit = one.check(snapshot)
-            if fit.status == "upstream" and one is fix:
+        assert patch.reproducer
+        snapshot = hotfix.originals(target.folder, release, series, self.releases)
+        for item in series:
+            result = item.check(snapshot)
+            if result.status == "upstream" and item is patch:
                 raise Unavailable("this PyTorch has the patch already")
-            if fit.status != "upstream":
-                fit.require(one.patch, f"PyTorch {release}").apply_to(snapshot.files)
+            if result.status != "upstream":
+                result.require(item.patch, f"PyTorch {release}").apply_to(snapshot.files)
         env = clean_environment()
-        if not all(one.is_python for one in series):
-            need = Gcc(oldest_gcc(witness.standard), None)
-            compiler = self.tools.find(need) or self.tools.provide(need)
+        if not all(item.is_python for item in series):
+            gcc = Gcc(oldest_gcc(target.standard), None)
+            compiler = self.tools.find(gcc) or self.tools.provide(gcc)
             env["CXX"] = shlex.join(compiler.programs["g++"])
         with tempfile.TemporaryDirectory(prefix="fp8build-prove") as scratch:
             source, site = Path(scratch, "source"), Path(scratch, "site")
-            installer = hotfix.installer(witness.folder, witness.standard, series)
+            installer = hotfix.installer(target.folder, target.standard, series)
             write_tree({**snapshot.files, **installer}, source)
-            built = capture(
-                witness.torch.command(source / "install.py", site), env=env, timeout=1800
-            )
+            command = target.torch.command(source / "install.py", site)
+            built = capture(command, env=env, timeout=1800)
             if built.returncode:
                 errors = [line for line in built.stderr.splitlines() if "error" in line]
                 raise Error("\n".join([*errors[:1], stderr_tail(built, 1)]))
-            torch = TorchEnvironment(witness.torch.python, [site, *witness.torch.folders])
-            return torch.reproduce(fix.reproducer)
+            torch = TorchEnvironment(target.torch.python, [site, *target.torch.folders])
+            return torch.reproduce(patch.reproducer)

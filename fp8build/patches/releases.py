@@ -1,4 +1,4 @@
-"""Real files of any PyTorch release, for the smallest download that will do."""
+"""Reads files of any PyTorch release, with the smallest download that has them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from fp8build.util.versions import KNOWN, parse_range
 
 
 def to_try(range: SpecifierSet, more: Iterable[str] = ()) -> list[str]:
-    """The last of each minor release in `range`, those of `more` in it, and its neighbours."""
+    """Return the last of each minor release and of `more` in `range`, and its neighbours."""
     more = set(more)
     releases = sorted({*KNOWN, *more}, key=Version)
     inside = [release for release in releases if release in range]
@@ -32,7 +32,7 @@ def to_try(range: SpecifierSet, more: Iterable[str] = ()) -> list[str]:
 
 
 def matching(specs: Sequence[str], entries: Mapping[str, str]) -> list[str]:
-    """The releases that --pytorch means: an entry's, one in full, or the last of each minor."""
+    """Return the releases for --pytorch: an entry's, an exact one, or the last of each minor."""
     found = set()
     for spec in specs:
         if spec in entries or re.fullmatch(r"\d+\.\d+\.\d+", spec):
@@ -44,15 +44,14 @@ def matching(specs: Sequence[str], entries: Mapping[str, str]) -> list[str]:
             raise BadInput(f"--pytorch: {error}\nWrite, for example: --pytorch 1.13") from None
         inside = [release for release in to_try(range, entries.values()) if release in range]
         if not inside:
-            raise BadInput(
-                f"--pytorch {spec} matches no release.\nGive one in full, such as 2.7.1."
-            )
+            advice = "Give one in full, such as 2.7.1."
+            raise BadInput(f"--pytorch {spec} matches no release.\n{advice}")
         found.update(inside)
     return list(found)
 
 
 def of_same_minor(release: str) -> list[str]:
-    """A source build of 1.13.1 may call itself 1.13.0."""
+    """Return it and the others of its minor release. A build of 1.13.1 may report 1.13.0."""
     others = [known for known in reversed(KNOWN) if _minor(known) == _minor(release)]
     return list(dict.fromkeys([release, *others]))
 
@@ -63,21 +62,21 @@ def _minor(release: str) -> tuple[int, ...]:
 
 class Releases:
     def __init__(self, prefix: Prefix, *, offline: bool, sources: Sequence[Path] = ()) -> None:
-        """`sources` are tried first."""
+        """Read releases from the prefix's source path or the network, after trying `sources`."""
         self.folder = prefix.sources / Module("PyTorch", "").folder
         self._top = prefix.sources
         self._offline = offline
         self._sources = list(map(open_source, sources))
         self._index = remote.TorchIndex()
-        self._one_at_a_time = threading.Lock()
+        self._lock = threading.Lock()
 
     def read(self, releases: Sequence[str], paths: Collection[str]) -> Snapshot:
-        """From any of `releases`. Raises Unavailable, which says what was tried."""
+        """Read `paths` from any of `releases`. Raise Unavailable, listing what was tried."""
         for source in self._sources:
             if (snapshot := source.read(paths)).version in (*releases, None):
                 return snapshot
         for release in releases:
-            if found := self._here(release, paths):
+            if found := self._read_local(release, paths):
                 return found
         causes = ["--offline is set"] if self._offline else []
         for download in () if self._offline else self._downloads(releases, paths):
@@ -85,12 +84,11 @@ class Releases:
                 return download()
             except Unavailable as error:
                 causes.append(str(error))
-        raise Unavailable(
-            f"There is no source of PyTorch {releases[0]}: {'; '.join(dict.fromkeys(causes))}.\n"
-            f"Put pytorch-v{releases[0]}.tar.gz into {self.folder}."
-        )
+        tried = "; ".join(dict.fromkeys(causes))
+        advice = f"Put pytorch-v{releases[0]}.tar.gz into {self.folder}."
+        raise Unavailable(f"There is no source of PyTorch {releases[0]}: {tried}.\n{advice}")
 
-    def _here(self, release: str, paths: Collection[str]) -> Snapshot | None:
+    def _read_local(self, release: str, paths: Collection[str]) -> Snapshot | None:
         version = re.escape(release)
         patterns = [rf"pytorch[-_]v?{version}([+-].*)?(\.orig)?\.(tar(\.\w+)?|tgz|zip)"]
         if all(map(is_python, paths)):
@@ -101,10 +99,11 @@ class Releases:
             for path in there:
                 if re.fullmatch(pattern, path.name, re.IGNORECASE):
                     return Archive(path).read(paths)
-        kept = self._kept(release)
-        return Folder(kept).read(paths) if all((kept / path).is_file() for path in paths) else None
+        cache = self._cache_folder(release)
+        is_cached = all((cache / path).is_file() for path in paths)
+        return Folder(cache).read(paths) if is_cached else None
 
-    def _kept(self, release: str) -> Path:
+    def _cache_folder(self, release: str) -> Path:
         return self.folder / "files" / release
 
     def _downloads(
@@ -113,18 +112,17 @@ class Releases:
         if all(map(is_python, paths)):
             yield lambda: self._index.read_wheel(releases[0], paths)
         yield lambda: self._from_repository(releases[0], paths)
-        if release := next((one for one in releases if one in debian.SUITES), None):
+        if release := next((known for known in releases if known in debian.SUITES), None):
             yield lambda: self._from_debian(release, paths)
 
     def _from_repository(self, release: str, paths: Collection[str]) -> Snapshot:
         snapshot = remote.read_repository(release, paths)
-        with self._one_at_a_time:
+        with self._lock:
             for path, file in snapshot.files.items() if is_writable(self.folder) else ():
-                write_atomically(self._kept(release) / path, file.content)
+                write_atomically(self._cache_folder(release) / path, file.content)
         return snapshot
 
     def _from_debian(self, release: str, paths: Collection[str]) -> Snapshot:
-        with self._one_at_a_time:
-            return self._here(release, paths) or Archive(debian.fetch(release, self.folder)).read(
-                paths
-            )
+        with self._lock:
+            local = self._read_local(release, paths)
+            return local or Archive(debian.fetch(release, self.folder)).read(paths)

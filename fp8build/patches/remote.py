@@ -8,12 +8,13 @@ import platform
 import re
 import zipfile
 from collections.abc import Collection
+from dataclasses import replace
 from urllib.parse import quote
 
 import requests
 
 from fp8build.patches.snapshot import Snapshot, of_tree, read_zip
-from fp8build.sources.index import Index
+from fp8build.sources.download import Index
 from fp8build.sources.tree import File
 from fp8build.util.errors import Unavailable
 
@@ -41,10 +42,8 @@ class TorchIndex(Index):
             ):
                 return read_zip(z, paths, release)
         except (OSError, remotezip.RemoteZipError, zipfile.BadZipFile) as error:
-            # An error's text may hold the index's password.
-            raise Unavailable(
-                f"its wheel cannot be read in parts ({type(error).__name__})"
-            ) from None
+            kind = type(error).__name__  # its text may contain the index's password
+            raise Unavailable(f"its wheel cannot be read in parts ({kind})") from None
 
 
 def read_repository(release: str, paths: Collection[str]) -> Snapshot:
@@ -54,15 +53,14 @@ def read_repository(release: str, paths: Collection[str]) -> Snapshot:
         for path in ("version.txt", *paths):
             address = template.replace("{version}", release).replace("{path}", quote(path))
             try:
-                answer = session.get(address, timeout=_SECONDS)
+                response = session.get(address, timeout=_SECONDS)
             except OSError as error:
                 kind = type(error).__name__
                 raise Unavailable(f"PyTorch's repository cannot be reached ({kind})") from None
-            if answer.status_code == 200:
-                files[path] = File(answer.content, False)
-            elif answer.status_code != 404 or not files:  # version.txt shows that the tag exists
-                raise Unavailable(f"PyTorch's repository answers {answer.status_code}")
-    snapshot = of_tree(files)
+            if response.status_code == 200:
+                files[path] = File(response.content, False)
+            elif response.status_code != 404 or not files:  # version.txt shows that the tag exists
+                raise Unavailable(f"PyTorch's repository answers {response.status_code}")
     absent = [path.split("/") for path in paths if path not in files]
-    snapshot.hollow = {"/".join(parts[:2]) for parts in absent if parts[0] == "third_party"}
-    return snapshot
+    submodules = {"/".join(parts[:2]) for parts in absent if parts[0] == "third_party"}
+    return replace(of_tree(files), empty_submodules=submodules)

@@ -21,8 +21,8 @@ from fp8build.sources.tree import File
 from fp8build.util.errors import BadInput, Failed, Unavailable
 from fp8build.util.files import sha256
 
-# Those that change how a hunk matches. Others could write anywhere.
-_HARMLESS = re.compile(
+# The options that change how a hunk matches. Others could write anywhere.
+_SAFE_OPTION = re.compile(
     r"-[lNERsftu]+|-F|-F\d+|\d+|--fuzz(=\d+)?|--(ignore-whitespace|binary|forward|reverse|silent"
     r"|quiet|force|batch|unified|remove-empty-files|no-backup-if-mismatch|verbose)"
 )
@@ -30,21 +30,21 @@ _HARMLESS = re.compile(
 
 class Series:
     def __init__(
-        self, recipe: Easyconfig, search: Sequence[Path], fixes: Sequence[CatalogPatch]
+        self, recipe: Easyconfig, search: Sequence[Path], catalog: Sequence[CatalogPatch]
     ) -> None:
-        """`search` holds the source path and the robot path."""
+        """Load the easyconfig's patches. `search` has the source path and the robot path."""
         self._recipe = recipe
-        self._merged = {fix.name: fix.table.merged for fix in fixes}
+        self._merged = {patch.name: patch.table.merged for patch in catalog}
         inner = ("", recipe.name, Module(recipe.name, "").folder)
         self._folders = [
             recipe.path.parent,
-            *(fix.patch.path.parent for fix in fixes),
+            *(patch.patch.path.parent for patch in catalog),
             *(top / folder for top in search for folder in inner),
         ]
         self._items = [(item, self._load(item)) for item in recipe.patches]
 
     def check(self, source: Path | None, releases: Releases) -> list[CheckRow]:
-        """A patch that fails changes nothing, and the later ones are still tried."""
+        """Apply the patches in order. One that fails changes nothing, and stops no other."""
         recipe = self._recipe
         source = source or next(filter(None, map(self._find, recipe.sources[:1])), None)
         label = str(source or recipe.version)
@@ -53,9 +53,8 @@ class Series:
         except Unavailable as error:
             lacking = CheckResult("no-source", str(error).splitlines())
             return [CheckRow(item.name, label, lacking) for item, _ in self._items]
-        return [
-            CheckRow(item.name, label, self._apply(item, it, snapshot)) for item, it in self._items
-        ]
+        results = ((item, self._apply(item, loaded, snapshot)) for item, loaded in self._items)
+        return [CheckRow(item.name, label, result) for item, result in results]
 
     def _find(self, name: str) -> Path | None:
         return next((path for top in self._folders if (path := top / name).is_file()), None)
@@ -67,32 +66,31 @@ class Series:
         return None
 
     def _load(self, item: PatchItem) -> Patch | Path | CheckResult:
-        if odd := [word for word in item.opts.split() if not _HARMLESS.fullmatch(word)]:
-            message = f"{item.name} has the option {odd[0]}, which fp8build does not pass to patch"
-            raise BadInput(f"{self._recipe.path}: {message}.\nCheck a copy without it.")
+        if unsafe := [word for word in item.opts.split() if not _SAFE_OPTION.fullmatch(word)]:
+            cause = f"{item.name} has the option {unsafe[0]}, which fp8build does not pass to patch"
+            raise BadInput(f"{self._recipe.path}: {cause}.\nCheck a copy without it.")
         path = self._find(item.name)
         if path is None:
-            return CheckResult(
-                "fails", ["the file is not beside the recipe, nor on the source or robot path"]
-            )
+            detail = "the file is not beside the recipe, nor on the source or robot path"
+            return CheckResult("fails", [detail])
         try:
             return path if item.copy_to is not None else read_patch(path)
         except BadInput as error:
             return CheckResult("fails", str(error).splitlines())
 
     def _read(self, source: Path | None, releases: Releases) -> Snapshot:
-        patches = [(item, it) for item, it in self._items if isinstance(it, Patch)]
+        patches = [(item, patch) for item, patch in self._items if isinstance(patch, Patch)]
         if source:
             if source.is_file() and (error := self._checksum_error(source.name, source)):
                 raise Failed(f"{error}.\nFetch it again.")
-            wanted = {p for item, it in patches for p in levels.candidates(it, _folder(item))}
+            wanted = {p for item, patch in patches for p in levels.candidates(patch, _folder(item))}
             return open_source(source).read(wanted)
         if self._recipe.name != "PyTorch":
             raise Unavailable("Its source is not on the source path.\nName it with --source.")
         paths = {
             posixpath.normpath(posixpath.join(_folder(item), path))
-            for item, it in patches
-            for path in it.paths(levels.in_pytorch(it) if item.level is None else item.level)
+            for item, patch in patches
+            for path in patch.paths(levels.in_pytorch(patch) if item.level is None else item.level)
         }
         return releases.read([self._recipe.version], paths)
 
@@ -102,48 +100,44 @@ class Series:
         if isinstance(loaded, CheckResult):
             return loaded
         if isinstance(loaded, Path):
-            fit = _copy(item, loaded, snapshot)
+            path, result = loaded, _copy(item, loaded, snapshot)
         else:
-            fit = self._patch(item, loaded, snapshot)
-        path = loaded if isinstance(loaded, Path) else loaded.path
+            path, result = loaded.path, self._patch(item, loaded, snapshot)
         if error := self._checksum_error(item.name, path):
-            return CheckResult("fails", [*(fit.details if fit.status == "fails" else ()), error])
-        return fit
+            details = result.details if result.status == "fails" else ()
+            return CheckResult("fails", [*details, error])
+        return result
 
     def _patch(self, item: PatchItem, patch: Patch, snapshot: Snapshot) -> CheckResult:
         folder = _folder(item)
-        if folder.startswith(("..", "/")) or (
-            item.after_install and "site-packages" not in item.sourcepath
-        ):
+        in_other_files = item.after_install and "site-packages" not in item.sourcepath
+        if folder.startswith(("..", "/")) or in_other_files:
             return CheckResult("no-source", ["it is applied outside the source"])
-        if folder and (why := snapshot.cannot_tell(f"{folder}/__init__.py")):
+        if folder and (why := snapshot.why_absent(f"{folder}/__init__.py")):
             return CheckResult("no-source", [why])
         inside = snapshot.within(folder)
         level = levels.as_easybuild(patch, inside) if item.level is None else item.level
         options = [word for word in item.opts.split() if word not in ("-s", "--silent")]
-        fit = check(patch, inside, level, merged=self._merged.get(patch.name, ()), options=options)
-        if level is None and fit.after:
-            return CheckResult(
-                "fails", ["EasyBuild finds no level for it: list it as (name, level)"]
-            )
-        fit.apply_to(snapshot.files, folder)
-        return fit
+        merged = self._merged.get(patch.name, ())
+        result = check(patch, inside, level, merged=merged, options=options)
+        if level is None and result.after:
+            detail = "EasyBuild finds no level for it: list it as (name, level)"
+            return CheckResult("fails", [detail])
+        result.apply_to(snapshot.files, folder)
+        return result
 
 
 def _md5(path: Path, expected: Sequence[str]) -> str | None:
-    """Old recipes have these."""
+    """Return the file's MD5 if one is expected, as in old easyconfigs."""
     wanted = any(len(checksum) == 32 for checksum in expected)
     return hashlib.md5(path.read_bytes(), usedforsecurity=False).hexdigest() if wanted else None
 
 
 def _folder(item: PatchItem) -> str:
-    """Where in the source the patch is applied. A wheel's top is site-packages."""
+    """Return the folder of the source that the patch is applied in, from site-packages on."""
     path = item.sourcepath
-    path = (
-        re.sub(r"^(env/)?lib(64)?/python[^/]*/site-packages/?", "", path)
-        if item.after_install
-        else path
-    )
+    if item.after_install:
+        path = re.sub(r"^(env/)?lib(64)?/python[^/]*/site-packages/?", "", path)
     return "" if (path := posixpath.normpath(path)) == "." else path
 
 

@@ -22,14 +22,14 @@ _ANSWERED, _HEAD = "answered", "head"
 
 @dataclass(frozen=True)
 class Bot:
-    trial: PullRequestRun
+    runner: PullRequestRun
     repo: str
     allowed: Collection[str]
     folder: Path  # has a run's folder for each request
     site: str
 
     def one_pass(self) -> int:
-        """Returns the worst exit code of what it did."""
+        """Serve each open pull request once, and return the worst exit code."""
         self.folder.mkdir(parents=True, exist_ok=True)
         lock = DirectoryLock(self.folder / "lock")
         if not lock.acquire_unless_alive():
@@ -37,7 +37,7 @@ class Bot:
             return 0
         codes = []
         try:
-            for pull in self.trial.forge.open_pulls(self.repo):
+            for pull in self.runner.client.open_pulls(self.repo):
                 target = PullRequestId(self.repo, pull.number)
                 try:
                     codes.append(self._serve(target))
@@ -55,10 +55,10 @@ class Bot:
         return bool(allowed and unedited and _COMMAND.match(comment.body.lstrip()))
 
     def _serve(self, target: PullRequestId) -> int:
-        forge = self.trial.forge
-        reporter, comments = Reporter(forge, target, self.site), forge.comments(target)
-        answered = max((one.request for one in reporter.standing(comments)), default=0)
-        requests = [one for one in comments if one.id > answered and self._is_request(one)]
+        client = self.runner.client
+        reporter, comments = Reporter(client, target, self.site), client.comments(target)
+        answered = max((other.request for other in reporter.own_among(comments)), default=0)
+        requests = [other for other in comments if other.id > answered and self._is_request(other)]
         if not requests:
             return 0
         request = requests[-1]
@@ -75,27 +75,29 @@ class Bot:
         if state and state.is_over:  # it ran, and could not be posted
             results = load_results(folder)
         else:
-            pull = self.trial.forge.pull(reporter.target)
+            pull = self.runner.client.pull(reporter.target)
             if (folder / _HEAD).exists():  # a killed pass had begun, and its jobs may be alive
                 pull.head.sha = (folder / _HEAD).read_text()
-            elif why := self._objection(reporter.target, pull, request):
+            elif why := self._why_not_run(reporter.target, pull, request):
                 progress.say(f"{reporter.target}: not run: {why}", "yellow")
                 reporter.decline(request.id, why)
                 return 3
-            run_dir = RunDir(folder, self.trial.prefix)
-            self.trial.check_out(reporter.target, pull, run_dir)
+            run_dir = RunDir(folder, self.runner.prefix)
+            self.runner.check_out(reporter.target, pull, run_dir)
             (folder / _HEAD).write_text(pull.head.sha)
-            results = self.trial.run(reporter.target, pull, run_dir)
+            results = self.runner.run(reporter.target, pull, run_dir)
         reporter.post(results, request.id)
         return EXIT_CODES[results.verdict]
 
-    def _objection(self, target: PullRequestId, pull: PullRequest, request: Comment) -> str | None:
+    def _why_not_run(
+        self, target: PullRequestId, pull: PullRequest, request: Comment
+    ) -> str | None:
         match = _COMMAND.match(request.body.lstrip())
         named, head = match[1] if match else None, pull.head.sha
-        # An author can make two commits that begin alike, so a part of a hash proves nothing.
-        if named == head or (
-            head.startswith(named or "") and self.trial.forge.head_precedes(target, pull, request)
-        ):
+        # An author can make two commits with the same prefix, so a short hash proves nothing.
+        if named == head:
+            return None
+        if head.startswith(named or "") and self.runner.client.head_precedes(target, pull, request):
             return None
         return (
             "the head has moved since the request, or nothing shows that it has not. "

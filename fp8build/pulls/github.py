@@ -1,4 +1,4 @@
-"""The one module that talks to a forge: GitHub, GitHub Enterprise or Gitea."""
+"""The one module that talks to GitHub, GitHub Enterprise or Gitea."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def parse_repo(text: str) -> str:
 
 
 class Refused(Unavailable):
-    """The forge has answered, and would answer the same again."""
+    """The server has refused the request, and would do so again."""
 
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
@@ -61,7 +61,7 @@ class Refused(Unavailable):
 
 
 class Uncertain(Unavailable):
-    """The request may have had its effect all the same."""
+    """The request failed, but may have had its effect all the same."""
 
 
 class RateLimited(Unavailable):
@@ -89,7 +89,7 @@ class _Repo(BaseModel):
     pushed_at: Optional[datetime.datetime] = None
 
 
-class _End(BaseModel):
+class _Branch(BaseModel):
     sha: str
     ref: str
     repo: Optional[_Repo] = None
@@ -97,8 +97,8 @@ class _End(BaseModel):
 
 class PullRequest(BaseModel):
     number: int
-    head: _End
-    base: _End
+    head: _Branch
+    base: _Branch
 
 
 class _File(BaseModel):
@@ -127,9 +127,8 @@ class GitHubClient:
             message = "--api-url must be an http or https address without a password."
             raise BadInput(f"{message}\nWrite https://HOST/api/v3 for GitHub, /api/v1 for Gitea.")
         self._session = requests.Session()
-        self._session.headers.update(
-            {"Accept": "application/vnd.github+json", "User-Agent": "fp8build"}
-        )
+        headers = {"Accept": "application/vnd.github+json", "User-Agent": "fp8build"}
+        self._session.headers.update(headers)
         if self.token:
             self._session.auth = self._sign  # and so no .netrc is read
 
@@ -147,7 +146,7 @@ class GitHubClient:
             return self._get(User, "/user").login
         except Refused as refusal:
             if refusal.status == 403 and os.environ.get("GITHUB_ACTIONS") and not self.is_gitea:
-                return "github-actions[bot]"  # a workflow's token is no user's
+                return "github-actions[bot]"  # a workflow's token has no user
             raise
 
     def pull(self, target: PullRequestId) -> PullRequest:
@@ -164,9 +163,10 @@ class GitHubClient:
         return list(self._pages(Comment, f"/repos/{target.repo}/issues/{target.number}/comments"))
 
     def add_comment(self, target: PullRequestId, body: str) -> Comment:
-        """Raises Uncertain rather than trying again, which could double the comment."""
+        """Add a comment. Raise Uncertain instead of retrying, which could post it twice."""
         path = f"/repos/{target.repo}/issues/{target.number}/comments"
-        return self._read(Comment, self._send("POST", path, json={"body": body}, repeat=False))
+        response = self._send("POST", path, json={"body": body}, idempotent=False)
+        return self._read(Comment, response)
 
     def edit_comment(self, repo: str, id: int, body: str) -> Comment:
         path = f"/repos/{repo}/issues/comments/{id}"
@@ -179,8 +179,8 @@ class GitHubClient:
         self._send("POST", f"/repos/{repo}/statuses/{commit}", json=status)
 
     def head_precedes(self, target: PullRequestId, pull: PullRequest, comment: Comment) -> bool:
-        """Whether the forge shows that the head was pushed first. Commit dates prove nothing."""
-        head = pull.head
+        """Return whether the server shows that the head was pushed before the comment was made."""
+        head = pull.head  # its commit date proves nothing, since the author sets that
         if self.is_gitea:
             events = self._pages(_Event, f"/repos/{target.repo}/issues/{target.number}/timeline")
             pushes = [event for event in events if event.type == "pull_push"]
@@ -193,17 +193,14 @@ class GitHubClient:
             last = next(self._pages(_Activity, path, ref=f"refs/heads/{head.ref}"), None)
         except Refused:
             last = None
-        if last is None:  # this is about any of the repository's branches
+        if last is None:  # fall back to the last push to any branch
             return bool(head.repo.pushed_at and head.repo.pushed_at < comment.created_at)
         return last.after == head.sha and last.timestamp < comment.created_at
 
     def check_out(self, target: PullRequestId, pull: PullRequest, folder: Path) -> None:
-        """The head commit, into an empty folder. The token is written nowhere."""
+        """Check out the head commit into an empty folder. The token is written nowhere."""
         address = pull.base.repo.clone_url if pull.base.repo else ""
-        env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
-        env.update(
-            {name: value for name, value in os.environ.items() if name.startswith("GIT_SSL")}
-        )
+        env = {n: v for n, v in os.environ.items() if not re.match("GIT_(?!SSL)", n)}
         env.update(GIT_TERMINAL_PROMPT="0", GIT_ALLOW_PROTOCOL="http:https")
         own = urlsplit(self.api)
         basic = base64.b64encode(f"x-access-token:{self.token}".encode()).decode()
@@ -214,8 +211,8 @@ class GitHubClient:
         fetch = ["fetch", "--quiet", "--depth=1", "--", address, f"refs/pull/{target.number}/head"]
         for step in (["init", "--quiet"], fetch, ["checkout", "--quiet", "--detach", "FETCH_HEAD"]):
             if (result := capture([*git, *step], env=env, timeout=3600)).returncode:
-                said = stderr_tail(result).replace(basic, scrub.MASK)
-                raise Unavailable(f"git {step[0]} of {target} failed:\n{said}")
+                output = stderr_tail(result).replace(basic, scrub.MASK)
+                raise Unavailable(f"git {step[0]} of {target} failed:\n{output}")
         if capture([*git, "rev-parse", "HEAD"]).stdout.strip() != pull.head.sha:
             raise Unavailable(f"The head of {target} has just moved.\nAsk again.")
 
@@ -225,22 +222,22 @@ class GitHubClient:
     def _pages(self, model: type[Model], path: str, **query: str) -> Iterator[Model]:
         # Gitea gives all comments at once, and the first page of a timeline without a link.
         size = {"limit": "50"} if self.is_gitea else {"per_page": "100"}
-        answer = self._send("GET", path, params={**query, **({} if "timeline" in path else size)})
+        response = self._send("GET", path, params={**query, **({} if "timeline" in path else size)})
         while True:
-            items = self._json(answer) or []
+            items = self._json(response) or []
             yield from (self._checked(model, item) for item in items)
-            following = answer.links.get("next", {}).get("url")
+            following = response.links.get("next", {}).get("url")
             if not following or not items:
                 return
             # Only its query is taken, so that the token never goes to another address.
-            answer = self._send("GET", f"{path}?{urlsplit(following).query}")
+            response = self._send("GET", f"{path}?{urlsplit(following).query}")
 
-    def _read(self, model: type[Model], answer: requests.Response) -> Model:
-        return self._checked(model, self._json(answer))
+    def _read(self, model: type[Model], response: requests.Response) -> Model:
+        return self._checked(model, self._json(response))
 
-    def _json(self, answer: requests.Response) -> Any:
+    def _json(self, response: requests.Response) -> Any:
         try:
-            return answer.json()
+            return response.json()
         except ValueError:
             raise Unavailable(f"{self.api} does not answer in JSON.\nCheck --api-url.") from None
 
@@ -248,33 +245,34 @@ class GitHubClient:
         try:
             return model.model_validate(item)
         except ValidationError:
-            raise Unavailable(f"{self.api} does not answer as a forge.\nCheck --api-url.") from None
+            message = f"{self.api} does not answer as GitHub or Gitea does.\nCheck --api-url."
+            raise Unavailable(message) from None
 
     def _send(
-        self, method: str, path: str, *, repeat: bool = True, **options: Any
+        self, method: str, path: str, *, idempotent: bool = True, **options: Any
     ) -> requests.Response:
-        """Without `repeat`, try again only where the server says that it did nothing."""
-        again = RateLimited if not repeat else (RateLimited, Uncertain)
+        """Send with retries. Unless `idempotent`, only a rate-limited request is retried."""
+        again = (RateLimited, Uncertain) if idempotent else RateLimited
         return retrying(again, "Trying again.")(self._send_once, method, path, **options)
 
     def _send_once(self, method: str, path: str, **options: Any) -> requests.Response:
         what = f"{method} {self.api}{path.partition('?')[0]}"
         options["allow_redirects"] = method == "GET"  # a POST would turn into a GET, and seem sent
         try:
-            answer = self._session.request(method, self.api + path, timeout=_SECONDS, **options)
+            response = self._session.request(method, self.api + path, timeout=_SECONDS, **options)
         except OSError as error:  # its text may hold the password of a proxy
             raise Uncertain(f"{what}: no answer ({type(error).__name__}).") from None
-        if answer.status_code < 300:
-            return answer
-        problem = f"{what}: {answer.status_code} {_reason(answer)}"
-        if (seconds := _rate_limit(answer)) is not None:
-            raise (
-                RateLimited(problem, seconds) if seconds <= _LONGEST_WAIT else Unavailable(problem)
-            )
-        if answer.status_code >= 500:
+        if response.status_code < 300:
+            return response
+        problem = f"{what}: {response.status_code} {_reason(response)}"
+        if (seconds := _rate_limit(response)) is not None:
+            if seconds > _LONGEST_WAIT:
+                raise Unavailable(problem)
+            raise RateLimited(problem, seconds)
+        if response.status_code >= 500:
             raise Uncertain(problem)
         advice = "Check the token, its rights, and the name of the pull request."
-        raise Refused(f"{problem}\n{advice}", answer.status_code)
+        raise Refused(f"{problem}\n{advice}", response.status_code)
 
 
 def retrying(errors: type[Error] | tuple[type[Error], ...], notice: str) -> tenacity.Retrying:
@@ -285,36 +283,35 @@ def retrying(errors: type[Error] | tuple[type[Error], ...], notice: str) -> tena
         own = PAUSES[min(state.attempt_number, len(PAUSES)) - 1]
         return max(own, error.seconds if isinstance(error, RateLimited) else 0)
 
+    def announce(state: tenacity.RetryCallState) -> None:
+        progress.say(f"{state.outcome and state.outcome.exception()} {notice}", "yellow")
+
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception_type(errors),
         stop=tenacity.stop_after_attempt(len(PAUSES) + 1),
         wait=pause,
-        before_sleep=lambda state: progress.say(
-            f"{state.outcome and state.outcome.exception()} {notice}", "yellow"
-        ),
+        before_sleep=announce,
         reraise=True,
     )
 
 
-def _reason(answer: requests.Response) -> str:
+def _reason(response: requests.Response) -> str:
     try:
-        return f"{str(answer.json()['message'])[:200].rstrip('.')}."
+        return f"{str(response.json()['message'])[:200].rstrip('.')}."
     except (ValueError, KeyError, TypeError):
-        return f"{answer.reason}."
+        return f"{response.reason}."
 
 
-def _rate_limit(answer: requests.Response) -> float | None:
-    """The seconds that it asks to wait. GitHub says this with 403 as well as 429."""
-    headers = answer.headers
-    if answer.status_code not in (403, 429):
+def _rate_limit(response: requests.Response) -> float | None:
+    """Return the seconds that a rate limit asks to wait. GitHub uses 403 as well as 429."""
+    headers = response.headers
+    if response.status_code not in (403, 429):
         return None
     if headers.get("Retry-After", "").isdigit():
         return int(headers["Retry-After"])
-    if (
-        headers.get("X-RateLimit-Remaining") == "0"
-        and headers.get("X-RateLimit-Reset", "").isdigit()
-    ):
-        return max(0, int(headers["X-RateLimit-Reset"]) - time.time())
-    if "rate limit" in answer.text.lower():
+    reset = headers.get("X-RateLimit-Reset", "")
+    if headers.get("X-RateLimit-Remaining") == "0" and reset.isdigit():
+        return max(0, int(reset) - time.time())
+    if "rate limit" in response.text.lower():
         return 60
-    return 0 if answer.status_code == 429 else None
+    return 0 if response.status_code == 429 else None

@@ -8,15 +8,8 @@ import re
 import textwrap
 from dataclasses import dataclass
 
-from fp8build.pulls.github import (
-    COMMENT_LIMIT,
-    Comment,
-    GitHubClient,
-    PullRequestId,
-    Refused,
-    Uncertain,
-    retrying,
-)
+from fp8build.pulls import github
+from fp8build.pulls.github import COMMENT_LIMIT, Comment, GitHubClient, PullRequestId
 from fp8build.report import summary
 from fp8build.report.comment import to_comment
 from fp8build.results import Results
@@ -31,7 +24,7 @@ _ROOM = 1000  # for the mark, and for a notice
 
 @dataclass(frozen=True)
 class SiteComment:
-    """A site's comment."""
+    """The comment in which a site reports, parsed."""
 
     comment: Comment
     commit: str
@@ -41,24 +34,24 @@ class SiteComment:
 
 @dataclass(frozen=True)
 class Reporter:
-    forge: GitHubClient
+    client: GitHubClient
     target: PullRequestId
     site: str
 
-    def standing(self, comments: list[Comment]) -> list[SiteComment]:
-        """Only this user's: anybody can copy the mark."""
+    def own_among(self, comments: list[Comment]) -> list[SiteComment]:
+        """Return this site's comments. Only this user's count, since anybody can copy the mark."""
         return [
             SiteComment(comment, mark[2], int(mark[3]), comment.body[mark.end() :])
             for comment in comments
-            if comment.user and comment.user.login.lower() == self.forge.login.lower()
+            if comment.user and comment.user.login.lower() == self.client.login.lower()
             if (mark := _MARK.match(comment.body)) and mark[1] == self.site
         ]
 
     def _own_comments(self) -> list[SiteComment]:
-        return self.standing(self.forge.comments(self.target))
+        return self.own_among(self.client.comments(self.target))
 
     def post(self, results: Results, request: int = 0) -> None:
-        head, commit = self.forge.pull(self.target).head.sha, results.commit or ""
+        head, commit = self.client.pull(self.target).head.sha, results.commit or ""
         own = self._own_comments()
         if own and own[0].commit == head and commit not in (head, "") and not request:
             progress.say("The comment is about the head commit, and this run is not, so it stays.")
@@ -72,32 +65,33 @@ class Reporter:
             return
         try:
             status = {**status_of(results, self.site), "target_url": comment.html_url}
-            self.forge.set_status(self.target.repo, commit, status)
-        except Refused as refusal:
+            self.client.set_status(self.target.repo, commit, status)
+        except github.Refused as refusal:
             progress.say(f"warning: no status is set. {str(refusal).splitlines()[0]}", "yellow")
 
     def decline(self, request: int, why: str) -> None:
-        """Says so above the last report, which stays."""
+        """Say above the last report, which stays, why a request was not run."""
         own = self._own_comments()
         report = _NOTICE.sub("", own[0].text) if own else ""
         text = f"> **Not run at `{self.site}`:** {why}\n\n{report}"
         self._write(own, text, own[0].commit if own else "", request)
 
     def _write(self, own: list[SiteComment], text: str, commit: str, request: int) -> Comment:
-        request = max([request, *(one.request for one in own)])
+        request = max([request, *(earlier.request for earlier in own)])
         body = body_of(self.site, commit, request, text)
-        for attempt in () if own else retrying(Uncertain, "Looking whether it arrived."):
+        retries = github.retrying(github.Uncertain, "Looking whether it arrived.")
+        for attempt in () if own else retries:
             with attempt:
                 if attempt.retry_state.attempt_number > 1 and (own := self._own_comments()):
                     continue
-                added = self.forge.add_comment(self.target, body)
+                added = self.client.add_comment(self.target, body)
                 # Another fp8build of this site may have added one meanwhile.
                 if len(own := self._own_comments()) < 2:
                     return added
-        comment = self.forge.edit_comment(self.target.repo, own[0].comment.id, body)
-        for double in own[1:]:
+        comment = self.client.edit_comment(self.target.repo, own[0].comment.id, body)
+        for duplicate in own[1:]:
             with contextlib.suppress(Unavailable):
-                self.forge.delete_comment(self.target.repo, double.comment.id)
+                self.client.delete_comment(self.target.repo, duplicate.comment.id)
         return comment
 
 
@@ -116,15 +110,12 @@ def status_of(results: Results, site: str) -> dict[str, str]:
     names = dict.fromkeys(cell.gpu.name for cell in results.cells if cell.gpu and cell.gpu_ran)
     gpus = f" on {textwrap.shorten(', '.join(names), 60, placeholder=' ...')}" if names else ""
     description = (summary.headline(results) + gpus + unselected)[-140:]
-    return {
-        "state": _STATES[results.verdict],
-        "context": f"fp8build/{site}",
-        "description": description,
-    }
+    state, context = _STATES[results.verdict], f"fp8build/{site}"
+    return {"state": state, "context": context, "description": description}
 
 
 def dry_run(results: Results, target: PullRequestId, site: str) -> str:
-    """What would be sent. The forge is not asked anything."""
+    """Return the comment and the status that would be sent, without any request."""
     text = to_comment(results, site, None, COMMENT_LIMIT - _ROOM)
     why = why_no_status(results)
     status = f"Status of {results.commit}: {json.dumps(status_of(results, site))}"

@@ -1,4 +1,4 @@
-"""Tests someone else's pull request, in a scratch tree on top of the site's."""
+"""Tests someone else's pull request, in a scratch prefix on top of the site's."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ _PATCH = re.compile(r".*\.patch(\.\w+)?")
 
 @dataclass(frozen=True)
 class PullRequestRun:
-    """What a site brings to it."""
+    """The site's settings for testing pull requests."""
 
-    forge: GitHubClient
+    client: GitHubClient
     prefix: Prefix
     site_matrix: Path | None  # its nodes take the place of the pull request's
     pr_matrix: str = "matrix.toml"
@@ -51,7 +51,7 @@ class PullRequestRun:
             title = f"Fetching {target} at {pull.head.sha[:12]}"
             with progress.step(title), atomic_path(checkout) as partial:
                 partial.mkdir()
-                self.forge.check_out(target, pull, partial)
+                self.client.check_out(target, pull, partial)
         return checkout
 
     def run(
@@ -63,16 +63,15 @@ class PullRequestRun:
         rerun: bool = False,
         bench: bool = False,
     ) -> Results:
-        """A fault of the pull request gives a result that can be posted, not an error."""
+        """Test the pull request. An error in it gives a result that can be posted."""
         if self.site_matrix:
-            self._nodes()  # a mistake there is the site's
+            self._nodes()  # raise now: an error there is the site's, not the pull request's
         checkout = self.check_out(target, pull, run_dir)
         prefix = self.prefix.scratch(checkout.with_name("prefix"))
-        changed = self.forge.changed_files(target)
+        changed = self.client.changed_files(target)
         tools = HostTools(prefix, offline=self.offline)
-        plan = Plan(
-            "run", tools, None, (), self.eb_arguments, self.site, bench, str(target), pull.head.sha
-        )
+        plan = Plan("run", tools, eb_arguments=self.eb_arguments, site=self.site, bench=bench)
+        plan.pull, plan.commit = str(target), pull.head.sha
         try:
             self._fill(plan, checkout, changed)
             pipeline.check(plan)
@@ -90,25 +89,24 @@ class PullRequestRun:
         present = [checkout / name for name in changed if (checkout / name).is_file()]
         recipes = _recipes(checkout, present, changed)
         path = checkout / self.pr_matrix
-        listed = {fix.patch.path for fix in load_catalog(path.parent)}
-        # What only the recipes use. Any other change may matter to the matrix.
-        theirs = {*recipes, *(file for file in present if _is_used_by(file.name, recipes))} - listed
-        if path.is_file() and (not recipes or {checkout / name for name in changed} - theirs):
+        listed = {item.patch.path for item in load_catalog(path.parent)}
+        # Files that only the easyconfigs use. Any other change may matter to the matrix.
+        patches = (file for file in present if _is_used_by(file.name, recipes))
+        others = {checkout / name for name in changed} - ({*recipes, *patches} - listed)
+        if path.is_file() and (not recipes or others):
             plan.matrix = matrix = load_matrix(path, site=self.site_matrix)
             try:
                 plan.cells = matrix.select(self.pytorch, self.nodes)
-            except BadInput as error:  # what the site asks for is no fault of the pull request
+            except BadInput as error:  # the site's selection must not fail the pull request
                 raise Unavailable(str(error)) from None
             stale = set(committed.check(matrix, prefix)) & {checkout / name for name in changed}
             if stale:  # the run would build other recipes than those that the pull request shows
                 names = ", ".join(sorted(file.name for file in stale))
-                plan.settled = [
-                    _settled("recipes", Error(f"Not as the matrix makes them: {names}"), checkout)
-                ]
+                outdated = Error(f"Not as the matrix makes them: {names}")
+                plan.settled = [_settled("recipes", outdated, checkout)]
         elif not recipes:
-            raise Unavailable(
-                f"It has no {self.pr_matrix}, and changes no recipe or recipe's patch."
-            )
+            message = f"It has no {self.pr_matrix}, and changes no recipe or recipe's patch."
+            raise Unavailable(message)
         roots = list(dict.fromkeys(_robot_root(recipe, checkout) for recipe in recipes))
         script = self._hooks(plan, checkout.with_name("hooks")) if recipes else None
         for node in self._nodes() if recipes else ():
@@ -125,17 +123,17 @@ class PullRequestRun:
                 plan.easyconfigs.append((spec, node))
 
     def _hooks(self, plan: Plan, folder: Path) -> Path:
-        """The site's own, and the exclusions. A recipe is tested with the patches that it lists."""
+        """Write hooks with the site's own and the exclusions, but with no added patches."""
         nodes = self._nodes()
         own = parse(self.site_matrix).exclusions if self.site_matrix else []
         excluded = exclusions.of_pytorch(own, nodes)
         plan.exclusions = [
-            exclusions.as_result(one, "hooks")
-            for one in excluded
-            if not one.capability or any(node.capability in one.capability for node in nodes)
+            exclusions.as_result(rule, "hooks")
+            for rule in excluded
+            if not rule.capability or any(node.capability in rule.capability for node in nodes)
         ]
-        kept = easybuild.site_config().get("hooks") if easybuild.is_configured() else None
-        return hooks.write(folder, [], Path(kept) if kept else None, excluded)
+        site_hooks = easybuild.site_config().get("hooks") if easybuild.is_configured() else None
+        return hooks.write(folder, [], Path(site_hooks) if site_hooks else None, excluded)
 
     def _nodes(self) -> list[Node]:
         nodes = load_nodes(self.site_matrix) if self.site_matrix else [Node("local")]
@@ -145,14 +143,13 @@ class PullRequestRun:
 
 
 def _recipes(checkout: Path, present: Sequence[Path], changed: Sequence[str]) -> list[Path]:
-    """The written ones that it changes, or that list a patch which it changes or deletes."""
+    """Return the handwritten easyconfigs that it changes, or whose patches it changes."""
     found = {path for path in present if path.suffix == ".eb"}
     if patches := [os.path.basename(name) for name in changed if _PATCH.fullmatch(name)]:
         for path in filter(Path.is_file, checkout.rglob("*.eb")):
             found.update([path] if any(_is_used_by(name, [path]) for name in patches) else [])
-    recipes = sorted(
-        p for p in found if not layout.is_generated(p) and "__archive__" not in p.parts
-    )
+    current = (path for path in found if "__archive__" not in path.parts)
+    recipes = sorted(path for path in current if not layout.is_generated(path))
     for path in recipes:
         if sum(other.name == path.name for other in recipes) > 1:
             raise BadInput(f"Two of its recipes are called {path.name}.")
@@ -160,7 +157,7 @@ def _recipes(checkout: Path, present: Sequence[Path], changed: Sequence[str]) ->
 
 
 def _is_used_by(patch: str, recipes: Sequence[Path]) -> bool:
-    """A recipe may begin the name with a template, as in %(name)s-%(version)s_fix.patch."""
+    """Return whether an easyconfig lists the patch, even as %(name)s-%(version)s_fix.patch."""
     for recipe in recipes if _PATCH.fullmatch(patch) else ():
         text, (start, _, rest) = read_text(recipe), patch.partition("_")
         if patch in text or (recipe.name.startswith(start) and f")s_{rest}" in text):
@@ -169,7 +166,7 @@ def _is_used_by(patch: str, recipes: Sequence[Path]) -> bool:
 
 
 def _robot_root(recipe: Path, checkout: Path) -> Path:
-    """The folder above p/PyTorch/, in upstream's layout."""
+    """Return the folder above p/PyTorch/, in upstream's layout."""
     in_layout = len(recipe.parent.parent.name) == 1 and checkout in recipe.parent.parent.parents
     return recipe.parents[2] if in_layout else recipe.parent
 
@@ -177,7 +174,6 @@ def _robot_root(recipe: Path, checkout: Path) -> Path:
 def _settled(id: str, error: Error, checkout: Path) -> CellResult:
     text = str(error).replace(f"{checkout}/", "")
     progress.say(text, "red")
-    status = "not-run" if isinstance(error, Unavailable) else "failed"
-    return CellResult(
-        id=CellId(id), build=BuildResult.model_validate({"status": status, "error": text})
-    )
+    build = BuildResult(status="not-run" if isinstance(error, Unavailable) else "failed")
+    build.error = text
+    return CellResult(id=CellId(id), build=build)

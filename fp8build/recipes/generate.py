@@ -1,21 +1,23 @@
-"""All recipes of a stack."""
+"""Generates the recipes of a stack: the package's, its libraries', and their dependencies'."""
 
 from __future__ import annotations
+
+import shlex
+from dataclasses import replace
 
 from fp8build.host.easybuild import is_before_5
 from fp8build.host.module import Module
 from fp8build.host.requirements import Tool, ToolRequirement
 from fp8build.patches.releases import Releases
-from fp8build.recipes import package, wrappers
+from fp8build.recipes import wrappers
 from fp8build.recipes.render import Recipe, render
 from fp8build.recipes.stacks.base import Stack
-from fp8build.sources.locks import (
-    tools_lock,
-)
+from fp8build.sources.locks import tools_lock
+from fp8build.sources.metadata import import_name
 
 
 def portable_recipes(stack: Stack) -> list[Recipe]:
-    """Return those that hold no path, and so are the same on every host."""
+    """Return the recipes that contain no path, and so are the same on every host."""
     test_tools = render(
         "wheels",
         stack.test_tools,
@@ -27,24 +29,78 @@ def portable_recipes(stack: Stack) -> list[Recipe]:
         before_5=is_before_5(stack.easybuild_version),
         pip_check=stack.toolchain_lock is None,
     )
-    libraries = [package.library(stack, module) for module in stack.libraries]
-    return [*libraries, test_tools, *stack.portable_pytorch_recipes(), package.package(stack)]
+    libraries = [library_recipe(stack, module) for module in stack.libraries]
+    return [*libraries, test_tools, *stack.portable_pytorch_recipes(), package_recipe(stack)]
 
 
 def all_recipes(
     stack: Stack, tools: dict[ToolRequirement, Tool], releases: Releases
 ) -> list[Recipe]:
-    """Return them in build order, with the wrappers of the host's `tools` first."""
+    """Return all recipes in build order, with the wrappers of the host's `tools` first."""
     recipes = [wrappers.wrap_tool(wanted, tool) for wanted, tool in tools.items()]
     recipes += [*stack.host_pytorch_recipes(releases), *portable_recipes(stack)]
     # A hotfix is built with the test tools, so it goes just before the package.
-    return sorted(
-        recipes, key=lambda r: (r.module == stack.module, r.module == stack.hotfix_module)
-    )
+    last = stack.module, stack.hotfix_module
+    return sorted(recipes, key=lambda recipe: [recipe.module == module for module in last])
 
 
 def site_modules(stack: Stack) -> list[Module]:
-    """Return those whose recipes are upstream's or the site's. PyTorch comes last."""
+    """Return the dependencies with upstream's or the site's easyconfigs. PyTorch comes last."""
     needed = (module for recipe in portable_recipes(stack) for module in recipe.dependencies)
     modules = dict.fromkeys(module for module in needed if module.of_site)
     return sorted(modules, key=lambda module: module.name == "PyTorch")
+
+
+def library_recipe(stack: Stack, module: Module, *, export: bool = False) -> Recipe:
+    source, compiler = stack.matrix.source, stack.library_compiler
+    recipe = render(
+        "library",
+        module,
+        build_dependencies=[compiler.module if compiler else None, stack.cmake],
+        dependencies=[stack.toolkit],
+        tar=source.libraries[module.name],
+        homepage=source.homepage,
+        description=f"The part of {stack.module.name} that does not depend on PyTorch",
+        capabilities=stack.entry.capabilities,
+        before_5=is_before_5(stack.easybuild_version),
+        export=export,
+    )
+    return replace(recipe, of_package=True)
+
+
+def package_recipe(stack: Stack, *, export: bool = False) -> Recipe:
+    """Return the package's recipe: a bundle, if it comes with wheels or from an index."""
+    entry, source, lock = stack.entry, stack.matrix.source, stack.package_lock
+    archive = lock.archive if lock else None
+    pytorch = [entry.module, stack.hotfix_module]
+    builders = [stack.compiler.module] if stack.compiler else []
+    builders += [] if stack.has_setuptools else [stack.test_tools]
+    wheels = (wheel for recipe in stack.portable_pytorch_recipes() for wheel in recipe.wheels)
+    has_nvidia = any(wheel.name.startswith("nvidia") for wheel in wheels)
+    recipe = render(
+        "bundle" if lock else "package",
+        stack.module,
+        build_dependencies=[] if stack.is_prebuilt else builders,
+        # EasyBuild's sanity check of the device code needs the toolkit at run time too.
+        dependencies=[stack.python, stack.toolkit, *pytorch, *stack.libraries],
+        tar=None if archive else source.tar,
+        patches=source.tar.patches,
+        dependency_patches=source.dependency_patches,
+        wheels=(*lock.wheels, *filter(None, [lock.wheel])) if lock else (),
+        lock=lock,
+        project=source.project or stack.module.name,
+        archive=archive or source.tar,
+        homepage=(lock and lock.homepage) or source.homepage,
+        description=" ".join(((lock and lock.description) or source.description).split()),
+        capabilities=() if stack.is_prebuilt else entry.capabilities,
+        # A library of the package takes its CUDA from the toolkit alone.
+        wheel_headers=bool(has_nvidia and stack.toolkit and not stack.libraries),
+        exports=[f"export {name}={shlex.quote(value)} && " for name, value in stack.env.items()],
+        imports=archive.imports if archive else import_name(stack.module.name, source.files),
+        pip_check=stack.pip_check,
+        sanity=stack.matrix.package.sanity,
+        before_5=is_before_5(stack.easybuild_version),
+        export=export,
+    )
+    patches, sdist = (*recipe.patches, *source.dependency_patches), lock.sdist if lock else None
+    return replace(recipe, patches=patches, of_package=True, sdist=sdist, inline=bool(lock))

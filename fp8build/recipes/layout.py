@@ -17,7 +17,7 @@ _DEPENDENCY = re.compile(r"^    \('(.+?)', '(.+?)'(?:, '(.*?)')?(?:, SYSTEM)?\),
 
 
 def files_for(recipes: Iterable[Recipe], root: Path) -> dict[Path, str]:
-    """The content of each file. Checksums that others keep in the same folders stay."""
+    """Return the content of each file. Other people's entries in checksums.json are kept."""
     files: dict[Path, str] = {}
     sums: dict[Path, dict[str, str]] = {}
     for recipe in recipes:
@@ -47,33 +47,29 @@ def _is_package(path: Path) -> bool:
     return path.suffix == ".eb" and "-PyTorch-" in path.stem
 
 
-def _is_of(path: Path, name: str, version: str, suffix: str) -> bool:
-    """A dependency names no toolchain."""
+def _provides(path: Path, name: str, version: str, suffix: str) -> bool:
+    """Return whether the easyconfig provides this dependency, which names no toolchain."""
     module = Module.of_easyconfig(path.name)
-    on_toolchain = module and (module.name, module.version, module.suffix) == (
-        name,
-        version,
-        suffix,
-    )
-    return path.stem == f"{name}-{version}{suffix}" or bool(on_toolchain)
+    found = module and (module.name, module.version, module.suffix)
+    return path.stem == f"{name}-{version}{suffix}" or found == (name, version, suffix)
 
 
 def leftovers(files: Mapping[Path, str], root: Path) -> list[Path]:
-    """Generated files that neither this matrix nor another package's recipes ask for."""
+    """Return the generated files that neither this matrix nor another package needs."""
     recipes = set(root.glob("*/*/*.eb"))
     old = {path for path in recipes if path not in files and is_generated(path)}
     own = {path.parent for path in files if _is_package(path)}
     others = {path for path in old if path.parent not in own and _is_package(path)}
     listed = "".join(map(read_text, others))
     needed = _DEPENDENCY.findall(listed)
-    old = {path for path in old - others if not any(_is_of(path, *one) for one in needed)}
+    old = {path for path in old - others if not any(_provides(path, *item) for item in needed)}
     in_use = {path.parent for path in recipes - old} | {path.parent for path in files}
     sums = {path.with_name(_CHECKSUMS) for path in old if path.parent not in in_use}
     return sorted(old | {path for path in sums if path.exists()})
 
 
 def differences(files: Mapping[Path, str], root: Path) -> dict[Path, str]:
-    """For each file that is not as it should be: "missing", "stale" or "left over"."""
+    """Mark each file that is not up to date as "missing", "stale" or "left over"."""
     changed = {
         path: "stale" if path.exists() else "missing"
         for path, text in files.items()

@@ -10,10 +10,7 @@ from typing import Any, Generic, TypeVar
 from fp8build.host.prefix import Prefix
 from fp8build.host.tools import HostTools
 from fp8build.matrix.cells import Matrix
-from fp8build.sources.locks import (
-    LockFile,
-    read_lock,
-)
+from fp8build.sources.locks import LockFile, read_lock
 from fp8build.util import data
 from fp8build.util.errors import FETCH_FIRST, Unavailable
 from fp8build.util.files import write_atomically
@@ -27,12 +24,12 @@ class LockSpec(Generic[Lock]):
     model: type[Lock]
     resolve: Callable[[HostTools], Lock]
     needs_network: bool = True
-    # For a lock that must follow the matrix: whether a stored one still does.
+    # For a lock that depends on the matrix: whether a stored one still matches it.
     is_current: Callable[[Lock], bool] | None = None
 
 
 class LockFolders:
-    """Beside the matrix, shipped with fp8build, or made earlier in the install prefix."""
+    """The places of lock files: beside the matrix, in fp8build, and in the install prefix."""
 
     def __init__(self, matrix: Matrix, prefix: Prefix) -> None:
         made = [(p.shared_state or p.state) / "locks" for p in (prefix.parent, prefix) if p]

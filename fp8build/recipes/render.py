@@ -1,4 +1,4 @@
-"""Fills the recipe templates. Whatever a user wrote goes through `literal`, and stays text."""
+"""Renders the easyconfig templates. User input goes through `literal`, so it stays text."""
 
 from __future__ import annotations
 
@@ -25,12 +25,12 @@ class Recipe:
     dependencies: tuple[Module, ...]  # to build and to run
     tar: SourceTar | None = None
     wheels: tuple[Wheel, ...] = ()
-    of_host: bool = False  # it holds this host's paths
+    of_host: bool = False  # it contains this host's paths
     patches: tuple[RecipePatch, ...] = ()
     packages: tuple[CondaPackage, ...] = ()
     sdist: Sdist | None = None
-    of_package: bool = False  # the package or one of its libraries
-    inline: bool = False  # its text has the checksum of its tar too
+    of_package: bool = False  # it builds the package or one of its libraries
+    inline: bool = False  # the tar's checksum is in its text
 
     @property
     def is_compiled(self) -> bool:
@@ -43,7 +43,7 @@ class Recipe:
 
     @property
     def checksums(self) -> dict[str, str]:
-        """Those that are not in its text, but in checksums.json."""
+        """The checksums that go into checksums.json, and not into its text."""
         if self.tar is None or self.inline:
             return {}
         patches = {patch.name: patch.sha256 for patch, _ in self.patches}
@@ -51,7 +51,7 @@ class Recipe:
 
 
 def literal(text: str, indent: int = 4) -> str:
-    """A Python string that EasyBuild reads as `text`, without filling in %(templates)s."""
+    """Return a Python literal that EasyBuild reads as `text`, without filling in %(templates)s."""
     escaped = re.sub(r"%(?=%*\(\w+\)s)", "%%", text)
     if len(ascii(escaped)) <= _PIECE:
         return ascii(escaped)

@@ -27,7 +27,7 @@ class SiteRecipes:
     tools: HostTools
     target: Module
     key: str  # of the entry, which names the target
-    mistake: Callable[[str, str], BadInput]  # makes the error for a key of the entry
+    key_error: Callable[[str, str], BadInput]  # makes the error for a key of the entry
     folder: Path | None = None  # to look in first
     easybuild_version: str | None = None  # for an archived recipe
 
@@ -39,14 +39,12 @@ class SiteRecipes:
 
     @functools.cached_property
     def robot_paths(self) -> list[Path]:
-        """The site's; and upstream's, downloaded on first use, if those lack the target."""
+        """The site's robot paths, plus upstream's easyconfigs if those lack the target."""
         prefix, offline, target = self.tools.prefix, self.tools.offline, self.target
         scheme = easybuild.site_config().get("module-naming-scheme", FLAT)
         if scheme not in (FLAT, HIERARCHICAL):
-            raise Unavailable(
-                f"EasyBuild is set to {scheme}, in which fp8build cannot find {target}.\n"
-                f'Use {FLAT} or {HIERARCHICAL}, or from = "interpreter".'
-            )
+            cause = f"EasyBuild is set to {scheme}, in which fp8build cannot find {target}."
+            raise Unavailable(f'{cause}\nUse {FLAT} or {HIERARCHICAL}, or from = "interpreter".')
         listed = [self.folder] if self.folder else []
         if self.easybuild_version:
             listed.append(upstream.easyconfigs(prefix, self.easybuild_version, offline=offline))
@@ -72,14 +70,14 @@ class SiteRecipes:
         if not self.easybuild_version:
             advice += ' For an archived one, add easybuild = "4.9.4".'
         message = f"neither the site nor upstream has {module.stem}.eb.\n{advice}"
-        raise self.mistake(self.key, message)
+        raise self.key_error(self.key, message)
 
     def resolve(self, python_minor: str, toolkit: str | None) -> ToolchainLock:
-        """Ask eb what the target is made of."""
+        """Ask eb for the target's dependencies, and lock those that the package needs."""
         recipe = self.find(self.target)
         with progress.step(f"Resolving {recipe.name}"):
-            lmod = self.tools.provide(self.tools.module_tool).program
-            eb = easybuild.EbQuery(self.tools.prefix, self.robot_paths, lmod, self.venv)
+            modules_cmd = self.tools.provide(self.tools.module_tool).program
+            eb = easybuild.EbQuery(self.tools.prefix, self.robot_paths, modules_cmd, self.venv)
             names = eb.resolve([recipe])
         parts = list(filter(None, map(Module.of_easyconfig, names)))
         toolchains = {part.stem for part in parts if not part.suffix}
@@ -88,13 +86,13 @@ class SiteRecipes:
             """Return one that the recipe uses anyway, or else any for one of its toolchains."""
             files = upstream.find_recipes(self.robot_paths, Module(name, ""), f"{name}-{start}*.eb")
             others = filter(None, (Module.of_easyconfig(path.name) for path in files))
-            fitting = [module for module in others if str(module.toolchain) in toolchains]
-            return _newest(parts, name, start) or _newest(fitting, name, start)
+            compatible = [module for module in others if str(module.toolchain) in toolchains]
+            return _newest(parts, name, start) or _newest(compatible, name, start)
 
         python = choose("Python", f"{python_minor or 3}.")
         if python is None:
             message = f"{self.target} has no Python {python_minor or 3}.\nName the one that it has."
-            raise self.mistake("python", message)
+            raise self.key_error("python", message)
         cmake = choose("CMake", "3.") or choose("CMake")
         cuda = _newest(parts, "CUDA", f"{toolkit}.") if toolkit else None
         if toolkit and not cuda:
@@ -104,14 +102,14 @@ class SiteRecipes:
         return ToolchainLock(
             format=1,
             python=python,
-            cmake=cmake if cmake and _order(cmake) >= _order(CMake().module) else None,
+            cmake=cmake if cmake and _version(cmake) >= _version(CMake().module) else None,
             cuda=cuda,
             gcc=gcc.version if gcc else None,
             numpy=numpy[1] if numpy else None,
         )
 
 
-def _order(module: Module) -> Version:
+def _version(module: Module) -> Version:
     try:
         return Version(module.version)
     except InvalidVersion:
@@ -120,4 +118,4 @@ def _order(module: Module) -> Version:
 
 def _newest(modules: Iterable[Module], name: str, start: str = "") -> Module | None:
     plain = [m for m in modules if m.name == name and not m.suffix]
-    return max((m for m in plain if m.version.startswith(start)), key=_order, default=None)
+    return max((m for m in plain if m.version.startswith(start)), key=_version, default=None)

@@ -1,4 +1,4 @@
-"""Recipes that make modules of what the host already has. They write nothing into it."""
+"""Recipes for modules that wrap what the host already has, without changing it."""
 
 from __future__ import annotations
 
@@ -14,22 +14,22 @@ from fp8build.recipes.render import Recipe, render
 from fp8build.util.files import read_text
 
 
-def wrap_tool(need: ToolRequirement, tool: Tool) -> Recipe:
-    if isinstance(need, Python):
-        return wrap_python(need.module, tool.program)
+def wrap_tool(requirement: ToolRequirement, tool: Tool) -> Recipe:
+    if isinstance(requirement, Python):
+        return wrap_python(requirement.module, tool.program)
     # Scripts rather than links, because these programs find their files from their own path.
     files = {
         f"bin/{name}": f'#!/bin/sh\nexec {shlex.join(command)} "$@"\n'
         for name, command in tool.programs.items()
     }
     variables = {}
-    if isinstance(need, Cuda):
+    if isinstance(requirement, Cuda):
         variables = {"CUDA_HOME": str(tool.root)}
-    elif isinstance(need, Gcc):
+    elif isinstance(requirement, Gcc):
         variables = {"CC": "gcc", "CXX": "g++"}
     return _wrapper(
-        need.module,
-        f"{need.module.name} {tool.version} of this host",
+        requirement.module,
+        f"{requirement.module.name} {tool.version} of this host",
         files,
         after=["chmod +x bin/*"],
         variables=variables,
@@ -39,7 +39,7 @@ def wrap_tool(need: ToolRequirement, tool: Tool) -> Recipe:
 
 
 def wrap_python(module: Module, program: Path) -> Recipe:
-    """A venv, which keeps ~/.local out, and gives EasyBuild a `python` with pip."""
+    """Return the recipe of a venv, which ignores ~/.local and gives eb a `python` with pip."""
     customize = resources.files(__package__).joinpath("sitecustomize.py.txt").read_text()
     return _wrapper(
         module,
@@ -57,7 +57,7 @@ def _link_to(interpreter: Interpreter) -> str:
 
 
 def wraps_another(folder: Path, interpreter: Interpreter) -> bool:
-    """Whether the module in `folder` is there, and is not the wrapper of this environment."""
+    """Return whether `folder` has an installation that does not wrap this environment."""
     links = [read_text(path) for path in folder.glob("lib/*/site-packages/environment.pth")]
     return folder.exists() and links != [_link_to(interpreter)]
 

@@ -1,6 +1,6 @@
-"""The report as a comment on a pull request. What is not named here does not leave the machine.
+"""The report as a comment on a pull request. Only what this module writes is posted.
 
-All that came from a user or a test stands in code, where a forge sees no markup and no mention.
+Text from a user or a test is quoted as code, so that it cannot add markup or mention anybody.
 """
 
 from __future__ import annotations
@@ -18,12 +18,12 @@ _PATH = re.compile(r"(?<![\w.:/~-])(?:/[^\s/'\":,()]+)+(/[^\s/'\":,()]+)")
 
 
 def to_comment(results: Results, site: str, head: str | None, limit: int) -> str:
-    """`head` is the pull request's. `limit` is in bytes, so it holds however a forge counts."""
+    """Return the comment for a pull request at commit `head`, in at most `limit` bytes."""
     writer = _Writer(results)
     passed = sum(cell.verdict == "passed" for cell in results.cells)
     title = f"{_SIGNS[results.verdict]} {results.verdict.capitalize()} at {code(site)}"
     start = [f"### {title}: {passed} of {len(results.cells)} cells passed", writer.subject(head)]
-    end = f"To repeat it:\n\n{fenced(writer.repeat()[:1000])}"
+    end = f"To repeat it:\n\n{fenced(writer.repeat_command()[:1000])}"
     sections = [  # each with its share of the room that is left
         ("rows of the grid", 0.3, writer.grid()),
         ("remarks", 0.1, ("", [f"- {writer.remark(text)}" for text in summary.remarks(results)])),
@@ -35,7 +35,7 @@ def to_comment(results: Results, site: str, head: str | None, limit: int) -> str
     ]
     room, parts = limit - _size("".join([*start, end])) - 100 * len(sections), start
     for what, share, (heading, items) in sections:
-        parts.append(text := _fitted(heading, items, int(room * share), what))
+        parts.append(text := _truncated(heading, items, int(room * share), what))
         room -= _size(text)
     text = "\n\n".join(filter(None, [*parts, end])) + "\n"
     return text.encode(errors="replace").decode()
@@ -45,7 +45,7 @@ def _size(text: str) -> int:
     return len(text.encode(errors="replace"))
 
 
-def _fitted(heading: str, items: Iterable[str], room: int, what: str) -> str:
+def _truncated(heading: str, items: Iterable[str], room: int, what: str) -> str:
     taken, cut = [], 0
     room -= _size(heading)
     for item in items:
@@ -73,18 +73,18 @@ class _Writer:
         hosts = {host for host in hosts - nodes if len(host) > 3}
         self._hosts = re.compile("|".join(map(re.escape, sorted(hosts, reverse=True))) or "$^")
 
-    def _private(self, text: str) -> str:
-        """Without the site's folders and host names."""
+    def _redacted(self, text: str) -> str:
+        """Remove the site's folders and host names."""
         return self._hosts.sub("(host)", _PATH.sub(r"…\1", text)).replace("\0", "")
 
     def _code(self, text: str) -> str:
-        return code(self._private(text[: 2 * _WIDTH])[:_WIDTH]) if text.strip() else ""
+        return code(self._redacted(text[: 2 * _WIDTH])[:_WIDTH]) if text.strip() else ""
 
     def _block(self, text: str) -> str:
-        lines = self._private(text).strip().splitlines()
+        lines = self._redacted(text).strip().splitlines()
         # pytest marks the lines that say what went wrong.
-        telling = [line for line in lines[:-1] if line.startswith("E ")] or lines
-        shown = [line[:_WIDTH] for line in telling[:_LINES]]
+        relevant = [line for line in lines[:-1] if line.startswith("E ")] or lines
+        shown = [line[:_WIDTH] for line in relevant[:_LINES]]
         return fenced("\n".join([*shown, *(["…"] if len(shown) < len(lines) else [])]))
 
     def remark(self, text: str) -> str:
@@ -115,9 +115,8 @@ class _Writer:
 
     def exclusions(self) -> tuple[str, list[str]]:
         rows = map(summary.exclusion_row, self._results.exclusions)
-        return _table(
-            summary.EXCLUSION_COLUMNS, ([*map(self._code, row[:-1]), row[-1]] for row in rows)
-        )
+        quoted = ([*map(self._code, row[:-1]), row[-1]] for row in rows)
+        return _table(summary.EXCLUSION_COLUMNS, quoted)
 
     def ratios(self) -> tuple[str, list[str]]:
         (title, *cells), rows = summary.ratio_table(self._results)
@@ -131,7 +130,7 @@ class _Writer:
             yield from (f"{self._code(str(cell.id))}\n{self._block(text)}" for text in reasons)
 
     def failures(self) -> Iterator[str]:
-        """A test that fails in many cells stands once."""
+        """Yield each failing test once, however many cells it fails in."""
         by_id: dict[str, list[tuple[str, CaseResult]]] = {}
         for cell in self._results.cells:
             for test in cell.tests:
@@ -143,7 +142,7 @@ class _Writer:
             line = f"{self._code(id)}: {test.outcome} in {self._code(cell_id)}{more}"
             yield f"{line}\n{self._block(test.message or '')}" if number < 30 else f"- {line}"
 
-    def repeat(self) -> str:
+    def repeat_command(self) -> str:
         results = self._results
         options = ""
         if results.left_out and results.cells:

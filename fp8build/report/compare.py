@@ -20,7 +20,7 @@ class Change(NamedTuple):
 
 
 def compare(before: Results, after: Results) -> list[Change]:
-    """The changes for the worse come first."""
+    """Return the changes, those for the worse first."""
     old, new = ({str(cell.id): cell for cell in run.cells} for run in (before, after))
     changes = []
     if before.verdict != after.verdict:
@@ -30,9 +30,8 @@ def compare(before: Results, after: Results) -> list[Change]:
         if id not in new:
             changes.append(Change(id, "verdict", old[id].verdict, _ABSENT, worse=True))
         elif id not in old:
-            changes.append(
-                Change(id, "verdict", _ABSENT, new[id].verdict, new[id].verdict != "passed")
-            )
+            verdict = new[id].verdict
+            changes.append(Change(id, "verdict", _ABSENT, verdict, worse=verdict != "passed"))
         else:
             changes += _within(old[id], new[id])
     return sorted(changes, key=lambda change: not change.worse)
@@ -57,10 +56,8 @@ def _within(old: CellResult, new: CellResult) -> Iterator[Change]:
         yield Change(name, key, was, now)
     outcomes = ({test.id: str(test.outcome) for test in cell.tests} for cell in (old, new))
     for id, was, now in _differences(*outcomes):
-        # A test that has stopped running is how a false green begins.
+        # A test that no longer runs counts as worse, since it can hide a failure.
         yield Change(name, id, was, now, was == "passed" or (now in FAILING and was not in FAILING))
-    digests = (
-        {k: v for test in cell.tests for k, v in test.digests.items()} for cell in (old, new)
-    )
+    digests = ({k: v for t in cell.tests for k, v in t.digests.items()} for cell in (old, new))
     for key, was, now in _differences(*digests):
         yield Change(name, f"digest {key}", was, now, _ABSENT not in (was, now))

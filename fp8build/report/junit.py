@@ -1,4 +1,4 @@
-"""The report as JUnit XML. A reader of it goes red wherever fp8build does not go green."""
+"""The report as JUnit XML. It has a failure or an error wherever a verdict is not "passed"."""
 
 from __future__ import annotations
 
@@ -22,9 +22,8 @@ def to_junit(results: Results) -> Iterator[str]:
     differing = results.differing_digests()
     for cell in results.cells:
         unexplained = cell.verdict != "passed" and not cell.findings(differing)
-        _add_suite(
-            root, cell, [f"It is {cell.verdict}."] if unexplained else cell.problems(differing)
-        )
+        problems = [f"It is {cell.verdict}."] if unexplained else cell.problems(differing)
+        _add_suite(root, cell, problems)
     if results.verdict != "passed" and all(cell.verdict == "passed" for cell in results.cells):
         remarks = [summary.headline(results), *summary.remarks(results)]
         _add_suite(root, CellResult(id=CellId("(run)")), remarks)

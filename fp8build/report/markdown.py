@@ -16,9 +16,8 @@ def to_markdown(results: Results) -> str:
     blocks = [f"# {_text(summary.headline(results))}"]
     blocks.append(_table(summary.COLUMNS, list(map(summary.row, results.cells))))
     if results.commit:
-        blocks.append(
-            f"Commit {code(results.commit)}{', with uncommitted changes' * results.dirty}."
-        )
+        dirty = ", with uncommitted changes" if results.dirty else ""
+        blocks.append(f"Commit {code(results.commit)}{dirty}.")
     blocks += map(_text, summary.remarks(results))
     excluded = list(map(summary.exclusion_row, results.exclusions))
     blocks.append(_table(summary.EXCLUSION_COLUMNS, excluded) if excluded else "")
@@ -39,11 +38,11 @@ def _section(cell: CellResult, differing: Iterable[str]) -> list[str]:
         blocks.append(fenced(reason) if "\n" in reason else _text(reason))
     log = (cell.build and cell.build.log) or (cell.log if cell.verdict != "passed" else None)
     skips = collections.Counter(test.message for test in cell.tests if test.outcome == "skipped")
+    job = f", job {_text(cell.job)}" if cell.job else ""
     facts = [
         cell.module and f"Module: {code(cell.module)}",
         cell.module_file and f"Loaded from: {code(cell.module_file)}",
-        cell.host
-        and f"Host: {_text(cell.host)}" + (f", job {_text(cell.job)}" if cell.job else ""),
+        cell.host and f"Host: {_text(cell.host)}{job}",
         *(f"{name}: {_text(value)}" for name, value in summary.hardware(cell)),
         *(f"{count} skipped: {_text(why or 'no reason')}" for why, count in skips.most_common(10)),
         log and f"Log: {code(log)}",

@@ -1,4 +1,4 @@
-"""What every form of the report says, as plain text."""
+"""The content that all report formats share, as plain text."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ def tally(cell: CellResult) -> str:
 
 
 def grid(results: Results) -> tuple[list[str], dict[str, list[CellResult | None]]]:
-    """The nodes, and for each entry its cell on each of them."""
+    """Return the nodes, and for each entry its cell on each of them."""
     cells = {(cell.id.entry, cell.id.node or "-"): cell for cell in results.cells}
     nodes = list(dict.fromkeys(node for _, node in cells))
     return nodes, {entry: [cells.get((entry, node)) for node in nodes] for entry, _ in cells}
@@ -49,22 +49,18 @@ def headline(results: Results) -> str:
 
 
 def remarks(results: Results) -> list[str]:
-    """What a reader must know about the run as a whole, green or not."""
-    said = [] if results.ended else ["The run has not ended."]
+    """Return what a reader must know about the run as a whole, whatever its verdict."""
+    notes = [] if results.ended else ["The run has not ended."]
     if results.left_out:
-        said.append(f"{len(results.left_out)} more cells of the matrix were not selected.")
+        notes.append(f"{len(results.left_out)} more cells of the matrix were not selected.")
     if results.audit:
-        said.append("This is an audit: only the excluded tests ran.")
+        notes.append("This is an audit: only the excluded tests ran.")
     held = {cell.module: cell.held_back for cell in results.cells if cell.held_back}
-    said += [f"Users do not get this build of {module}: {why}." for module, why in held.items()]
-    for cell in results.cells:
-        passed = (
-            {test.id for test in cell.tests if test.outcome == "passed"}
-            if cell.failed_before
-            else set()
-        )
+    notes += [f"Users do not get this build of {module}: {why}." for module, why in held.items()]
+    for cell in filter(lambda cell: cell.failed_before, results.cells):
+        passed = {test.id for test in cell.tests if test.outcome == "passed"}
         if count := len(passed.intersection(cell.failed_before)):
-            said.append(f"{count} tests of {cell.id} passed only when the run was repeated.")
+            notes.append(f"{count} tests of {cell.id} passed only when the run was repeated.")
     without = [cell for cell in results.cells if not cell.gpu_ran]
     unproven = "a GPU was there, but no test that gpu_tests names passed"
     reasons = dict.fromkeys(unproven if cell.gpu else cell.no_gpu for cell in without)
@@ -72,35 +68,34 @@ def remarks(results: Results) -> list[str]:
     if without:
         everywhere = len(without) == len(results.cells)
         where = "" if everywhere else f" in {', '.join(str(cell.id) for cell in without)}"
-        said.append(f"No GPU ran{where}" + (f": {why}." if why else "."))
+        notes.append(f"No GPU ran{where}" + (f": {why}." if why else "."))
     digests, differing = results.digests(), results.differing_digests()
     if differing:
-        said.append(f"{len(differing)} of {len(digests)} digests differ.")
+        notes.append(f"{len(differing)} of {len(digests)} digests differ.")
     elif digests:
         per_cell = [{name for test in c.tests for name in test.digests} for c in results.cells]
         compared = {name for name in digests if sum(name in own for own in per_cell) > 1}
         cells, alone = sum(bool(own & compared) for own in per_cell), len(digests) - len(compared)
         if compared:
-            said.append(
-                f"{'' if alone else 'All '}{len(compared)} digests agree across {cells} cells."
-            )
+            start = "" if alone else "All "
+            notes.append(f"{start}{len(compared)} digests agree across {cells} cells.")
         if alone:
-            said.append(f"{alone} digests come from one cell each, so no other confirms them.")
-    return said
+            notes.append(f"{alone} digests come from one cell each, so no other confirms them.")
+    return notes
 
 
 EXCLUSION_COLUMNS = ("Excluded", "Where", "Reason", "Expires", "Effect")
 
 
-def exclusion_row(one: ExclusionResult) -> tuple[str, ...]:
+def exclusion_row(rule: ExclusionResult) -> tuple[str, ...]:
     effect = {
-        "active": f"{one.matches} excluded",
+        "active": f"{rule.matches} excluded",
         "expired": "expired, so its tests run again",
         "unmatched": "matches nothing",
         "unused": "no cell of this run met it",
         "hooks": "for source builds of PyTorch",
     }
-    return one.tests, one.where, one.reason, one.expires, effect[one.state]
+    return rule.tests, rule.where, rule.reason, rule.expires, effect[rule.state]
 
 
 def hardware(cell: CellResult) -> list[tuple[str, str]]:
@@ -119,7 +114,7 @@ HARDWARE_COLUMNS = ("Node", "Processor", "GPU", "Driver", "Back ends")
 
 
 def hardware_rows(results: Results) -> list[tuple[str, ...]]:
-    """One for each kind of hardware that a node turned out to have."""
+    """Return a row for each kind of hardware that a node turned out to have."""
     ran: dict[tuple[str, ...], set[str]] = {}
     for cell in results.cells:
         if cell.processor:
@@ -130,7 +125,7 @@ def hardware_rows(results: Results) -> list[tuple[str, ...]]:
 
 
 def ratio_table(results: Results) -> tuple[list[str], list[list[str]]]:
-    """The columns and rows for the benchmark's ratios, by cell."""
+    """Return the columns and rows for the benchmark's ratios, by cell."""
     ratios = {str(cell.id): cell.bench.ratios for cell in results.cells if cell.bench}
     rows = [
         [name, *(f"{own[name]:.2f}" if name in own else "" for own in ratios.values())]

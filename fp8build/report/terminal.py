@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fp8build.patches.check import FITTING
+from fp8build.patches.check import APPLYING
 from fp8build.patches.overview import CheckRow
 from fp8build.report import summary
 from fp8build.results import FAILING, Results
@@ -43,8 +43,8 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     _console().print(table)
 
 
-def print_fits(rows: Sequence[CheckRow]) -> None:
-    """A table of patch by source, and below it what needs attention."""
+def print_checks(rows: Sequence[CheckRow]) -> None:
+    """Print a table of patches by source, and the details of those that need attention."""
     sources = list(dict.fromkeys(row.source for row in rows))
     with contextlib.suppress(InvalidVersion):
         sources = sorted(sources, key=Version)
@@ -53,18 +53,18 @@ def print_fits(rows: Sequence[CheckRow]) -> None:
         line = next((c for name, c in table if name == row.patch and row.source not in c), None)
         if line is None:
             table.append((row.patch, line := {}))
-        line[row.source] = row.fit.status if row.in_range else f"({row.fit.status})"
+        line[row.source] = row.result.status if row.in_range else f"({row.result.status})"
     cells = [[name, *(line.get(source, "") for source in sources)] for name, line in table]
     print_table(["Patch", *sources], cells)
     console = _console()
     if not all(row.in_range for row in rows):
         console.print("\nIn brackets: outside the patch's range.")
     for row in rows:
-        if row.exit_code or row.fit.status == "fuzz":
-            lines = [f"\n{row.patch} on {row.source}: {row.fit.status}", *row.fit.explanation()]
-            console.print(_printable("\n  ".join(lines)), soft_wrap=True)
-    fitting = sum(row.fit.status in FITTING for row in rows if row.in_range)
-    console.print(f"\n{fitting} of {sum(row.in_range for row in rows)} fit.")
+        if row.exit_code or row.result.status == "fuzz":
+            details = "\n  ".join(row.details)
+            console.print(_printable(f"\n{row.patch} on {row.source}: {details}"), soft_wrap=True)
+    applying = sum(row.result.status in APPLYING for row in rows if row.in_range)
+    console.print(f"\n{applying} of {sum(row.in_range for row in rows)} apply.")
 
 
 def print_results(results: Results) -> None:

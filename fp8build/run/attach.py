@@ -1,4 +1,4 @@
-"""Who is in charge of a run's folder: the first fp8build, or one that comes back to it."""
+"""Starts a run, resumes it, or follows the fp8build process that already coordinates it."""
 
 from __future__ import annotations
 
@@ -23,25 +23,20 @@ _CANCEL = "cancel"
 _DYING_SECONDS = 60
 
 
-def conduct(
+def start_or_resume(
     run_dir: RunDir, state: RunState, coordinate: Callable[[Path | None], Results], *, rerun: bool
 ) -> Results:
-    """`coordinate` gets the folder of the earlier run whose passed tests need not run again."""
+    """Return the run's results. `coordinate` gets the earlier run's folder under --rerun-failed."""
     path = run_dir.open()
-    with _in_charge(run_dir, state.plan) as followed:
-        old = RunState.read(path)
-        same = old is not None and old.plan == state.plan
-        if old and same and old.phase == "ended" and (followed or (old.unseen and not rerun)):
+    with _run_lock(run_dir, state.plan) as followed:
+        stored = RunState.read(path)
+        old = stored if stored and stored.plan == state.plan else None
+        if old and old.phase == "ended" and (followed or (old.unseen and not rerun)):
             write_record(path / RunState.FILE, old.model_copy(update={"unseen": False}))
             return load_results(path)
-        if old and same and old.phase == "cancelled" and followed:
+        if old and old.phase == "cancelled" and followed:
             raise KeyboardInterrupt
-        if (
-            old
-            and same
-            and old.phase == "open"
-            and (open_submissions(path) or old.earlier or not rerun)
-        ):
+        if old and old.phase == "open" and (open_submissions(path) or old.earlier or not rerun):
             progress.say(f"Going on with the run in {path}")
             state = old
         else:
@@ -52,7 +47,7 @@ def conduct(
             state.earlier = aside.name if aside and rerun else None
         (path / _CANCEL).unlink(missing_ok=True)
         write_record(path / RunState.FILE, state)
-        with _outliving_the_terminal(path) as hung_up, _heeding_cancel(path):
+        with _surviving_hangup(path) as hung_up, _watching_for_cancel(path):
             try:
                 results = coordinate(path / "earlier" / state.earlier if state.earlier else None)
                 state.phase = "ended"
@@ -68,21 +63,20 @@ def conduct(
 
 
 def refuse_if_busy(path: Path) -> None:
-    """A folder whose jobs still write to it cannot be used for another run."""
+    """Raise BadInput if the jobs of another run may still write to the folder."""
     state = RunState.read(path)
     # A cancelled job takes a moment to end, and never does if the cancellation failed.
     deadline = time.monotonic() + (_DYING_SECONDS if state and state.is_over else 0)
     for submission in open_submissions(path):
         if new_schedulers()[submission.scheduler].is_alive(submission, deadline):
-            raise BadInput(
-                f"{path} holds another run, whose job {submission.id} may be alive.\n"
-                "Repeat that run's command, cancel its jobs, or choose another --run-dir."
-            )
+            cause = f"{path} holds another run, whose job {submission.id} may be alive."
+            advice = "Repeat that run's command, cancel its jobs, or choose another --run-dir."
+            raise BadInput(f"{cause}\n{advice}")
 
 
 @contextlib.contextmanager
-def _in_charge(run_dir: RunDir, plan: str) -> Iterator[bool]:
-    """Waits while another fp8build conducts the same run, and says if it did."""
+def _run_lock(run_dir: RunDir, plan: str) -> Iterator[bool]:
+    """Hold the run's lock. Yield whether another fp8build had it for the same run first."""
     lock, path = run_dir.lock, run_dir.open()
     followed = not lock.try_acquire()
     if followed and (state := RunState.read(path)) and state.plan != plan and not state.is_over:
@@ -92,10 +86,8 @@ def _in_charge(run_dir: RunDir, plan: str) -> Iterator[bool]:
         followed = False
     if followed:
         try:
-            with (
-                _ending_with_the_terminal(),
-                progress.step(f"Following the run in {path}, which {lock.holder()} conducts"),
-            ):
+            title = f"Following the run in {path}, which {lock.holder()} coordinates"
+            with _exiting_on_hangup(), progress.step(title):
                 while not lock.try_acquire():
                     time.sleep(0.3)
         except KeyboardInterrupt:
@@ -103,7 +95,7 @@ def _in_charge(run_dir: RunDir, plan: str) -> Iterator[bool]:
             with progress.step("Cancelling the run"):
                 while lock.holder():
                     time.sleep(0.3)
-            for submission in open_submissions(path):  # in case that it died instead
+            for submission in open_submissions(path):  # in case the coordinator has died
                 new_schedulers()[submission.scheduler].cancel_submitted(submission)
             raise
     try:
@@ -113,8 +105,8 @@ def _in_charge(run_dir: RunDir, plan: str) -> Iterator[bool]:
 
 
 @contextlib.contextmanager
-def _ending_with_the_terminal() -> Iterator[None]:
-    """A follower that loses its terminal just ends. That is no Ctrl-C, so the run goes on."""
+def _exiting_on_hangup() -> Iterator[None]:
+    """Exit on SIGHUP without cancelling the run, which another process coordinates."""
     before = signal.getsignal(signal.SIGHUP)
     signal.signal(signal.SIGHUP, before if before is ignore_signal else signal.SIG_DFL)
     try:
@@ -124,8 +116,8 @@ def _ending_with_the_terminal() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _heeding_cancel(path: Path) -> Iterator[None]:
-    """A follower's Ctrl-C comes as a file, since the follower may be on another login node."""
+def _watching_for_cancel(path: Path) -> Iterator[None]:
+    """Stop when a follower writes the cancel file. It may be on another login node."""
     over = threading.Event()
 
     def watch() -> None:
@@ -143,7 +135,7 @@ def _heeding_cancel(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _outliving_the_terminal(path: Path) -> Iterator[threading.Event]:
+def _surviving_hangup(path: Path) -> Iterator[threading.Event]:
     hung_up = threading.Event()
 
     def on_hangup(*_: object) -> None:
@@ -153,7 +145,7 @@ def _outliving_the_terminal(path: Path) -> Iterator[threading.Event]:
                 os.dup2(log.fileno(), stream)
 
     before = signal.getsignal(signal.SIGHUP)
-    if before is not ignore_signal:  # under nohup, the output has a place already
+    if before is not ignore_signal:  # under nohup, the output is redirected already
         signal.signal(signal.SIGHUP, on_hangup)
     try:
         yield hung_up

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fp8build.build import builder, fetch
-from fp8build.build.spec import BuildSpec, StagedBuilds
+from fp8build.build.builder import BuildSpec, StagedBuilds
 from fp8build.host import easybuild
 from fp8build.host.prefix import Prefix
 from fp8build.host.tools import HostTools
 from fp8build.jobs.dispatcher import Dispatcher
 from fp8build.jobs.job import JobDir
-from fp8build.jobs.schedulers.base import Ending
+from fp8build.jobs.schedulers.base import JobEnd
 from fp8build.matrix.cells import Cell, Matrix, Node, entries_of
 from fp8build.recipes.stacks import stacks_of
 from fp8build.recipes.stacks.base import Stack
@@ -27,7 +27,7 @@ from fp8build.util.records import read_record
 
 @dataclass(eq=False)
 class PrefixCells:
-    """The cells whose modules lie in one install prefix."""
+    """The cells whose modules are in one install prefix."""
 
     prefix: Prefix
     cells: list[Cell] = field(default_factory=list)
@@ -67,10 +67,9 @@ class PrefixBuilds:
     def require_writable(self) -> None:
         for group in self.groups:
             if group.build_node and not is_writable(folder := group.prefix.modules):
-                raise BadInput(
-                    f"{folder}: cannot write there from this host, which publishes the modules.\n"
-                    f"Start fp8build on a host that can write to the prefix of nodes.{group.name}."
-                )
+                cause = f"{folder}: cannot write there from this host, which publishes the modules."
+                advice = "Start fp8build on a host that can write to the prefix"
+                raise BadInput(f"{cause}\n{advice} of nodes.{group.name}.")
 
     def submit(self, dispatcher: Dispatcher) -> None:
         """Submit the builds that need a node. Fetch first, since a node may have no network."""
@@ -94,7 +93,7 @@ class PrefixBuilds:
             self.jobs[job], env = group, easybuild.site_variables()
             dispatcher.submit(job, f"build for {group.name}", group.build_node, env)
 
-    def collect(self, ending: Ending) -> dict[str, StagedBuild]:
+    def collect(self, ending: JobEnd) -> dict[str, StagedBuild]:
         if staged := read_record(ending.job.result, StagedBuilds):
             return staged.entries
         result = BuildResult(status="not-run", error=f"It was not built. {ending.failure}")

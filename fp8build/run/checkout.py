@@ -19,7 +19,7 @@ def _git(folder: Path, *arguments: str) -> str | None:
 
 
 def commit_of(matrix: Matrix) -> tuple[str | None, bool]:
-    """The commit, and whether what is tested differs from it."""
+    """Return the commit, and whether what is tested differs from it."""
     source = matrix.folder / os.path.expanduser(matrix.package.source)
     folder = source if source.is_dir() and _git(source, "rev-parse", "HEAD") else matrix.folder
     commit = _git(folder, "rev-parse", "HEAD")
@@ -34,12 +34,12 @@ def commit_of(matrix: Matrix) -> tuple[str | None, bool]:
 
 
 def _inputs_beside(matrix: Matrix, source: Path) -> Iterator[Path]:
-    """The files outside the source's folder that decide what is built and tested."""
+    """Return the files outside the source's folder that decide what is built and tested."""
     yield source  # if it is an archive
     tests = gather_tests(matrix)[1]
     yield from (matrix.folder / name for name in tests if name not in matrix.source.files)
     yield from (patch.path for patch, _ in matrix.source.patches)
-    yield from (fix.patch.path for fix in load_catalog(matrix.folder))
+    yield from (listed.patch.path for listed in load_catalog(matrix.folder))
 
 
 def _has_untracked(folder: Path, files: Iterable[Path]) -> bool:
@@ -51,7 +51,7 @@ def _has_untracked(folder: Path, files: Iterable[Path]) -> bool:
 
 
 def _is_shipped(file: Path) -> bool:
-    """With an fp8build whose venv lies in the checkout."""
+    """Return whether the file is part of an fp8build whose venv is inside the checkout."""
     return file.is_relative_to(Path(sys.prefix).resolve())
 
 

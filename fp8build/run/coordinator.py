@@ -1,21 +1,20 @@
-"""Takes a run to its end, from wherever it was left. Nothing else writes results.json."""
+"""Takes a run from its current state to its end. Nothing else writes results.json."""
 
 from __future__ import annotations
 
 import contextlib
 
-from fp8build.build.spec import StagedBuilds
+from fp8build.build.builder import StagedBuilds
 from fp8build.host import easybuild
 from fp8build.jobs.dispatcher import Dispatcher
 from fp8build.jobs.job import JobDir
-from fp8build.jobs.schedulers.base import Ending
+from fp8build.jobs.schedulers.base import JobEnd
 from fp8build.matrix import exclusions
 from fp8build.results import Results
 from fp8build.run.builds import PrefixBuilds, PrefixCells
-from fp8build.run.collect import collect
 from fp8build.run.plan import Plan
 from fp8build.run.rerun import PreviousRun
-from fp8build.run.rundir import RunDir
+from fp8build.run.rundir import RunDir, collect
 from fp8build.store.publish import StagedBuild, publish
 from fp8build.testing.spec import prepare
 from fp8build.util import progress
@@ -113,7 +112,7 @@ class Coordinator:
             self._dispatcher.submit(job, str(cell.id), cell.node, {})
         self._save()
 
-    def _finish_cell(self, ending: Ending) -> None:
+    def _finish_cell(self, ending: JobEnd) -> None:
         index = self._jobs.pop(ending.job)
         result = self.results.cells[index] = collect(ending.job.folder, self.results.cells[index])
         if not result.ended:

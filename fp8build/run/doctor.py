@@ -1,4 +1,4 @@
-"""Names in seconds what would fail after minutes. It installs and writes nothing."""
+"""Finds in seconds what would fail after minutes. It installs and writes nothing."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ from fp8build.util.process import capture
 _UNLOCKED_GB = 9.0  # the largest release, downloaded and installed
 _CONDA_GROWTH = 5  # from its packages to an environment
 _SPARE_GB = 0.5  # for build folders and logs
+_StacksByPrefix = list[tuple[Prefix, list[Stack]]]
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Finding:
     level: Literal["ok", "warning", "error"]
     text: str
     exit_code: int = 0
-    of_host: bool = False  # the fault is not the matrix's or the source's
+    of_host: bool = False  # the cause is this host, not the matrix or the source
 
     @classmethod
     def of(cls, error: Error) -> Finding:
@@ -52,9 +53,8 @@ class Finding:
 def examine(matrix: Matrix, cells: Sequence[Cell], tools: HostTools) -> list[Finding]:
     stacks = {stack.entry: stack for stack in stacks_of(matrix, tools.prefix, cells)}
     locked = [stack for stack in stacks.values() if stack.is_locked]
-    wanted = list(
-        dict.fromkeys([tools.module_tool, *(t for stack in locked for t in stack.host_tools)])
-    )
+    of_stacks = (requirement for stack in locked for requirement in stack.host_tools)
+    wanted = list(dict.fromkeys([tools.module_tool, *of_stacks]))
     groups = [
         (group.prefix, [stacks[entry] for entry in entries_of(group.cells)])
         for group in by_prefix(tools.prefix, cells)
@@ -85,11 +85,10 @@ def _matrix(matrix: Matrix, stacks: Iterable[Stack], prefix: Prefix) -> Iterator
         yield Finding.of(error)
     for stack in stacks:
         if not stack.is_locked:
-            yield Finding(
-                "warning", f"Entry {stack.entry.id} lacks a lock, so it is not checked yet."
-            )
+            text = f"Entry {stack.entry.id} lacks a lock, so it is not checked yet."
+            yield Finding("warning", text)
         elif not stack.is_prebuilt and (why := stack.why_no_compiler()):
-            yield Finding.of(stack.mistake("toolchain" if stack.toolchain else "cuda", why))
+            yield Finding.of(stack.key_error("toolchain" if stack.toolchain else "cuda", why))
     for expired in filter(exclusions.is_expired, matrix.exclusions):
         yield Finding("warning", f"The exclusion of {expired.tests} expired on {expired.expires}.")
 
@@ -114,7 +113,7 @@ def _gpu(stack: Stack, cell: Cell) -> Iterator[Finding]:
     if cell.node.capability is None or not stack.is_locked:
         return
     if problem := _why_no_code(stack, cell.node.capability):
-        yield Finding.of(stack.matrix.mistake(["nodes", cell.node.name], problem))
+        yield Finding.of(stack.matrix.key_error(["nodes", cell.node.name], problem))
     elif cell.node.scheduler is None:
         query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
         if (wanted := str(cell.node.capability)) not in capture(query, timeout=10).stdout.split():
@@ -131,7 +130,7 @@ def _why_no_code(stack: Stack, gpu: Capability) -> str | None:
         cause = f"PyTorch {entry.version} (CUDA {torch.cuda}) has no code for capability {gpu}."
         return f"{cause}\nUse a PyTorch that has on this node, or {limit}."
     if stack.is_prebuilt:
-        return None  # only its tests can tell
+        return None  # only its tests can show that
     if entry.cuda is None:
         return f"{entry.id} is a build for the CPU only.\nGive its entry a cuda key, or {limit}."
     built = [capability.sm for capability in entry.capabilities]
@@ -144,15 +143,11 @@ def _patches(stack: Stack, prefix: Prefix) -> Iterator[Finding]:
     try:
         stack.check_patches(prefix)
         for patch in stack.patches:
-            if fault := stack.find_fault(patch, prefix):
-                has, (is_fixed, remedy) = (
-                    "has" if fault.certain else "may have",
-                    stack.remedy(patch, fault),
-                )
-                text = f"PyTorch {stack.entry.id} {has} a fault: {patch.table.fixes}"
-                yield Finding(
-                    "ok" if is_fixed else "warning", f"{text} ({fault.evidence}).\n{remedy}"
-                )
+            if bug := stack.find_bug(patch, prefix):
+                is_fixed, remedy = stack.remedy(patch, bug)
+                has = "has" if bug.certain else "may have"
+                text = f"PyTorch {stack.entry.id} {has} a bug: {patch.table.fixes} ({bug.evidence})"
+                yield Finding("ok" if is_fixed else "warning", f"{text}.\n{remedy}")
     except Error as error:
         yield Finding.of(error)
 
@@ -177,10 +172,8 @@ def _system(stacks: Sequence[Stack]) -> Iterator[Finding]:
 
 
 def _tool(tools: HostTools, wanted: ToolRequirement) -> Finding:
-    name, tool = (
-        f"compiler {wanted}" if isinstance(wanted, Gcc) else str(wanted),
-        tools.find(wanted),
-    )
+    name = f"compiler {wanted}" if isinstance(wanted, Gcc) else str(wanted)
+    tool = tools.find(wanted)
     if tool is None and tools.offline:
         return Finding.of(Unavailable(f"This host has no {name}.\n{FETCH_FIRST}"))
     if tool is None:
@@ -191,11 +184,7 @@ def _tool(tools: HostTools, wanted: ToolRequirement) -> Finding:
 
 
 def _disk(
-    tools: HostTools,
-    groups: Sequence[tuple[Prefix, list[Stack]]],
-    wanted: Sequence[ToolRequirement],
-    *,
-    unlocked: int,
+    tools: HostTools, groups: _StacksByPrefix, wanted: list[ToolRequirement], *, unlocked: int
 ) -> Iterator[Finding]:
     main, downloads, installs, has_work = tools.prefix, {}, [], False
     for prefix, stacks in groups:
@@ -206,12 +195,11 @@ def _disk(
         size = sum(wheel.unpacked_size for recipe in todo for wheel in recipe.wheels)
         size += _CONDA_GROWTH * sum(item.size for recipe in todo for item in recipe.packages)
         has_work |= bool(todo)
-        if prefix.shared_state is None or is_writable(prefix.software):  # else only its nodes can
+        if prefix.shared_state is None or is_writable(prefix.software):  # else only its nodes write
             installs.append((prefix.software, size / 1e9))
     sources = [prefix.sources for prefix in (main, main.parent) if prefix]
-    absent = (
-        size for path, size in downloads.items() if not any((s / path).exists() for s in sources)
-    )
+    present = {path for path in downloads for folder in sources if (folder / path).exists()}
+    absent = (size for path, size in downloads.items() if path not in present)
     needed = [
         (main.sources, sum(absent) / 1e9),
         *installs,
@@ -231,14 +219,13 @@ def _disk(
         free = shutil.disk_usage(nearest_existing(folder)).free / 1e9
         text = f"disk: {gigabytes:.1f} GB needed, {free:.1f} GB free at {folder}"
         if free < gigabytes:
-            way_out = "Make room, choose a folder with --prefix, or build fewer with --pytorch."
-            yield Finding.of(Failed(f"{text}.\n{way_out}"))
+            advice = "Make room, choose a folder with --prefix, or build fewer with --pytorch."
+            yield Finding.of(Failed(f"{text}.\n{advice}"))
         else:
             yield Finding("ok", text)
 
 
 def exit_code(findings: Sequence[Finding]) -> int:
     codes = {finding.exit_code for finding in findings}
-    return next(
-        (kind.exit_code for kind in (BadInput, Failed, Unavailable) if kind.exit_code in codes), 0
-    )
+    by_priority = BadInput.exit_code, Failed.exit_code, Unavailable.exit_code
+    return next((code for code in by_priority if code in codes), 0)

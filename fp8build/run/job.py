@@ -10,8 +10,8 @@ from typing import Union
 
 from pydantic import RootModel
 
-from fp8build.build import spec as build
-from fp8build.build.spec import BuildSpec
+from fp8build.build import builder
+from fp8build.build.builder import BuildSpec
 from fp8build.jobs.job import JobDir
 from fp8build.jobs.schedulers import new_schedulers
 from fp8build.testing import cell, easyconfig
@@ -31,7 +31,7 @@ _NOT_FOR_TESTS = re.compile(
 
 
 class _AnySpec(RootModel[Union[BuildSpec, CellSpec, EasyconfigSpec]]):
-    """Their `kind` tells them apart."""
+    """The spec of any job. Its `kind` says which."""
 
 
 def run_job(job: JobDir) -> None:
@@ -50,9 +50,8 @@ def run_job(job: JobDir) -> None:
         raise BadInput(f"{job.folder} is no job's folder.")
     spec = stored.root
     if isinstance(spec, BuildSpec):
-        return write_record(
-            job.result, build.execute(spec, job.folder, cores if allocation else None)
-        )
+        staged = builder.execute(spec, job.folder, cores if allocation else None)
+        return write_record(job.result, staged)
     result, secrets = spec.result, set()
     if isinstance(spec, EasyconfigSpec):
         easyconfig.execute(spec, job.folder, cores)

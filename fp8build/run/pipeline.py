@@ -7,8 +7,8 @@ from pathlib import Path
 
 from fp8build.build import builder
 from fp8build.host.module import Module
-from fp8build.host.permissions import adopt_permissions
 from fp8build.host.prefix import Prefix
+from fp8build.host.site_prefix import adopt_permissions
 from fp8build.host.tools import HostTools
 from fp8build.jobs.dispatcher import Dispatcher
 from fp8build.matrix.cells import Cell, Matrix, entries_of
@@ -26,15 +26,11 @@ from fp8build.util.errors import BadInput, Error, Unavailable
 
 
 def build(
-    matrix: Matrix,
-    cells: Sequence[Cell],
-    tools: HostTools,
-    run_dir: RunDir,
-    eb_arguments: Sequence[str],
+    matrix: Matrix, cells: Sequence[Cell], tools: HostTools, run_dir: RunDir, eb_args: Sequence[str]
 ) -> list[tuple[Module, BuildResult]]:
     """Build in each install prefix, and publish what has built, without tests."""
     _require_free(run_dir)
-    builds = PrefixBuilds(matrix, cells, tools, run_dir, eb_arguments)
+    builds = PrefixBuilds(matrix, cells, tools, run_dir, eb_args)
     builds.require_writable()
     with Dispatcher() as dispatcher:
         builds.submit(dispatcher)
@@ -58,7 +54,7 @@ def build_hotfixes(
     stacks = [stack for stack in stacks_of(matrix, tools.prefix, cells) if stack.hotfix_module]
     if not stacks:
         message = 'no entry asks for one.\nAdd hotfix = true to one with from = "interpreter".'
-        raise matrix.mistake(["pytorch", "hotfix"], message)
+        raise matrix.key_error(["pytorch", "hotfix"], message)
     _require_free(run_dir)
     hotfixes, results = builder.Builder(tools, run_dir.build_logs, ()), []
     for stack in stacks:
@@ -88,7 +84,7 @@ def check(plan: Plan) -> None:
     for finding in findings:
         if finding.level == "warning" or finding.exit_code == 3:
             progress.say(f"warning: {finding.text}", "yellow")
-    # What is only unavailable stops the cells that need it, later, and no others.
+    # Something unavailable will stop only the cells that need it.
     if errors := [finding for finding in findings if finding.exit_code in (1, 2)]:
         kind = Unavailable if all(finding.of_host for finding in errors) else Error
         error = kind("\n".join(finding.text for finding in errors))
@@ -96,18 +92,17 @@ def check(plan: Plan) -> None:
         raise error
     if plan.bench and not plan.matrix.package.bench:
         message = "--bench needs a command here.\nAdd one that prints ratios as JSON."
-        raise plan.matrix.mistake(["package", "bench"], message)
+        raise plan.matrix.key_error(["package", "bench"], message)
 
 
 def execute(plan: Plan, run_dir: RunDir, *, rerun: bool = False) -> Results:
-    """Start the run, or go on with it. Users get a module only after its cells have passed."""
+    """Start or resume the run. A module is published only after its cells have passed."""
 
     def coordinate(previous: Path | None) -> Results:
         return Coordinator(plan, run_dir, PreviousRun(previous) if previous else None).run()
 
     if plan.mode == "run" and not plan.pull:
         adopt_permissions(plan.tools.prefix)
-    state = RunState(
-        plan=plan.checksum(), matrix=plan.matrix.path.resolve() if plan.matrix else None
-    )
-    return attach.conduct(run_dir, state, coordinate, rerun=rerun)
+    matrix = plan.matrix.path.resolve() if plan.matrix else None
+    state = RunState(plan=plan.checksum(), matrix=matrix)
+    return attach.start_or_resume(run_dir, state, coordinate, rerun=rerun)

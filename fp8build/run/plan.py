@@ -33,7 +33,7 @@ class Plan:
     commit: str | None = None  # of the pull request
     easyconfigs: list[tuple[EasyconfigSpec, Node]] = field(default_factory=list)
     exclusions: list[ExclusionResult] = field(default_factory=list)  # of the easyconfigs
-    settled: list[CellResult] = field(default_factory=list)  # known before anything runs
+    settled: list[CellResult] = field(default_factory=list)  # failures known before any job
 
     def checksum(self) -> str:
         """Return the run's identity, which is equal for two commands that ask for the same."""
@@ -46,29 +46,21 @@ class Plan:
             "prefix": [prefix.root, prefix.software, prefix.modules, prefix.naming.settings],
             "matrix": matrix and [matrix.checksum(), tree_checksum(gather_tests(matrix)[1])],
             "easyconfigs": [
-                [
-                    spec.recipe,
-                    spec.capability,
-                    spec.eb_arguments,
-                    node.name,
-                    node.options,
-                    node.setup,
-                    node.prefix,
-                ]
-                for spec, node in self.easyconfigs
+                [s.recipe, s.capability, s.eb_arguments, n.name, n.options, n.setup, n.prefix]
+                for s, n in self.easyconfigs
             ],
             "settled": [[str(cell.id), cell.build and cell.build.error] for cell in self.settled],
         }
         return fingerprint(asked)
 
     def secrets(self) -> set[str]:
-        """Return those that stand in the matrix. A failed build or a lost job may show them."""
+        """Return the secrets in the matrix, which a failed build or a lost job may print."""
         nodes = [*(cell.node for cell in self.cells), *(node for _, node in self.easyconfigs)]
         found = secrets_in_shell(line for node in nodes for line in node.setup)
         return found | secrets_in(self.matrix.package.env if self.matrix else {})
 
     def blank_results(self) -> Results:
-        """The matrix's cells come first, and then the easyconfigs'."""
+        """Return results in which nothing has run: the matrix's cells, then the easyconfigs'."""
         others = [*(spec.result.model_copy() for spec, _ in self.easyconfigs), *self.settled]
         results = Results(format=1, ended=False, audit=self.mode == "audit", cells=others)
         results.started = datetime.datetime.now().astimezone().isoformat(timespec="seconds")

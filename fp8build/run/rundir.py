@@ -10,9 +10,11 @@ from typing import ClassVar, Literal, Optional
 
 from pydantic import BaseModel
 
-from fp8build import results
 from fp8build.host.prefix import Prefix, user_folder
+from fp8build.jobs.job import JobDir
 from fp8build.report.markdown import to_markdown
+from fp8build.results import FILENAME, CellId, CellResult, Results, load_results
+from fp8build.testing.events import EventLog
 from fp8build.util.errors import BadInput
 from fp8build.util.files import is_writable, write_atomically
 from fp8build.util.lock import DirectoryLock
@@ -24,14 +26,14 @@ _LOCK = ".conductor"
 
 
 class RunState(BaseModel):
-    """What lets a later fp8build go on with a run."""
+    """The state that a later fp8build needs to resume a run."""
 
     FILE: ClassVar[str] = "run.json"
 
     plan: str  # a checksum of the inputs and options
     matrix: Optional[Path]
     phase: Literal["open", "ended", "cancelled"] = "open"
-    unseen: bool = False  # its terminal was gone when it ended
+    unseen: bool = False  # it ended after its terminal was closed
     earlier: Optional[str] = None  # the run under earlier/ whose failures it repeats
 
     @classmethod
@@ -43,31 +45,27 @@ class RunState(BaseModel):
         return self.phase != "open"
 
 
-_CONTENT = (RunState.FILE, results.FILENAME, REPORT, "build", "cells", "trees", "output.log")
+_CONTENT = (RunState.FILE, FILENAME, REPORT, "build", "cells", "trees", "output.log")
 
 
 class RunDir:
-    """It is made when it is first used."""
+    """A run's folder, which is created when it is first used."""
 
     def __init__(self, chosen: Path | None, prefix: Prefix) -> None:
-        self._chosen = chosen and chosen.absolute()
+        self.chosen = folder = chosen and chosen.absolute()
         self._prefix = prefix
         self._opened: Path | None = None
-        if self._chosen and not is_writable(self._chosen):
+        if folder and not is_writable(folder):
             raise BadInput(f"{chosen}: cannot write there.\nChoose a folder with --run-dir.")
-        if self._chosen and not (self._chosen / _MARK).exists():
-            for name in _CONTENT:
-                if (self._chosen / name).exists():
-                    raise BadInput(
-                        f"{self._chosen / name} is not from a run of fp8build.\n"
-                        "Choose a new folder with --run-dir."
-                    )
+        if folder and not (folder / _MARK).exists():
+            for path in filter(Path.exists, map(folder.joinpath, _CONTENT)):
+                advice = "Choose a new folder with --run-dir."
+                raise BadInput(f"{path} is not from a run of fp8build.\n{advice}")
 
     def open(self) -> Path:
-        """The folder, with whatever it holds."""
+        """Create the folder if needed, and return it with whatever it contains."""
         if self._opened is None:
-            runs = runs_folder(self._prefix)
-            self._opened = self._chosen or _new_folder(runs)
+            self._opened = self.chosen or _new_folder(runs_folder(self._prefix))
             self._opened.mkdir(parents=True, exist_ok=True)
             if not (self._opened / _MARK).exists():
                 (self._opened / _MARK).touch()
@@ -75,14 +73,10 @@ class RunDir:
 
     @functools.cached_property
     def path(self) -> Path:
-        """Without an earlier run in it, unless it was opened to go on with that."""
+        """The folder, with any earlier run moved aside, unless `open` was called to resume it."""
         if self._opened is None:
             set_aside(self.open())
         return self.open()
-
-    @property
-    def chosen(self) -> Path | None:
-        return self._chosen
 
     @functools.cached_property
     def lock(self) -> DirectoryLock:
@@ -98,10 +92,10 @@ class RunDir:
     def prefix_build(self, node: str) -> Path:
         return self.path / "trees" / node
 
-    def cell(self, id: results.CellId) -> Path:
+    def cell(self, id: CellId) -> Path:
         return self.path / "cells" / str(id)
 
-    def save(self, run: results.Results) -> None:
+    def save(self, run: Results) -> None:
         run.save(self.path)
         write_atomically(self.path / REPORT, to_markdown(run))
 
@@ -119,12 +113,12 @@ def latest_run(prefix: Prefix, matrix: Path) -> Path:
 
 
 def holder_of(path: Path) -> str | None:
-    """The fp8build that is conducting a run there."""
+    """Describe the fp8build process that coordinates a run in this folder."""
     return DirectoryLock(path / _LOCK).holder() if path.is_dir() else None
 
 
 def live_holder_of(path: Path) -> str | None:
-    """The same, but it takes the time to tell whether one on another host has died."""
+    """Like `holder_of`, but wait to tell whether a process on another host has died."""
     lock = DirectoryLock(path / _LOCK)
     if holder_of(path) and lock.acquire_unless_alive():
         lock.release()
@@ -132,13 +126,13 @@ def live_holder_of(path: Path) -> str | None:
 
 
 def is_finished(path: Path) -> bool:
-    """Whether nobody can want to come back to the run there."""
+    """Return whether the run in this folder is over, and its result has been shown."""
     state = RunState.read(path)
     return not holder_of(path) and (state is None or (state.is_over and not state.unseen))
 
 
 def set_aside(path: Path) -> Path | None:
-    """Moves an earlier run in `path` to a folder of its own, where it passes for no new one."""
+    """Move an earlier run in `path` to a folder under earlier/, and return that folder."""
     earlier = [name for name in _CONTENT if (path / name).exists()]
     if not earlier or not (path / _MARK).exists():
         return None
@@ -157,3 +151,28 @@ def _new_folder(parent: Path) -> Path:
         path = path.with_name(f"{path.name}-{uuid.uuid4().hex[:6]}")
         path.mkdir()
     return path
+
+
+def collect(folder: Path, known: CellResult) -> CellResult:
+    job = JobDir(folder)
+    if finished := read_record(job.result, CellResult):
+        return finished
+    result = read_record(job.progress, CellResult) or known.model_copy()
+    events, submission = EventLog(folder), job.submission
+    events.read()
+    result.tests = events.tests
+    result.job = result.job or (submission.id if submission else None)
+    result.log = result.log or (str(job.log) if job.log.exists() else None)
+    return result
+
+
+def current_results(path: Path) -> Results:
+    """Return a stored run, with whatever its jobs have finished since its fp8build stopped."""
+    results = load_results(path)
+    if not results.ended:
+        cells = (path.parent if path.is_file() else path) / "cells"
+        for index, cell in enumerate(results.cells):
+            if not cell.ended and (folder := cells / str(cell.id)).is_dir():
+                results.cells[index] = collect(folder, cell)
+        results.judge()
+    return results

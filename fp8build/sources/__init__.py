@@ -1,1 +1,1 @@
-"""What goes into EasyBuild's source path: the package's tars and PyTorch's wheels."""
+"""What goes into EasyBuild's source path: the package's archives, wheels and conda packages."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import importlib
 import json
 import os
@@ -15,7 +14,7 @@ from typing import Any
 
 import requests
 
-from fp8build.host.conda import CHANNEL_VARIABLE, channel, subdir
+from fp8build.host.conda import CHANNEL_VARIABLE, channel, run_and_exit, subdir
 from fp8build.host.torch_build import TorchBuild, read_torch_build
 from fp8build.sources.download import download, lacking
 from fp8build.sources.locks import GLIBC_MINOR, CondaLock, CondaPackage, numpy_for
@@ -23,24 +22,22 @@ from fp8build.util import progress
 from fp8build.util.errors import Failed, Unavailable
 from fp8build.util.process import capture, stderr_tail
 
-# A lock must serve other hosts than the one that made it.
+# A lock must also work on other hosts than the one that made it.
 _HOST = {"__unix": "0", "__linux": "4.18", "__glibc": f"2.{GLIBC_MINOR}"}
 
 
 def resolve(version: str, python: str, build: str, folder: Path, cache: Path) -> CondaLock:
-    """Downloads the packages into `folder`, and returns their lock."""
+    """Solve for this PyTorch, download the packages into `folder`, and return their lock."""
     specs = [f"pytorch =={version} {build}", f"python {python}.*", numpy_for(version)]
     with progress.step(f"Finding PyTorch {version} on conda-forge"):
         # In a process of its own, because a download in rattler cannot be interrupted.
         command = [sys.executable, "-m", __name__, str(cache), *specs]
         result = capture(command, env=os.environ, timeout=None)
     if result.returncode:
-        raise Unavailable(
-            f"conda-forge gave no PyTorch {version} {build} for Python {python}:\n"
-            f"{stderr_tail(result, 12)}\nCheck version, python and build in the matrix, or name a "
-            f"mirror in {CHANNEL_VARIABLE}."
-        )
-    installer, *packages = (CondaPackage(**one) for one in json.loads(result.stdout))
+        cause = f"conda-forge gave no PyTorch {version} {build} for Python {python}"
+        advice = "Check version, python and build in the matrix, or name a mirror"
+        raise Unavailable(f"{cause}:\n{stderr_tail(result, 12)}\n{advice} in {CHANNEL_VARIABLE}.")
+    installer, *packages = (CondaPackage(**fields) for fields in json.loads(result.stdout))
     fetch([installer, *packages], folder, offline=False)
     torch = _torch_build(installer, packages, folder)
     return CondaLock(format=1, torch=torch, installer=installer, packages=tuple(packages))
@@ -57,10 +54,10 @@ def fetch(packages: Sequence[CondaPackage], folder: Path, *, offline: bool) -> N
     megabytes = sum(package.size for package in missing) / 1e6
     title = f"Downloading {len(missing)} packages from conda-forge, {megabytes:,.0f} MB"
     with progress.step(title) as update, requests.Session() as session:
-        for number, one in enumerate(missing, start=1):
-            update(f"{number} of {len(missing)}, {one.name}")
-            address = f"{top}/{'noarch' if one.noarch else subdir()}/{one.filename}"
-            download(session, address, folder / one.filename, one.sha256)
+        for number, package in enumerate(missing, start=1):
+            update(f"{number} of {len(missing)}, {package.name}")
+            address = f"{top}/{'noarch' if package.noarch else subdir()}/{package.filename}"
+            download(session, address, folder / package.filename, package.sha256)
 
 
 def _torch_build(
@@ -72,12 +69,12 @@ def _torch_build(
             stream = archive.extractfile("bin/micromamba")
             program.write_bytes(stream.read() if stream else b"")
         program.chmod(0o700)
-        for one in packages:
-            if one.name in ("pytorch", "libtorch"):
-                paths = folder / one.filename, scratch / one.name
+        for package in packages:
+            if package.name in ("pytorch", "libtorch"):
+                paths = folder / package.filename, scratch / package.name
                 result = capture([program, "package", "extract", *paths], timeout=1800)
                 if result.returncode:
-                    raise Failed(f"{one.filename} cannot be unpacked: {stderr_tail(result)}")
+                    raise Failed(f"{package.filename} cannot be unpacked: {stderr_tail(result)}")
         homes = [*scratch.glob("pytorch/lib/*/site-packages/torch"), *scratch.glob("*torch")]
 
         def read(path: str) -> bytes:
@@ -91,34 +88,28 @@ async def _solve(cache: Path, specs: Sequence[str]) -> list[dict[str, Any]]:
     rattler: Any = importlib.import_module("rattler")  # its types differ between its releases
     facts = {**_HOST, **({} if " cpu" in specs[0] else {"__cuda": "99"})}
     build = getattr(rattler, "BuildString", str)
+    name_of, version_of = rattler.PackageName, rattler.Version
     host = [
-        rattler.GenericVirtualPackage(
-            rattler.PackageName(name), rattler.Version(version), build("0")
-        )
+        rattler.GenericVirtualPackage(name_of(name), version_of(version), build("0"))
         for name, version in facts.items()
     ]
     gateway = rattler.Gateway(cache_dir=cache)
     records = await rattler.solve([channel()], specs, gateway=gateway, virtual_packages=host)
-    # It is one static program, and comes in an archive that Python can unpack.
+    # micromamba is one static program, and its .tar.bz2 is an archive that Python can unpack.
     (installers,) = await gateway.query([channel()], [subdir()], ["micromamba>=2"], recursive=False)
-    plain = [one for one in installers if one.file_name.endswith(".tar.bz2")]
-    installer = max(plain, key=lambda one: (one.version, one.build_number))
+    plain = [record for record in installers if record.file_name.endswith(".tar.bz2")]
+    installer = max(plain, key=lambda record: (record.version, record.build_number))
     return [
         {
-            "filename": one.file_name,
-            "sha256": one.sha256.hex(),
-            "size": one.size,
-            "noarch": one.subdir == "noarch",
+            "filename": record.file_name,
+            "sha256": record.sha256.hex(),
+            "size": record.size,
+            "noarch": record.subdir == "noarch",
         }
-        for one in [installer, *sorted(records, key=lambda one: one.file_name)]
-        if one.sha256
+        for record in [installer, *sorted(records, key=lambda record: record.file_name)]
+        if record.sha256
     ]
 
 
 if __name__ == "__main__":
-    try:
-        print(json.dumps(asyncio.run(_solve(Path(sys.argv[1]), sys.argv[2:]))), flush=True)
-    except Exception as error:  # rattler's have no common base
-        print(error, file=sys.stderr, flush=True)
-        os._exit(1)
-    os._exit(0)  # without waiting for rattler's threads
+    run_and_exit(_solve(Path(sys.argv[1]), sys.argv[2:]))

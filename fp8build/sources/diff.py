@@ -1,39 +1,32 @@
 """Reads a patch file as leniently as GNU patch does, and keeps every line of it.
 
-People edit patches by hand, so counts are off and blank context lines lose their space. Libraries
-refuse such files, though EasyBuild applies them.
+Patches are edited by hand, so hunks have wrong counts and blank context lines lose their space.
+unidiff 1.0.1 refuses 2 of upstream's 297 PyTorch patches, which EasyBuild applies.
 """
 
 from __future__ import annotations
 
-import bz2
 import codecs
 import functools
-import gzip
 import hashlib
 import lzma
 import os
 import re
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from fp8build.util.errors import BadInput
+from fp8build.util.files import decompress
 
-_UNPACK: dict[str, Callable[[bytes], bytes]] = {
-    ".gz": gzip.decompress,
-    ".bz2": bz2.decompress,
-    ".xz": lzma.decompress,
-}
 _HUNK = re.compile(r"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")
 _GIT_DETAIL = re.compile(r"(index|(old|new|deleted file|new file) mode|(dis)?similarity index) ")
 _QUOTED = r'"(?:[^"\\]|\\.)*"'
 
 
 def decode(content: bytes) -> str:
-    """Whatever the encoding, `encode` gives the same bytes back."""
+    """Decode text of any encoding, so that `encode` gives the same bytes back."""
     return content.decode(errors="surrogateescape")
 
 
@@ -42,7 +35,7 @@ def encode(text: str) -> bytes:
 
 
 def lines_of(text: str) -> list[str]:
-    """Unlike str.splitlines, it breaks at no form feed and no lone carriage return."""
+    """Split into lines at "\\n" only. str.splitlines also splits at form feeds and lone CRs."""
     return re.findall(r"[^\n]*\n|[^\n]+", text)
 
 
@@ -51,7 +44,7 @@ class Hunk:
     number: int
     line: int  # in the old file
     lines: list[str] = field(default_factory=list)  # each starts with " ", "-" or "+"
-    whole: bool = True  # it has the lines that its head promises
+    is_complete: bool = True  # it has as many lines as its header says
 
     def text(self, signs: str) -> str:
         return "".join(line[1:] for line in self.lines if line[0] in signs)
@@ -85,7 +78,7 @@ class Section:
 
     @property
     def creates(self) -> bool:
-        """`diff -N` names a file that is not there, so only the hunk can tell."""
+        """Whether it creates the file. `diff -N` names absent files, so the hunk must tell."""
         return self.old is None or [hunk.line for hunk in self.hunks if not hunk.old] == [0]
 
     @property
@@ -118,14 +111,14 @@ class Patch:
 
 
 class RecipePatch(NamedTuple):
-    """A patch as a recipe lists it."""
+    """A patch with its level, as an easyconfig lists it."""
 
     patch: Patch
     level: int
 
 
 def strip(name: str, level: int) -> str | None:
-    """The path that `patch -pLEVEL` makes of `name`. None if it is none inside the source."""
+    """Return the path that `patch -pLEVEL` makes of `name`, or None if it leaves the source."""
     parts = re.split("/+", name)[level:]
     inside = parts and parts[0] and ".." not in parts and "\0" not in name
     return os.path.normpath("/".join(parts)) if inside else None
@@ -134,7 +127,7 @@ def strip(name: str, level: int) -> str | None:
 def read_patch(path: Path) -> Patch:
     try:
         stored = path.read_bytes()
-        content = _UNPACK.get(path.suffix, bytes)(stored)
+        content = decompress(stored, path.suffix)
     except (OSError, EOFError, ValueError, lzma.LZMAError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise BadInput(f"{path}: {cause}.\nName a patch file.") from None
@@ -142,12 +135,10 @@ def read_patch(path: Path) -> Patch:
 
 
 def read_for_recipe(path: Path) -> Patch:
-    """EasyBuild hands a patch's name to a shell as it is, and wants this ending."""
+    """Read a patch whose name EasyBuild can use: it needs this suffix, and is not quoted."""
     if not re.fullmatch(r"\w[\w.+-]*\.patch(\.gz|\.bz2|\.xz)?", path.name, re.ASCII):
-        raise BadInput(
-            f"EasyBuild cannot use the name {path.name!r}.\n"
-            "Use letters, digits, '_', '.', '+' and '-', and end it with .patch."
-        )
+        advice = "Use letters, digits, '_', '.', '+' and '-', and end it with .patch."
+        raise BadInput(f"EasyBuild cannot use the name {path.name!r}.\n{advice}")
     return read_patch(path)
 
 
@@ -155,13 +146,13 @@ def parse_patch(path: Path, content: bytes, stored: bytes | None = None) -> Patc
     sections, after = _Reader(lines_of(decode(content))).read()
     if not sections:
         utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        way_out = "Save it as UTF-8." if utf16 else "Make one with git diff or diff -ruN."
-        raise BadInput(f"{path}: there is no diff in it.\n{way_out}")
+        advice = "Save it as UTF-8." if utf16 else "Make one with git diff or diff -ruN."
+        raise BadInput(f"{path}: there is no diff in it.\n{advice}")
     return Patch(path, stored or content, content, tuple(sections), after)
 
 
 def _name(text: str) -> str | None:
-    """From what follows "--- ": a name, which a date may follow."""
+    """Return the file name in the text after "--- ", which may end with a date."""
     text = text.rstrip("\r\n")
     if quoted := re.match(_QUOTED, text):
         raw = encode(quoted[0][1:-1]).decode("unicode_escape", errors="replace")
@@ -172,9 +163,9 @@ def _name(text: str) -> str | None:
 
 def _git_names(line: str) -> tuple[str | None, str | None]:
     text = line.removeprefix("diff --git ").rstrip("\r\n")
-    words = re.findall(rf"{_QUOTED}|\S+", text)
-    if len(words) == 2:
-        return _name(words[0]), _name(words[1])
+    names = re.findall(rf"{_QUOTED}|\S+", text)
+    if len(names) == 2:
+        return _name(names[0]), _name(names[1])
     old, separator, new = text.partition(" b/")
     return (old, f"b/{new}") if separator else (text[: len(text) // 2], text[len(text) // 2 + 1 :])
 
@@ -229,7 +220,7 @@ class _Reader:
     def _hunk(self, number: int, match: re.Match[str]) -> Hunk:
         hunk = Hunk(number, int(match[1]))
         old, new = (int(count or 1) for count in (match[2], match[4]))
-        crlf = self._take().endswith("\r\n")  # the patch was saved so, whatever the source is
+        crlf = self._take().endswith("\r\n")  # of the patch file, whatever the source has
         while (line := self._peek()) and (old > 0 or new > 0 or line[0] == "\\"):
             if line[0] not in " -+\\\t\r\n":
                 break
@@ -240,5 +231,5 @@ class _Reader:
                 continue
             hunk.lines.append(line if line[0] in " -+" else f" {line}")
             old, new = old - (line[0] != "+"), new - (line[0] != "-")
-        hunk.whole = old == new and 0 <= old <= 3  # blank lines at the end are easily lost
+        hunk.is_complete = old == new and 0 <= old <= 3  # blank lines at the end are easily lost
         return hunk

@@ -1,10 +1,8 @@
-"""Locks: the names and checksums of the files and modules that an entry stands on.
-
-They hold no addresses to download from.
-"""
+"""Lock files: the names and checksums of what an entry depends on. They contain no URLs."""
 
 from __future__ import annotations
 
+import functools
 import platform
 import re
 import zipfile
@@ -22,19 +20,21 @@ from fp8build.util.errors import BadInput
 from fp8build.util.files import sha256
 from fp8build.util.records import describe
 
-GLIBC_MINOR = 28  # a lock must serve other hosts than the one that made it, down to RHEL 8
+GLIBC_MINOR = 28  # a lock must also work on other hosts, down to RHEL 8
 
 _Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 
-class Wheel(BaseModel):
+class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True)
 
+
+class Wheel(_Frozen):
     filename: str = Field(pattern=r"^\w[\w.]*-[\w.+!]+(-\d[\w.]*)?(-[\w.]+){3}\.whl$")
     sha256: _Sha256
     size: int
     unpacked_size: int
-    imports: Optional[str] = Field(pattern=r"^\w+$")  # what proves that it is installed
+    imports: Optional[str] = Field(pattern=r"^\w+$")  # the module for the sanity check
 
     @property
     def name(self) -> str:
@@ -45,17 +45,13 @@ class Wheel(BaseModel):
         return self.filename.split("-")[1]
 
 
-class Sdist(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class Sdist(_Frozen):
     filename: str = Field(pattern=r"^\w[\w.+!-]*\.(tar\.gz|zip)$")
     sha256: _Sha256
     imports: Optional[str] = Field(pattern=r"^\w+$")
 
 
-class CondaPackage(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class CondaPackage(_Frozen):
     filename: str = Field(pattern=r"^\w[\w.+-]*-[\w.+!]+-[\w.+]+\.(conda|tar\.bz2)$")
     sha256: _Sha256
     size: int
@@ -70,9 +66,7 @@ class CondaPackage(BaseModel):
         return self.filename.rsplit("-", 2)[1]
 
 
-class LockFile(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class LockFile(_Frozen):
     format: Literal[1]
 
     def text(self) -> str:
@@ -80,8 +74,6 @@ class LockFile(BaseModel):
 
 
 class WheelLock(LockFile):
-    """Of wheels."""
-
     torch: Optional[TorchBuild] = None
     wheels: tuple[Wheel, ...]
 
@@ -92,12 +84,12 @@ class CondaLock(LockFile):
     packages: tuple[CondaPackage, ...]
 
     def text(self) -> str:
-        """With one line for each package."""
+        """Return the JSON, with one line for each package."""
         return re.sub(r'\n {6}(?=")|\n {4}(?=})', " ", super().text())
 
 
 class ToolchainLock(LockFile):
-    """What a toolchain, or upstream's recipe of PyTorch, is made of."""
+    """The dependencies of a toolchain, or of upstream's easyconfig for PyTorch."""
 
     python: Module
     cmake: Optional[Module]
@@ -107,7 +99,7 @@ class ToolchainLock(LockFile):
 
 
 class PackageLock(LockFile):
-    """Of a package from an index, and of the wheels that a package needs."""
+    """The archive of a package from an index, and the wheels that a package depends on."""
 
     dependencies: tuple[str, ...]  # as the matrix had them
     description: Optional[str]
@@ -142,34 +134,30 @@ def read_lock(model: type[Model], path: Path) -> Model:
 
 
 def tools_lock() -> WheelLock:
-    """setuptools and pytest, as wheels that serve every Python."""
+    """Return the lock of setuptools and pytest, whose wheels work with every Python."""
     return read_lock(WheelLock, data.LOCKS / "tools.json")
 
 
 def lock_of(paths: Iterable[Path]) -> WheelLock:
-    """A lock for the wheels at `paths`."""
+    """Return a lock for the wheels at `paths`."""
     wheels, torch = [], None
     for path in sorted(paths, key=lambda path: (path.name.startswith("torch-"), path.name.lower())):
         with zipfile.ZipFile(path) as archive:
             name = re.sub(r"\W", "_", path.name.split("-")[0]).lower()
             members = set(archive.namelist())
             importable = {f"{name}/__init__.py", f"{name}.py"} & members
-            wheels.append(
-                Wheel(
-                    filename=path.name,
-                    sha256=sha256(path),
-                    size=path.stat().st_size,
-                    unpacked_size=sum(member.file_size for member in archive.infolist()),
-                    imports=name if importable else None,
-                )
+            wheel = Wheel(
+                filename=path.name,
+                sha256=sha256(path),
+                size=path.stat().st_size,
+                unpacked_size=sum(member.file_size for member in archive.infolist()),
+                imports=name if importable else None,
             )
+            wheels.append(wheel)
             if name == "torch":
-                torch = _torch_build(archive)
+                torch = read_torch_build(functools.partial(_read_torch_file, archive))
     return WheelLock(format=1, torch=torch, wheels=tuple(wheels))
 
 
-def _torch_build(archive: zipfile.ZipFile) -> TorchBuild:
-    members = set(archive.namelist())
-    return read_torch_build(
-        lambda path: archive.read(f"torch/{path}") if f"torch/{path}" in members else b""
-    )
+def _read_torch_file(wheel: zipfile.ZipFile, path: str) -> bytes:
+    return wheel.read(f"torch/{path}") if f"torch/{path}" in wheel.namelist() else b""

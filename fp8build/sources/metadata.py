@@ -16,12 +16,11 @@ from fp8build.util.errors import BadInput
 
 
 def project_name(folder: Path) -> tuple[str, str | None]:
-    """And its version, if that is stated. Without a stated name, it is called as its folder."""
+    """Return the project's name, by default its folder's, and its version if that is stated."""
     paths = (folder / name for name in ("pyproject.toml", "setup.cfg", "setup.py", "PKG-INFO"))
+    files = {path.name: File(path.read_bytes(), False) for path in paths if path.is_file()}
     try:
-        metadata = read_metadata(
-            {p.name: File(p.read_bytes(), False) for p in paths if p.is_file()}
-        )
+        metadata = read_metadata(files)
     except SourceError as error:
         raise BadInput(f"{folder}: {error}") from None
     name = re.sub(r"[^\w.-]+", "-", metadata.get("name") or folder.name, flags=re.ASCII)
@@ -30,7 +29,7 @@ def project_name(folder: Path) -> tuple[str, str | None]:
 
 
 def import_name(project: str, files: SourceTree) -> str | None:
-    """The Python package in the source that has the project's name, if there is one."""
+    """Return the Python package in the source that has the project's name, if there is one."""
     name = re.sub(r"\W", "_", project)
     for path in files:
         if match := re.fullmatch(rf"(?:src/)?({name})(/__init__)?\.py", path, re.IGNORECASE):
@@ -67,7 +66,7 @@ def _stated_in_setup(source: str, key: str) -> str | None:
     try:
         nodes = list(ast.walk(ast.parse(source)))
     except (SyntaxError, ValueError):
-        return None  # the build will say more
+        return None  # the build will report it
     calls = [n for n in nodes if isinstance(n, ast.Call) and ast.unparse(n.func).endswith("setup")]
     values = [word.value for call in calls for word in call.keywords if word.arg == key]
     return next((str(value.value) for value in values if isinstance(value, ast.Constant)), None)

@@ -15,7 +15,7 @@ from fp8build.sources.tree import SourceTree
 
 
 class SourceError(ValueError):
-    """A mistake at `key` in the [package] table."""
+    """An error at `key` in the [package] table."""
 
     def __init__(self, message: str, *key: str | int) -> None:
         super().__init__(message)
@@ -35,7 +35,7 @@ class SourceRequest:
 
 @dataclass(frozen=True, eq=False)
 class SourceTar:
-    """Uncompressed, since compressors do not give the same bytes everywhere."""
+    """An uncompressed tar, since compressors do not give the same bytes everywhere."""
 
     stem: str
     files: SourceTree
@@ -69,10 +69,10 @@ class PackageSource:
     files: SourceTree  # as its patches leave them
     tar: SourceTar  # all but the libraries, so that a change in it compiles none of them
     libraries: Mapping[str, SourceTar]
-    project: str | None = None  # its name on pip's index. Then only a fetch brings its files.
+    project: str | None = None  # its name on pip's index, if its files must be fetched
     dependency_patches: tuple[RecipePatch, ...] = ()  # for the wheels that it needs, once installed
 
     @property
     def patches(self) -> list[RecipePatch]:
         tars = [self.tar, *self.libraries.values()]
-        return [*(one for tar in tars for one in tar.patches), *self.dependency_patches]
+        return [*(patch for tar in tars for patch in tar.patches), *self.dependency_patches]

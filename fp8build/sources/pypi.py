@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import email
 import re
 import zipfile
@@ -10,17 +11,11 @@ from email.message import Message
 from pathlib import Path
 
 from packaging.requirements import Requirement
-from packaging.utils import (
-    InvalidSdistFilename,
-    NormalizedName,
-    canonicalize_name,
-    parse_sdist_filename,
-)
-from packaging.version import InvalidVersion, Version
+from packaging.utils import NormalizedName, canonicalize_name, parse_sdist_filename
+from packaging.version import Version
 
 from fp8build.sources import wheels
-from fp8build.sources.download import download, lacking
-from fp8build.sources.index import Index
+from fp8build.sources.download import Index, download, lacking
 from fp8build.sources.locks import PackageLock, Sdist, Wheel, lock_of
 from fp8build.sources.metadata import import_name
 from fp8build.sources.package import PackageSource
@@ -37,16 +32,15 @@ def resolve(
     python: Path,
     folder: Path,
 ) -> PackageLock:
-    """Downloads into `folder`. `provided` has the versions of what PyTorch's module brings."""
+    """Download the wheels into `folder`, except the `provided` packages, and return the lock."""
     project, requirements = source.project, list(dependencies)
     sdist, metadata = None, Message()
     if project and (path := find_sdist(project, source.version, folder)):
         files = read(path)
-        metadata = email.message_from_bytes(
-            files["PKG-INFO"].content if "PKG-INFO" in files else b""
-        )
+        pkg_info = files["PKG-INFO"].content if "PKG-INFO" in files else b""
+        metadata = email.message_from_bytes(pkg_info)
         listed = map(Requirement, metadata.get_all("Requires-Dist", []))
-        requirements += [str(one) for one in listed if "extra" not in str(one.marker)]
+        requirements += [str(needed) for needed in listed if "extra" not in str(needed.marker)]
         imports = import_name(project, files)
         sdist = Sdist(filename=path.name, sha256=sha256(path), imports=imports)
     elif project:
@@ -56,7 +50,7 @@ def resolve(
     found = {canonicalize_name(path.name.split("-")[0]): path for path in paths}
     own = found.pop(canonicalize_name(project), None) if project else None
     metadata = _metadata(own) if own else metadata
-    homes = [one.partition(",") for one in metadata.get_all("Project-URL", [])]
+    homes = [field.partition(",") for field in metadata.get_all("Project-URL", [])]
     homepage = next((url.strip() for label, _, url in homes if label.lower() == "homepage"), None)
     return PackageLock(
         format=1,
@@ -77,7 +71,7 @@ def _metadata(wheel: Path) -> Message:
 
 
 def _in_order(wheels: Mapping[NormalizedName, Path]) -> list[Path]:
-    """Each after those that it needs, since its .pth file may import them as Python starts."""
+    """Sort each wheel after its dependencies, which its .pth file may import at start-up."""
     left, ordered = dict(wheels), []
 
     def visit(name: NormalizedName) -> None:
@@ -99,18 +93,16 @@ def _device_code(wheel: Path) -> list[str]:
 
 def _sdist_among(names: Iterable[str], project: str, version: str) -> str | None:
     for name in sorted(names):
-        try:
+        with contextlib.suppress(ValueError):  # no sdist's name, or no valid version in it
             if parse_sdist_filename(name) == (canonicalize_name(project), Version(version)):
                 return name
-        except (InvalidSdistFilename, InvalidVersion):
-            continue
     return None
 
 
 def find_sdist(
     project: str, version: str, folder: Path, checksum: str | None = None
 ) -> Path | None:
-    """In `folder`, or else downloaded there. pip would run its setup.py to download it."""
+    """Return the sdist, downloading it into `folder` if needed. pip would run its setup.py."""
     if name := _sdist_among((path.name for path in folder.glob("*")), project, version):
         return folder / name
     index = Index()
@@ -136,5 +128,5 @@ def read(path: Path) -> SourceTree:
 
 
 def files_of(archive: Sdist | Wheel, folder: Path) -> SourceTree | None:
-    """None before it is fetched."""
+    """Return the archive's files, or None if it has not been fetched."""
     return read(path) if (path := folder / archive.filename).exists() else None

@@ -22,10 +22,10 @@ class File(NamedTuple):
 
 SourceTree = Mapping[str, File]  # by relative path
 
-# What working in a checkout leaves behind. It must not change the source's checksum.
+# Editor and build leftovers, which must not change the source's checksum.
 _IGNORED = (".*", "*~", "*.egg-info", "*.o", "*.pyc", "*.so", "__pycache__")
 _IGNORED_AT_TOP = ("build", "dist")
-# A folder with one of these is an environment, a software tree or a run.
+# A folder with one of these is an environment, an install prefix or a run folder.
 _NOT_SOURCE = ("pyvenv.cfg", "conda-meta", ".fp8build")
 
 
@@ -53,7 +53,7 @@ def read_folder(root: Path, *, without: Iterable[Path] = ()) -> SourceTree:
 
 
 def read_archive(path: Path) -> SourceTree:
-    """The files of a tar or zip archive, without the one folder that may hold them all."""
+    """Return the files of a tar or zip archive, without its single top folder if it has one."""
     try:
         members = _tar_members(path) if tarfile.is_tarfile(path) else _zip_members(path)
     except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, KeyError):

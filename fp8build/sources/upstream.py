@@ -1,4 +1,4 @@
-"""Where EasyBuild's own recipes are, and an EasyBuild of its own for those that are archived."""
+"""Downloads upstream's easyconfigs, and an older EasyBuild for those that are archived."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ _COMPLETE = ".complete"
 
 
 def _folders(prefix: Prefix, name: str) -> list[Path]:
-    """This tree's comes first. A node's tree shares the main one's."""
-    trees = filter(None, [prefix, prefix.parent])
-    return [(tree.shared_state or tree.state) / "host" / name for tree in trees]
+    """Return where a download may be, this prefix first. A node's prefix shares the main one's."""
+    prefixes = filter(None, [prefix, prefix.parent])
+    return [(owner.shared_state or owner.state) / "host" / name for owner in prefixes]
 
 
 def _complete(prefix: Prefix, name: str) -> Path | None:
-    return next((one for one in _folders(prefix, name) if (one / _COMPLETE).exists()), None)
+    return next((path for path in _folders(prefix, name) if (path / _COMPLETE).exists()), None)
 
 
 def _provide(prefix: Prefix, name: str, offline: bool, make: Callable[[Path], None]) -> Path:
@@ -48,7 +48,7 @@ def downloaded_easyconfigs(prefix: Prefix, version: str) -> Path | None:
 
 
 def easyconfigs(prefix: Prefix, version: str, *, offline: bool) -> Path:
-    """Upstream's, from the archive of their release. pip would take minutes to install them."""
+    """Return a folder with upstream's easyconfigs, from their sdist. pip would take minutes."""
 
     def unpack(folder: Path) -> None:
         archive = find_sdist("easybuild-easyconfigs", version, prefix.sources / "e/EasyBuild")
@@ -78,17 +78,15 @@ def easybuild_venv(tools: HostTools, version: str) -> easybuild.EasyBuildVenv:
             for command in (venv, [*pip, *packages, "pycodestyle"]):
                 result = capture(command, env=env, timeout=None)
                 if result.returncode:
-                    raise Unavailable(
-                        f"pip could not install EasyBuild {version}:\n{stderr_tail(result)}\n"
-                        "Check the version, and pip's index settings."
-                    )
+                    cause = f"pip could not install EasyBuild {version}:\n{stderr_tail(result)}"
+                    raise Unavailable(f"{cause}\nCheck the version, and pip's index settings.")
 
     folder = _provide(tools.prefix, f"EasyBuild-{version}", tools.offline, install)
     return easybuild.EasyBuildVenv(version, folder / "bin" / "python")
 
 
 def find_recipes(robot: Sequence[Path], module: Module, pattern: str | None = None) -> list[Path]:
-    """The module's recipe, or those like `pattern`, wherever eb would look."""
+    """Return the module's easyconfigs, or those that match `pattern`, on the robot path."""
     inner = ("", module.name, module.folder)
     folders = (top / folder for top in robot for folder in inner)
     return [path for folder in folders for path in folder.glob(pattern or f"{module.stem}.eb")]

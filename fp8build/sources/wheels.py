@@ -21,7 +21,7 @@ from fp8build.util.process import Command, capture, stderr_tail
 
 
 def resolve(version: str, python: Path, folder: Path) -> WheelLock:
-    """Downloads torch and what it needs into `folder`, and returns their lock."""
+    """Download torch and its dependencies into `folder`, and return their lock."""
     requirements = [f"torch=={version}", numpy_for(version)]
     return lock_of(download(f"PyTorch {version}", requirements, python, folder, {}))
 
@@ -29,7 +29,7 @@ def resolve(version: str, python: Path, folder: Path) -> WheelLock:
 def download(
     what: str, requirements: Sequence[str], python: Path, folder: Path, provided: Mapping[str, str]
 ) -> list[Path]:
-    """The wheels that `requirements` need besides the `provided` packages, now in `folder`."""
+    """Download the wheels for `requirements`, except the `provided`, and return their paths."""
     tags = [*(f"_2_{minor}" for minor in range(GLIBC_MINOR, 4, -1)), "2014", "2010", "1"]
     machine = platform.machine()
     platforms = [*(f"manylinux{tag}_{machine}" for tag in tags), f"linux_{machine}"]
@@ -38,25 +38,24 @@ def download(
         progress.step(f"Finding the wheels of {what}"),
         tempfile.TemporaryDirectory(dir=folder, prefix=".partial") as name,
     ):
-        # pip reads the conditions on dependencies for the Python that runs it.
+        # pip evaluates environment markers for the Python that runs it, hence the venv.
         scratch = Path(name)
         versions = {canonicalize_name(name): version for name, version in provided.items()}
-        stand_ins = [_stand_in(scratch / "provided", *item) for item in versions.items()]
+        stubs = [_stub_wheel(scratch / "provided", *item) for item in versions.items()]
         result = capture([python, "-I", "-m", "venv", scratch / "venv"])
         if result.returncode == 0:
             options = [*(f"--platform={tag}" for tag in platforms), *requirements]
-            result = _download(scratch / "venv/bin/python", scratch, [*stand_ins, *options])
+            result = _download(scratch / "venv/bin/python", scratch, [*stubs, *options])
         if result.returncode:
-            raise Unavailable(
-                f"pip found no wheels of {what} for {python}:\n{stderr_tail(result)}\n"
-                "Check the versions in the matrix, and pip's index settings."
-            )
-        real = [p for p in scratch.glob("*.whl") if all(p.name != one.name for one in stand_ins)]
+            cause = f"pip found no wheels of {what} for {python}:\n{stderr_tail(result)}"
+            advice = "Check the versions in the matrix, and pip's index settings."
+            raise Unavailable(f"{cause}\n{advice}")
+        real = [p for p in scratch.glob("*.whl") if all(p.name != stub.name for stub in stubs)]
         return [path.replace(folder / path.name) for path in real]
 
 
-def _stand_in(folder: Path, name: str, version: str) -> Path:
-    """A wheel with nothing in it, so that pip takes its package for settled."""
+def _stub_wheel(folder: Path, name: str, version: str) -> Path:
+    """Write an empty wheel, so that pip considers its package satisfied."""
     stem = f"{name.replace('-', '_')}-{version}"
     folder.mkdir(exist_ok=True)
     with zipfile.ZipFile(path := folder / f"{stem}-py3-none-any.whl", "w") as wheel:
@@ -67,7 +66,7 @@ def _stand_in(folder: Path, name: str, version: str) -> Path:
 
 
 def fetch(wheels: Sequence[Wheel], python: str, folder: Path, *, offline: bool) -> None:
-    """Makes sure that `folder` holds each of `wheels`, with the right checksum."""
+    """Download the wheels that are not in `folder`, and verify all checksums."""
     names = lacking(wheels, folder, offline=offline)
     missing = [wheel for wheel in wheels if wheel.filename in names]
     if not missing:
@@ -91,23 +90,20 @@ def _fetch_one(wheel: Wheel, python: str, folder: Path) -> None:
         options = [f"--python-version={python}", *(f"--platform={tag}" for tag in platforms)]
         result = _download(sys.executable, scratch, [*options, "--no-deps", "-r", requirement])
         if "DO NOT MATCH THE HASHES" in result.stderr:
-            raise Failed(
-                f"The index's {wheel.filename} does not have the checksum in its lock, "
-                f"{wheel.sha256}.\nCheck pip's index settings."
-            )
+            cause = f"The index's {wheel.filename} does not have the checksum in its lock"
+            raise Failed(f"{cause}, {wheel.sha256}.\nCheck pip's index settings.")
         downloaded = next(scratch.glob("*.whl"), None)
         if result.returncode or downloaded is None:
-            raise Unavailable(
-                f"pip could not download {wheel.filename}:\n{stderr_tail(result)}\n"
-                f"Check pip's index settings, or put the file into {folder}."
-            )
+            cause = f"pip could not download {wheel.filename}:\n{stderr_tail(result)}"
+            advice = f"Check pip's index settings, or put the file into {folder}."
+            raise Unavailable(f"{cause}\n{advice}")
         downloaded.replace(folder / wheel.filename)
 
 
 def _download(
     python: str | Path, scratch: Path, arguments: Command
 ) -> subprocess.CompletedProcess[str]:
-    # The lock decides the versions, so a site's constraints have no say. /tmp may be too small.
+    # The lock decides the versions, so a site's constraints are ignored. /tmp may be too small.
     env = {**os.environ, "PIP_REQUIRE_VIRTUALENV": "0", "PIP_CONSTRAINT": os.devnull}
     env["TMPDIR"] = str(scratch)
     options = ["--quiet", "--no-input", "--no-cache-dir", "--disable-pip-version-check"]

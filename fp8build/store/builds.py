@@ -1,7 +1,7 @@
-"""Every build in a tree, whether users can load it yet, now, or no longer.
+"""The builds in an install prefix: staged, published and replaced ones.
 
-A build is never changed or moved, so a running job keeps its files. Users see it once its module
-file is copied into modules/, which is one rename.
+A build is never changed or moved, so a running job keeps its files. It is published by putting its
+module file into modules/, with one rename.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _RECORD = "build.json"
 class Installation:
     module: Module
     root: Path
-    built: int  # the time of its module file, which tells it from an earlier build in that root
+    built: int  # the mtime of its module file, which tells it from an earlier build in that root
 
     @classmethod
     def of(cls, module: Module, file: Path) -> Installation | None:
@@ -48,8 +48,8 @@ class BuildRecord(BaseModel):
     module: Module
     root: Path
     finished: bool = False
-    used: float = 0  # when a run last took it, or when it was replaced
-    against: list[Installation] = []
+    used: float = 0  # when a run last used it, or when it was replaced
+    against: list[Installation] = []  # the dependencies that it was built against
     architectures: Optional[list[str]] = None
 
 
@@ -85,7 +85,7 @@ class BuildStore:
         self._rebuilds = prefix.software / ".rebuilds"
 
     def published(self, module: Module) -> Installation | None:
-        """Return the one that users load."""
+        """Return the installation that users load."""
         return Installation.of(module, self._prefix.visible_file(module))
 
     def installations(self, module: Module) -> list[Installation]:
@@ -94,40 +94,41 @@ class BuildStore:
         return list(filter(None, [self.published(module), *finished]))
 
     def builds(self, module: Module | None = None) -> Iterator[Build]:
-        """The newest first."""
+        """Yield the builds of this module or of all, the newest first."""
         for path in sorted(self._folder.glob(f"{module or '*/*'}/*/{_RECORD}"), reverse=True):
             if record := read_record(path, BuildRecord):
                 yield Build(path.parent, record, self._prefix.naming)
 
-    def build_of(self, one: Installation) -> Build | None:
-        """None for what stock eb installed."""
-        below = BuildStore(self._prefix.parent).builds(one.module) if self._prefix.parent else ()
-        builds = itertools.chain(self.builds(one.module), below)
-        return next((build for build in builds if build.installation == one), None)
+    def build_of(self, installed: Installation) -> Build | None:
+        """Return the build that made an installation, or None if stock eb made it."""
+        parent = self._prefix.parent
+        in_parent = BuildStore(parent).builds(installed.module) if parent else ()
+        builds = itertools.chain(self.builds(installed.module), in_parent)
+        return next((build for build in builds if build.installation == installed), None)
 
-    def module_file(self, one: Installation) -> Path | None:
-        """The users' if that is this build's. None if the build is gone."""
-        if self.published(one.module) == one:
-            return self._prefix.visible_file(one.module)
-        build = self.build_of(one)
+    def module_file(self, installed: Installation) -> Path | None:
+        """Return its module file, preferring the published copy, or None if it was removed."""
+        if self.published(installed.module) == installed:
+            return self._prefix.visible_file(installed.module)
+        build = self.build_of(installed)
         return build.file if build else None
 
     def module_path(self, installations: Sequence[Installation]) -> list[Path]:
-        """A MODULEPATH under which these are the ones that load."""
-        files = [file for one in installations if (file := self.module_file(one))]
-        shown = self._prefix.module_paths
-        if any(one.module.of_site for one in installations):
-            shown += self._prefix.site_modules
+        """Return a MODULEPATH under which exactly these installations are loaded."""
+        files = [file for installed in installations if (file := self.module_file(installed))]
+        public = self._prefix.module_paths
+        if any(installed.module.of_site for installed in installations):
+            public += self._prefix.site_modules
         own = [file.parent.parent for file in files]
-        staged = [folder for folder in own if module_root_of(folder) not in shown]
+        staged = [folder for folder in own if module_root_of(folder) not in public]
         if not self._prefix.naming.hierarchical:
-            return list(dict.fromkeys([*staged, *shown]))
-        cores = map(self._prefix.naming.entry, shown)
-        tops = [*map(module_root_of, staged), *shown]  # eb asks for a module by its path from there
+            return list(dict.fromkeys([*staged, *public]))
+        cores = map(self._prefix.naming.entry, public)
+        tops = [*map(module_root_of, staged), *public]  # eb loads a module by its full name
         return list(dict.fromkeys([*staged, *cores, *own, *tops]))
 
     def begin(self, module: Module, against: Sequence[Installation]) -> Build:
-        """In EasyBuild's usual place if that is free. The tree must be locked."""
+        """Start a build, in EasyBuild's usual folder if it is free. The prefix must be locked."""
         id = _new_id()
         root = self._prefix.software / str(module)
         if root.exists() or any(build.record.root == root for build in self.builds(module)):
@@ -138,15 +139,16 @@ class BuildStore:
         return build
 
     def install_module_files(self, installations: Sequence[Installation]) -> None:
-        """In the given order. All that needs disk space comes first, and then only renames."""
+        """Publish in the given order. All copies are made first, so a full disk changes nothing."""
         ready = []
         try:
-            for one in installations:
-                if self.published(one.module) != one and (build := self.build_of(one)):
-                    self._retire(one.module)
+            for installed in installations:
+                is_new = self.published(installed.module) != installed
+                if is_new and (build := self.build_of(installed)):
+                    self._retire(installed.module)
                     file = self._prefix.modules / build.file.relative_to(build.modules)
                     ready.append((build, partial := file.with_name(f".{uuid.uuid4().hex}"), file))
-                    _copy_as_it_is(build.file, partial)
+                    _copy_with_permissions(build.file, partial)
             for build, partial, file in ready:
                 partial.replace(file)
                 if (other := self._prefix.module_file(build.record.module)) != file:
@@ -155,7 +157,7 @@ class BuildStore:
             for _, partial, _ in ready:
                 partial.unlink(missing_ok=True)
         for build, _, file in ready:
-            for link in build.modules.glob(f"*/{file.parent.name}/{file.name}"):  # under its class
+            for link in build.modules.glob(f"*/{file.parent.name}/{file.name}"):  # by moduleclass
                 copy = self._prefix.modules / link.relative_to(build.modules)
                 if not os.path.lexists(copy):
                     _make_folders_like(link.parent, copy.parent)
@@ -174,33 +176,26 @@ class BuildStore:
             build.save()
 
     def prune(self, days: float = KEEP_DAYS) -> list[Build]:
-        """Removes half-made builds, and those that nothing has needed for `days`.
-
-        The tree must be locked.
-        """
+        """Remove unfinished builds, and those unused for `days`. The prefix must be locked."""
         builds, limit = list(self.builds()), time.time() - days * 86400
-        kept = [
-            build
-            for build in builds
-            if build.record.finished
-            if build.record.used > limit
-            or self.published(build.record.module) == build.installation
-        ]
+        finished = (build for build in builds if build.record.finished)
+        kept = [b for b in finished if b.record.used > limit or self._is_published(b)]
         for build in kept:  # and what those were built against, which their RPATHs name
             kept += [b for b in builds if b not in kept and b.installation in build.record.against]
-        doomed = [build for build in builds if build not in kept]
-        for build in doomed:
+        expired = [build for build in builds if build not in kept]
+        for build in expired:
             self.discard(build)
-        return doomed
+        return expired
+
+    def _is_published(self, build: Build) -> bool:
+        return self.published(build.record.module) == build.installation
 
     def discard(self, build: Build) -> None:
         module, root = build.record.module, build.record.root
         others = [b.record.root for b in self.builds(module) if b.folder != build.folder]
         # Also under the naming scheme that the site may have had before.
-        files = (
-            ModuleNaming(hierarchical=way).file(self._prefix.module_path, module)
-            for way in (False, True)
-        )
+        schemes = ModuleNaming(), ModuleNaming(hierarchical=True)
+        files = (naming.file(self._prefix.module_path, module) for naming in schemes)
         in_use = root in others or root in map(root_in, files)
         if not in_use and self._prefix.software in root.parents:
             remove_tree(root.parent.parent if self._rebuilds in root.parents else root)
@@ -212,21 +207,21 @@ def _new_id() -> str:
     return time.strftime("%Y%m%d%H%M%S", time.gmtime()) + f"-{uuid.uuid4().hex[:4]}"
 
 
-def _like(model: Path, path: Path) -> None:
-    """eb has given `model` the site's permissions and group."""
+def _copy_permissions(template: Path, path: Path) -> None:
+    """Copy the mode and group of `template`, which eb has set as the site wants."""
     with contextlib.suppress(PermissionError):
-        os.chown(path, -1, model.stat().st_gid)
-    shutil.copymode(model, path)
+        os.chown(path, -1, template.stat().st_gid)
+    shutil.copymode(template, path)
 
 
-def _make_folders_like(model: Path, folder: Path) -> None:
+def _make_folders_like(template: Path, folder: Path) -> None:
     if not folder.exists():
-        _make_folders_like(model.parent, folder.parent)
+        _make_folders_like(template.parent, folder.parent)
         folder.mkdir(exist_ok=True)
-        _like(model, folder)
+        _copy_permissions(template, folder)
 
 
-def _copy_as_it_is(file: Path, copy: Path) -> None:
+def _copy_with_permissions(file: Path, copy: Path) -> None:
     _make_folders_like(file.parent, copy.parent)
     shutil.copy2(file, copy)
-    _like(file, copy)
+    _copy_permissions(file, copy)

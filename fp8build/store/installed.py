@@ -1,13 +1,12 @@
 """Decides whether a module is installed as its recipe would build it now.
 
 Stock eb answers "already installed" whatever has changed. The evidence used here is what eb itself
-leaves in an installation, so it also serves for modules that stock eb built.
+leaves in an installation, so it also works for modules that stock eb built.
 """
 
 from __future__ import annotations
 
 import ast
-import importlib
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -18,7 +17,7 @@ from fp8build.host.prefix import Prefix
 from fp8build.recipes.render import MARK, Recipe
 from fp8build.store.builds import BuildStore, Installation
 from fp8build.util import progress
-from fp8build.util.files import read_text
+from fp8build.util.files import decompress, read_text
 
 Selection = Mapping[Module, Installation]
 
@@ -58,14 +57,15 @@ def _is_current(store: BuildStore, recipe: Recipe, selection: Selection) -> bool
 
 
 def is_built_from(recipe: Recipe, root: Path) -> bool:
-    """Whether eb built `root` from this recipe, source and patches. Comments do not count."""
+    """Return whether eb built `root` from this recipe, source and patches, ignoring comments."""
     try:
         if ast.dump(ast.parse(_archived(root, recipe))) != ast.dump(ast.parse(recipe.text)):
             return False
     except (SyntaxError, ValueError):
         return False
     sums = [checksum.encode() for checksum in recipe.checksums.values()]  # beside the recipe
-    logs = map(_read_log, root.glob("easybuild/easybuild-*.log*"))
+    paths = root.glob("easybuild/easybuild-*.log*")  # a site may have eb compress them
+    logs = (decompress(path.read_bytes(), path.suffix) for path in paths)
     return not sums or any(all(checksum in log for checksum in sums) for log in logs)
 
 
@@ -73,15 +73,8 @@ def _archived(root: Path, recipe: Recipe) -> str:
     return read_text(root / "easybuild" / recipe.module.recipe_path.name)
 
 
-def _read_log(log: Path) -> bytes:
-    """A site may have eb compress its logs."""
-    packer = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma"}.get(log.suffix)
-    content = log.read_bytes()
-    return bytes(importlib.import_module(packer).decompress(content)) if packer else content
-
-
 def is_foreign(prefix: Prefix, recipe: Recipe) -> bool:
-    """Whether a module of this name is there that came from no recipe of fp8build's."""
+    """Return whether a module of this name exists that fp8build did not generate."""
     file = prefix.module_file(recipe.module)
     if archived := _archived(prefix.install_folder(recipe.module), recipe):
         return not archived.startswith(MARK)
@@ -92,9 +85,8 @@ def warn_of_dependents(prefix: Prefix, module: Module) -> None:
     """Name the published modules that were built against an earlier build of `module`."""
     built, top = prefix.module_file(module).stat().st_mtime, prefix.module_path
     levels = hierarchy_levels(top) if prefix.naming.hierarchical else ()
-    files = (
-        file for folder in [prefix.naming.entry(top), *levels] for file in folder.glob("*/[!.]*")
-    )
+    folders = [prefix.naming.entry(top), *levels]
+    files = (file for folder in folders for file in folder.glob("*/[!.]*"))
     name = re.escape(prefix.naming.name(module))
     loads = re.compile(rf'\("{name}"\)|(load|depends-on) {name}$', re.MULTILINE)
     if older := [

@@ -1,4 +1,4 @@
-"""The one place that decides which builds users get."""
+"""Publishes builds. Nothing else decides which ones users get."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class StagedBuild(BaseModel):
 
     result: BuildResult
     installations: list[Installation] = []  # each after its dependencies
-    live_before: list[Installation] = []  # what users had of these modules at the time
+    live_before: list[Installation] = []  # those that were published when the build began
     target: Optional[str] = None  # the module that was asked for
 
 
@@ -46,7 +46,7 @@ def publish(
                     held[entry] = f"another run has installed a newer {new.module} meanwhile"
                 elif store.build_of(new) is None:
                     held[entry] = f"its build of {new.module} was removed meanwhile"
-        # An old module that stays must keep the modules that it was tested on.
+        # A published module that is not replaced must keep the dependencies it was tested with.
         while blocked := {
             entry: f"it would replace {new.module} under {other}, which is held back"
             for entry in staged.keys() - held.keys()

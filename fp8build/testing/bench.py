@@ -12,24 +12,23 @@ from fp8build.results import BenchResult, Ratio
 from fp8build.util.files import read_text
 from fp8build.util.process import no_orphans, started
 
-MOST_RATIOS = 1000
+MAX_RATIOS = 1000
 
 
-class _Printed(BaseModel):
-    ratios: dict[str, Ratio] = Field(min_length=1, max_length=MOST_RATIOS)
+class _BenchOutput(BaseModel):
+    ratios: dict[str, Ratio] = Field(min_length=1, max_length=MAX_RATIOS)
 
 
 def run_bench(command: str, env: Mapping[str, str], folder: Path, timeout: float) -> BenchResult:
-    """What it prints stays in `folder`, as bench.json and bench.log."""
+    """Run the benchmark, and keep its output in `folder` as bench.json and bench.log."""
     output, log, work = folder / "bench.json", folder / "bench.log", folder / "work"
     work.mkdir(exist_ok=True)
+    bash = ["bash", "-c", command]
     with (
         output.open("wb") as out,
         log.open("wb") as err,
         no_orphans(),
-        started(
-            ["bash", "-c", command], env=env, output=out, errors=err.fileno(), cwd=work
-        ) as child,
+        started(bash, env=env, output=out, errors=err.fileno(), cwd=work) as child,
     ):
         try:
             code = child.wait(timeout)
@@ -39,10 +38,9 @@ def run_bench(command: str, env: Mapping[str, str], folder: Path, timeout: float
         end = read_text(log).strip().splitlines()[-3:]
         return BenchResult(error="\n".join([f"it ended with code {code}", *end]))
     try:
-        return BenchResult(ratios=_Printed.model_validate_json(output.read_bytes()).ratios)
+        return BenchResult(ratios=_BenchOutput.model_validate_json(output.read_bytes()).ratios)
     except ValidationError as error:
         detail = error.errors()[0]
         where = "".join(f"{part}: " for part in detail["loc"])
-        return BenchResult(
-            error=f'it must print {{"ratios": {{NAME: NUMBER}}}}. {where}{detail["msg"]}'
-        )
+        expected = 'it must print {"ratios": {NAME: NUMBER}}.'
+        return BenchResult(error=f"{expected} {where}{detail['msg']}")

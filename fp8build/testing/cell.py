@@ -9,9 +9,8 @@ import socket
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from fp8build.host.module_load import loaded_environment
 from fp8build.host.naming import root_in
-from fp8build.host.tools import HostTools
+from fp8build.host.tools import HostTools, loaded_environment
 from fp8build.matrix.globs import matcher
 from fp8build.results import CaseResult, CellResult, Gpu
 from fp8build.store.builds import BuildStore
@@ -27,21 +26,17 @@ _THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 def execute(
-    spec: CellSpec,
-    folder: Path,
-    threads: int,
-    setup_env: Mapping[str, str],
-    on_start: Callable[[], None],
+    spec: CellSpec, folder: Path, cores: int, setup: Mapping[str, str], on_start: Callable[[], None]
 ) -> None:
-    """Fill in the spec's result, as far as the tests get."""
+    """Run the tests, and fill in the spec's result. `setup` has the node's own variables."""
     result = spec.result
     result.host, result.processor, result.driver = socket.gethostname(), processor(), driver()
-    result.threads = threads
+    result.threads = cores
     python = spec.root(spec.python) / "bin" / "python"
     try:
-        env = _load(spec, setup_env)
+        env = _load(spec, setup)
         env.update(dict.fromkeys(_THREADS, str(result.threads)))
-        env["OMP_WAIT_POLICY"] = "PASSIVE"  # spinning threads crawl on a node that others use
+        env["OMP_WAIT_POLICY"] = "PASSIVE"  # spinning threads are slow on a shared node
         env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
         env.update(spec.env)
         _find_gpu(python, env, result)
@@ -56,9 +51,9 @@ def execute(
 
     capability = result.capability or (result.gpu and result.gpu.capability)
     excluded = [
-        (one.tests, one.reason)
-        for one in spec.exclusions
-        if not one.capabilities or capability in one.capabilities
+        (rule.tests, rule.reason)
+        for rule in spec.exclusions
+        if not rule.capabilities or capability in rule.capabilities
     ]
     job = PytestRun(
         *(python, spec.arguments, env, folder, spec.timeout, spec.root(spec.load[-1])),
@@ -82,22 +77,20 @@ def execute(
         result.bench = run_bench(spec.bench, env, folder, spec.bench_timeout)
 
 
-def _load(spec: CellSpec, more: Mapping[str, str]) -> dict[str, str]:
-    """Loads the very builds that the spec names, though another run may be replacing them."""
-    here = spec.lmod and spec.lmod.exists() and spec.lmod
-    tools = HostTools(spec.prefix)
-    lmod = here or tools.require(tools.module_tool).program
+def _load(spec: CellSpec, extra_env: Mapping[str, str]) -> dict[str, str]:
+    """Load exactly the spec's builds, although another run may be replacing them."""
+    tools, recorded = HostTools(spec.prefix), spec.lmod and spec.lmod.exists() and spec.lmod
+    modules_cmd = recorded or tools.require(tools.module_tool).program
     store, name_of = BuildStore(spec.prefix), spec.prefix.naming.name
-    own = [one for one in spec.installations if not one.module.of_site]
-    roots = {name_of(one.module): one.root for one in own}
+    own = [item for item in spec.installations if not item.module.of_site]
+    roots = {name_of(item.module): item.root for item in own}
     for _ in range(3):
-        for one in spec.installations:
-            if store.module_file(one) is None:
-                raise Unavailable(
-                    f"The build of {one.module} in {one.root} is gone, or out of sight."
-                )
+        for item in spec.installations:
+            if store.module_file(item) is None:
+                build = f"The build of {item.module} in {item.root}"
+                raise Unavailable(f"{build} is gone, or out of sight.")
         path = store.module_path(spec.installations)
-        env = loaded_environment(lmod, spec.prefix, spec.load, path, more)
+        env = loaded_environment(modules_cmd, spec.prefix, spec.load, path, extra_env)
         files = dict(zip(env["LOADEDMODULES"].split(":"), map(Path, env["_LMFILES_"].split(":"))))
         loaded = {value for name, value in env.items() if name.startswith("EBROOT")}
         wrong = [name for name in files if name in roots and str(roots[name]) not in loaded]
@@ -117,8 +110,8 @@ def processor() -> str:
 
 def driver() -> str | None:
     query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-    said = read_text(Path("/sys/module/nvidia/version")) or capture(query, timeout=30).stdout
-    match = re.match(r"\d+(\.\d+)+", said)
+    output = read_text(Path("/sys/module/nvidia/version")) or capture(query, timeout=30).stdout
+    match = re.match(r"\d+(\.\d+)+", output)
     return match[0] if match else None
 
 

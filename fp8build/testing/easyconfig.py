@@ -28,7 +28,7 @@ class EasyconfigSpec(BaseModel):
     kind: Literal["recipe"] = "recipe"
     result: CellResult
     recipe: Path
-    prefix: Prefix  # a scratch tree
+    prefix: Prefix  # a scratch prefix
     robot: list[Path]
     capability: Optional[str]
     eb_arguments: list[str]
@@ -54,16 +54,15 @@ def execute(spec: EasyconfigSpec, folder: Path, cores: int) -> None:
 
 
 def _patches(spec: EasyconfigSpec, robot: list[Path]) -> list[CaseResult]:
-    """In seconds, where the source is here already. Else eb will find out."""
+    """Check the easyconfig's patches, if its source is here. Otherwise eb will find out."""
     site = spec.prefix.parent or spec.prefix
-    series = Series(
-        read_easyconfigs([spec.recipe])[0], [site.sources, *robot], load_catalog(Path("/"))
-    )
+    recipe = read_easyconfigs([spec.recipe])[0]
+    series = Series(recipe, [site.sources, *robot], load_catalog(Path("/")))
     return [
         CaseResult(
             id=f"patches::{row.patch}",
             outcome="failed" if row.exit_code == 1 else "skipped" if row.exit_code else "passed",
-            message="\n".join([row.fit.status, *row.fit.explanation()]) if row.exit_code else None,
+            message="\n".join(row.details) if row.exit_code else None,
         )
         for row in series.check(None, Releases(site, offline=True))
     ]
@@ -72,14 +71,14 @@ def _patches(spec: EasyconfigSpec, robot: list[Path]) -> list[CaseResult]:
 def _build(spec: EasyconfigSpec, robot: list[Path], folder: Path, cores: int) -> CaseResult:
     prefix = spec.prefix
     with prefix.locked():  # two of its recipes may need the same dependency
-        before = set(prefix.software.glob(f"*/*/easybuild/{spec.recipe.name}"))
+        before = prefix.software.glob(f"*/*/easybuild/{spec.recipe.name}")
         stamps = {path: path.stat().st_ctime_ns for path in before}
         code = easybuild.build(
             spec.recipe,
             prefix,
             robot_paths=robot,
             capabilities=(),
-            lmod=HostTools(prefix).provide(module_tool(prefix.naming)).program,
+            modules_cmd=HostTools(prefix).provide(module_tool(prefix.naming)).program,
             logs=folder,
             extra=[f"--parallel={cores}", *spec.eb_arguments],
             on_step=lambda _: None,

@@ -1,4 +1,4 @@
-"""A cell's events.jsonl: each thing that happened, appended as it happened."""
+"""A cell's events.jsonl, to which each test event is appended as it happens."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ FILENAME = "events.jsonl"
 
 
 class EventLog:
-    """Whoever reads the file comes to the same results, during the run or after a crash."""
+    """The results that follow from the file, the same during a run and after a crash."""
 
     def __init__(self, folder: Path) -> None:
         self.path = folder / FILENAME
@@ -21,7 +21,7 @@ class EventLog:
         self.results: dict[str, CaseResult] = {}
         self.tries: dict[str, int] = {}
         self.running: str | None = None
-        self.code: int | None = None  # with which pytest said that it would end
+        self.code: int | None = None  # the exit code that pytest reported
         self._read = 0
 
     @property
@@ -30,43 +30,43 @@ class EventLog:
         return [self.results.get(name) or CaseResult(id=name, outcome="not-run") for name in names]
 
     def read(self) -> bool:
-        """Takes in what is new, and says if there was any."""
+        """Read the new events, and return whether there were any."""
         try:
             with self.path.open("rb") as file:
                 file.seek(self._read)
                 new = file.read()
         except FileNotFoundError:
             return False
-        whole = new[: new.rfind(b"\n") + 1]  # the last line may still be being written
-        self._read += len(whole)
-        for line in whole.splitlines():
+        complete = new[: new.rfind(b"\n") + 1]  # the last line may still be being written
+        self._read += len(complete)
+        for line in complete.splitlines():
             try:
                 event = json.loads(line)
             except ValueError:  # cut short by a kill or a full disk
                 continue
-            self._take(event)
-        return bool(whole)
+            self._handle(event)
+        return bool(complete)
 
     def record(self, results: Iterable[CaseResult]) -> None:
-        """For what pytest cannot say itself."""
+        """Append results that pytest cannot report itself, such as a crash."""
         lines = [json.dumps({"event": "result", **result.model_dump()}) for result in results]
         with self.path.open("a") as file:
             file.write("".join(f"\n{line}" for line in lines) + "\n")
         self.read()
 
-    def _take(self, event: dict[str, Any]) -> None:
+    def _handle(self, event: dict[str, Any]) -> None:
         kind = event.pop("event")
         if kind == "collected":
             self.collected.update(dict.fromkeys(event["ids"]))
         elif kind == "start":
             self.running = event["id"]
         elif kind == "result":
-            self._note(CaseResult(**event))
+            self._add_result(CaseResult(**event))
             self.running = None
         else:
             self.code = event["code"]
 
-    def _note(self, result: CaseResult) -> None:
+    def _add_result(self, result: CaseResult) -> None:
         first = self.results.get(result.id)
         self.tries[result.id] = self.tries.get(result.id, 0) + 1
         if first is None or first.outcome not in FAILING:

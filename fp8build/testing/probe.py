@@ -14,8 +14,8 @@ def probe() -> dict[str, str]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         if not torch.cuda.is_available():
-            said = f" ({str(caught[0].message).splitlines()[0]})" if caught else ""
-            return {"no_gpu": f"PyTorch sees no GPU{said}"}
+            cause = f" ({str(caught[0].message).splitlines()[0]})" if caught else ""
+            return {"no_gpu": f"PyTorch sees no GPU{cause}"}
     name = torch.cuda.get_device_name()
     try:
         torch.ones(2, device="cuda").sum().item()

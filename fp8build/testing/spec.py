@@ -1,4 +1,4 @@
-"""All that a cell's job needs. Once it is written, the job reads neither matrix nor source."""
+"""The spec of a cell's job. Once it is written, the job reads neither matrix nor source."""
 
 from __future__ import annotations
 
@@ -28,35 +28,34 @@ class Exclusion(BaseModel):
 
 class CellSpec(BaseModel):
     kind: Literal["cell"] = "cell"
-    result: CellResult  # as far as it is known beforehand
+    result: CellResult  # the fields that are known beforehand
     prefix: Prefix
-    lmod: Optional[Path]
+    lmod: Optional[Path]  # the module tool's command, which may be Environment Modules'
     installations: list[Installation]
     python: Module
     load: list[Module]  # the last is the package
     arguments: list[str]
     files: str  # a checksum of the test files
-    installed: list[str]
+    installed: list[str]  # the import names that must come from the package's module
     env: dict[str, str]
     timeout: float
     retries: int
     gpu_tests: Optional[str]
     exclusions: list[Exclusion]
     audit: bool
-    node: list[str] = []  # its setup, and the options that choose it
+    node: list[str] = []  # the node's setup lines and scheduler options
     bench: Optional[str] = None  # a shell command for after the tests
     bench_timeout: float = 3600
 
     def root(self, module: Module) -> Path:
-        return next(one.root for one in self.installations if one.module == module)
+        return next(item.root for item in self.installations if item.module == module)
 
     def tests_the_same_as(self, other: CellSpec) -> bool:
-        """Whether the other's results hold for this one."""
-        free: dict[str, Any] = dict.fromkeys(
-            ["result", "timeout", "retries", "lmod", "bench_timeout"], True
-        )
-        free["prefix"] = {"site_modules": True, "parent": {"site_modules"}}
-        return self.model_dump(exclude=free) == other.model_dump(exclude=free)
+        """Return whether the other spec's results are also valid for this one."""
+        keys = "result", "timeout", "retries", "lmod", "bench_timeout"
+        ignored: dict[str, Any] = dict.fromkeys(keys, True)
+        ignored["prefix"] = {"site_modules": True, "parent": {"site_modules"}}
+        return self.model_dump(exclude=ignored) == other.model_dump(exclude=ignored)
 
 
 def prepare(
@@ -74,16 +73,16 @@ def prepare(
     installed = _import_names(installations[-1].root)
     arguments, files = gather_tests(matrix, installed, stack.fetched_files(prefix))
     write_tree(files, folder / "work")
-    lmod = tools.as_built(tools.module_tool)
-    opens = stack.toolchain if prefix.naming.hierarchical else None
+    module_tool = tools.as_built(tools.module_tool)
+    toolchain = stack.toolchain if prefix.naming.hierarchical else None
     return CellSpec(
         result=result,
         prefix=prefix,
-        lmod=lmod.program if lmod else None,
+        lmod=module_tool.program if module_tool else None,
         installations=installations,
         python=stack.python,
         # What is loaded last is found first, so the tools shadow nothing that users get.
-        load=[*([opens.module] if opens else []), stack.test_tools, stack.module],
+        load=[*([toolchain.module] if toolchain else []), stack.test_tools, stack.module],
         arguments=arguments,
         files=tree_checksum(files),
         installed=installed,
@@ -92,12 +91,10 @@ def prepare(
         retries=matrix.package.retries,
         gpu_tests=matrix.package.gpu_tests,
         exclusions=[
-            Exclusion(
-                tests=one.tests, reason=one.reason, capabilities=list(map(str, one.capability))
-            )
-            for one in matrix.exclusions
-            if one.suite == "package" and exclusions.may_apply(one, cell)
-            if audit or not exclusions.is_expired(one)
+            Exclusion(tests=e.tests, reason=e.reason, capabilities=list(map(str, e.capability)))
+            for e in matrix.exclusions
+            if e.suite == "package" and exclusions.may_apply(e, cell)
+            if audit or not exclusions.is_expired(e)
         ],
         audit=audit,
         bench_timeout=matrix.package.bench_timeout,

@@ -1,4 +1,4 @@
-"""Watches pytest from outside: ends a test that hangs, and goes on after a crash."""
+"""Supervises pytest from outside: kills a test that hangs, and continues after a crash."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import json
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
@@ -21,6 +21,7 @@ from fp8build.util.scrub import secrets_in
 
 _WORKER = Path(__file__).with_name("worker.py")
 _OUTSIDE_TESTS = "(pytest)"
+_NO_TESTS = 5  # pytest's exit code
 _POLL_SECONDS = 0.1
 _START_SECONDS = 120  # importing torch from a cold network file system is slow
 _PYTEST_OPTIONS = [
@@ -36,9 +37,8 @@ class PytestRun:
     env: Mapping[str, str]
     folder: Path  # for the log and the events; pytest runs in its work/
     timeout: float
-    # The names that must be imported from under `root`.
-    root: Path
-    installed: Sequence[str] = ()
+    root: Path  # of the installation under test
+    installed: Sequence[str] = ()  # the names that must be imported from under `root`
     retries: int = 0
     exclusions: Sequence[tuple[str, str]] = ()  # a glob and a reason
     only_excluded: bool = False
@@ -53,17 +53,16 @@ class PytestRun:
 
 
 class Supervisor:
-    """Tests that already have a result in the job's folder are not run again."""
+    """Runs pytest until each test has a result. Results already in the folder are kept."""
 
-    def __init__(self, job: PytestRun, on_progress: Callable[[str], None] = lambda _: None) -> None:
+    def __init__(self, job: PytestRun) -> None:
         self._job = job
-        self._on_progress = on_progress
         self._events = EventLog(job.folder)
         self._stack = job.folder / "stack.txt"
 
     @property
     def results(self) -> list[CaseResult]:
-        """So far, also after an interruption."""
+        """The results so far, also after an interruption."""
         return self._events.tests
 
     def run(self) -> None:
@@ -76,10 +75,10 @@ class Supervisor:
                 if all(name in events.results for name in events.collected):
                     break
             for tries in range(1, job.retries + 1):
-                while (again := self._to_retry(tries)) and self._run_worker(
-                    log, done=[name for name in events.collected if name not in again]
-                ):
-                    pass
+                while again := self._to_retry(tries):
+                    done = [name for name in events.collected if name not in again]
+                    if not self._run_worker(log, done):
+                        break
         self._stack.unlink(missing_ok=True)
 
     def _to_retry(self, tries: int) -> set[str]:
@@ -92,11 +91,11 @@ class Supervisor:
         }
 
     def _run_worker(self, log: IO[bytes], done: list[str]) -> bool:
-        """Returns whether it ended in the middle of a test, so that others may be left."""
+        """Run pytest once. Return whether it ended during a test, so that others may be left."""
         job, events = self._job, self._events
         events.running = events.code = None
         self._stack.write_bytes(b"")
-        order = {
+        settings = {
             "arguments": [*_PYTEST_OPTIONS, *job.arguments],
             "done": done,
             "only": list(events.collected),
@@ -108,39 +107,30 @@ class Supervisor:
             "root": str(job.root.resolve()),
             "installed": list(job.installed),
         }
-        (job.folder / "job.json").write_text(json.dumps(order))
+        (job.folder / "job.json").write_text(json.dumps(settings))
         command = [job.python, _WORKER, job.folder / "job.json"]
-        with (
-            no_orphans(),
-            started(command, env=job.env, output=log, cwd=job.work) as child,
-        ):
+        with no_orphans(), started(command, env=job.env, output=log, cwd=job.work) as child:
             hung, seconds = self._watch(child)
         if child.returncode == -signal.SIGTERM:
-            time.sleep(
-                1
-            )  # if the whole job is being ended, this process is next; no test is at fault
-        stack, running = read_text(self._stack).strip()[:4000], events.running
+            time.sleep(1)  # if the whole job is being killed, no test is to blame and we are next
+        stack, running, code = read_text(self._stack).strip()[:4000], events.running, events.code
         if hung:
-            self._blame("timeout", f"No end after {seconds:.0f} s.\n{stack}", seconds)
-        elif events.code != child.returncode:
-            self._blame(
-                "crashed", f"{_describe(child.returncode)}\n{stack or self._tail()}", seconds
-            )
-        elif events.code not in (0, 5) and (
-            child.returncode > 2 or not self._any_failing()
-        ):  # 5: none
-            self._blame("failed", f"pytest ended with code {events.code}.\n{self._tail()}", 0)
+            self._record_failure("timeout", f"No end after {seconds:.0f} s.\n{stack}", seconds)
+        elif code != child.returncode:
+            message = f"{_describe(child.returncode)}\n{stack or self._tail()}"
+            self._record_failure("crashed", message, seconds)
+        elif code not in (0, _NO_TESTS) and (child.returncode > 2 or not self._any_failing()):
+            self._record_failure("failed", f"pytest ended with code {code}.\n{self._tail()}", 0)
         return running is not None and events.running is None
 
     def _watch(self, child: subprocess.Popen[bytes]) -> tuple[bool, float]:
-        """Whether the worker hangs, and the seconds since it was last heard from."""
-        events, heard = self._events, time.monotonic()
+        """Wait for the worker. Return whether it hung, and the seconds since its last event."""
+        events, last_event = self._events, time.monotonic()
         while True:
             ended = child.poll() is not None
             if events.read():
-                heard = time.monotonic()
-                self._on_progress(f"{len(events.results)} of {len(events.collected)}")
-            silence = time.monotonic() - heard
+                last_event = time.monotonic()
+            silence = time.monotonic() - last_event
             if ended:
                 return False, silence
             if silence > max(self._job.timeout, 0 if events.running else _START_SECONDS):
@@ -151,7 +141,7 @@ class Supervisor:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(_POLL_SECONDS)
 
-    def _blame(self, outcome: Outcome, message: str, seconds: float) -> None:
+    def _record_failure(self, outcome: Outcome, message: str, seconds: float) -> None:
         name, seconds = self._events.running or _OUTSIDE_TESTS, round(seconds, 3)
         result = CaseResult(id=name, outcome=outcome, seconds=seconds, message=message.strip())
         self._events.record([result])

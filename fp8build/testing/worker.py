@@ -1,4 +1,4 @@
-"""Runs pytest, and appends each thing that happens to a file, as one line of JSON.
+"""Runs pytest, and appends each event to a file as one line of JSON.
 
 A crash therefore loses nothing. The one argument is a JSON file that holds the job.
 """
@@ -39,7 +39,7 @@ class Recorder:
                 line = line[os.write(self._events, line) :]
 
     def _masked(self, text: str) -> str:
-        """Only this job may know these secrets, and it may not live to scrub its result."""
+        """Mask the secrets now: only this job knows them, and it may die before it scrubs."""
         for secret in self._secrets:
             text = text.replace(secret, "***")
         return text
@@ -50,7 +50,7 @@ class Recorder:
         return (lines[2] or lines[0]) if len(message) > 4000 else message
 
     def _id(self, node: Any) -> str:
-        """The pytest id, with a path that is the same in every cell."""
+        """Return the pytest id, with a path that is the same in every cell."""
         path = str(getattr(node, "path", None) or node.fspath)
         root = next((root for root in self._roots if path.startswith(root + os.sep)), "")
         _, colons, name = str(node.nodeid).partition("::")
@@ -117,7 +117,7 @@ class Recorder:
             result.update(outcome=outcome, message=None if report.passed else _message(report))
 
     def check_origins(self) -> None:
-        """Reports a module that was imported from elsewhere than the installation under test."""
+        """Report a module that was imported from elsewhere than the installation under test."""
         for name in self._job["installed"]:
             origin = getattr(sys.modules.get(name), "__file__", None)
             if origin and not os.path.realpath(origin).startswith(self._job["root"] + os.sep):

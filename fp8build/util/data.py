@@ -1,7 +1,5 @@
 """The folders that ship with fp8build: inside the package in a wheel, beside it in a checkout."""
 
-from __future__ import annotations
-
 from pathlib import Path
 
 _PACKAGE = Path(__file__).resolve().parents[1]

@@ -1,12 +1,10 @@
-"""One error class for each exit code."""
-
-from __future__ import annotations
+"""The errors that fp8build reports without a traceback, one class for each exit code."""
 
 FETCH_FIRST = "Run fp8build fetch where there is a network."
 
 
 class Error(Exception):
-    """Something to tell the user, without a traceback."""
+    """An error whose message is for the user."""
 
     exit_code = 1
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import bz2
 import contextlib
+import gzip
 import hashlib
+import lzma
 import os
 import shutil
 import tempfile
@@ -13,7 +16,7 @@ from pathlib import Path
 
 @contextlib.contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """Yield a place to write a file or folder, which becomes `path` if the block ends well."""
+    """Yield a temporary path, which is renamed to `path` if the block raises nothing."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial") as scratch:
         shutil.copymode(path.parent, scratch)  # after a kill, the group must be able to remove it
@@ -30,7 +33,7 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 
 def read_text(path: Path) -> str:
-    """The text of a log or a generated file, or "" if there is none."""
+    """Return the text of a log or a generated file, or "" if it does not exist."""
     try:
         return path.read_text(encoding="utf-8", errors="replace")
     except (FileNotFoundError, NotADirectoryError):
@@ -38,7 +41,7 @@ def read_text(path: Path) -> str:
 
 
 def tail(path: Path, size: int = 32_000) -> str:
-    """The last whole lines of a log, or "" if there is none."""
+    """Return the last whole lines of a log, or "" if there is none."""
     try:
         with path.open("rb") as file:
             start = file.seek(max(0, file.seek(0, 2) - size))
@@ -46,6 +49,12 @@ def tail(path: Path, size: int = 32_000) -> str:
     except FileNotFoundError:
         return ""
     return text.partition("\n")[2] if start else text
+
+
+def decompress(content: bytes, suffix: str) -> bytes:
+    """Unpack the content of a .gz, .bz2 or .xz file. Return any other as it is."""
+    module = {".gz": gzip, ".bz2": bz2, ".xz": lzma}.get(suffix)
+    return bytes(module.decompress(content)) if module else content
 
 
 def sha256(path: Path) -> str:
@@ -57,7 +66,7 @@ def sha256(path: Path) -> str:
 
 
 def remove_tree(path: Path) -> None:
-    """Removes a folder if it is there, also one that EasyBuild has made read-only."""
+    """Remove a folder if it is there, also one that EasyBuild has made read-only."""
     if path.exists():
         for folder, _, _ in os.walk(path):
             if not os.access(folder, os.W_OK):
@@ -70,6 +79,6 @@ def nearest_existing(path: Path) -> Path:
 
 
 def is_writable(folder: Path) -> bool:
-    """Whether files can be made in `folder`, which may have to be made first."""
+    """Return whether files can be made in `folder`, which may have to be made first."""
     existing = nearest_existing(folder)
     return existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)

@@ -1,8 +1,9 @@
-"""A lock that holds across hosts, also where NFS or Lustre is mounted without working flock.
+"""A lock that works across hosts, also where NFS or Lustre is mounted without working flock.
 
-It is a folder with one file in it, which names the holder. Renaming a folder onto another succeeds
-only while that one is absent or empty, on every shared file system. A dead holder's file has a name
-of its own, so two who find it dead cannot remove each other's.
+Locking libraries need flock, or cannot recover from a holder that died on another host. This lock
+is a folder with one file, which names the holder. Renaming a folder onto another succeeds only if
+that one is absent or empty, on every shared file system. Each holder's file has a unique name, so
+two processes that both find a holder dead cannot remove each other's file.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ DEAD_SECONDS = 120.0  # without a heartbeat; longer than NFS caches a file's tim
 
 
 def _host() -> str:
-    """The same for all processes that can see each other."""
+    """Return an id that is the same for all processes that can see each other."""
     boot = read_text(Path("/proc/sys/kernel/random/boot_id")) + os.readlink("/proc/self/ns/pid")
     return f"{socket.gethostname()}+{zlib.crc32(boot.encode()):08x}"
 
@@ -46,10 +47,10 @@ class DirectoryLock:
         self.path = path
         self._own = path / f"{_host()},{os.getpid()},{_start_time(os.getpid())},{uuid.uuid4().hex}"
         self._released = threading.Event()
-        self._seen: dict[Path, tuple[float, float]] = {}  # a heartbeat, and since when it stands
+        self._seen: dict[Path, tuple[float, float]] = {}  # last heartbeat, and when it was seen
 
     def holder(self) -> str | None:
-        """Who has it, unless known to be dead."""
+        """Describe the process that holds the lock, unless it is known to be dead."""
         with contextlib.suppress(FileNotFoundError):
             for file in self.path.iterdir():
                 if not self._is_dead(file):
@@ -81,7 +82,7 @@ class DirectoryLock:
         return True
 
     def acquire_unless_alive(self) -> bool:
-        """Waits only as long as it takes to tell whether a holder on another host lives."""
+        """Try to acquire the lock, waiting only to tell whether a holder on another host lives."""
         while not self.try_acquire():
             first = {file: beat for file, (beat, _) in self._seen.items()}
             time.sleep(1)

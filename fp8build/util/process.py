@@ -1,4 +1,4 @@
-"""Child processes that see a known environment and do not outlive fp8build."""
+"""Child processes that get a known environment and do not outlive fp8build."""
 
 from __future__ import annotations
 
@@ -21,16 +21,16 @@ Command = Sequence[Union[str, Path]]
 # Builds and tests get only these from the caller, so that a result does not depend on the shell
 # that asked for it, and no secret can reach a log.
 _INHERITED = ("HOME", "USER", "LOGNAME", "TMPDIR", "TZ", "CUDA_VISIBLE_DEVICES")
-_FAMILY = "FP8BUILD_PROCESS"
+_MARKER = "FP8BUILD_PROCESS"  # inherited by all descendants of a command, to find them by
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl
 
 
 def clean_environment(software: Path | None = None, *, libraries: bool = False) -> dict[str, str]:
-    """The environment for builds and tests, without loaded modules from under `software`.
+    """Return the environment for builds and tests, without modules loaded from `software`.
 
-    Unless `libraries` is set, only the GPU driver stays on LD_LIBRARY_PATH. What needs more than
-    that would pass its tests here, and then fail in a user's shell.
+    Unless `libraries` is set, only the GPU driver stays on LD_LIBRARY_PATH. A package that needs
+    more would otherwise pass its tests here, and then fail in a user's shell.
     """
     env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     for name in ("PATH", "LD_LIBRARY_PATH"):
@@ -39,7 +39,7 @@ def clean_environment(software: Path | None = None, *, libraries: bool = False) 
             for folder in os.environ.get(name, "").split(os.pathsep)
             if os.path.isabs(folder)
             and not (software and Path(folder).is_relative_to(software))
-            and not os.path.exists(os.path.join(folder, "libc10.so"))  # another torch
+            and not os.path.exists(os.path.join(folder, "libc10.so"))  # another torch's libraries
             and (name == "PATH" or libraries or os.path.exists(f"{folder}/libcuda.so.1"))
         ]
         if folders:
@@ -50,7 +50,7 @@ def clean_environment(software: Path | None = None, *, libraries: bool = False) 
 
 
 def ignore_signal(*_: object) -> None:
-    """Use this in place of SIG_IGN, which child processes, and so the tests, would inherit."""
+    """Do nothing. It replaces SIG_IGN, which child processes, and so the tests, would inherit."""
 
 
 @contextlib.contextmanager
@@ -73,11 +73,11 @@ def started(
     cwd: Path | None = None,
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Start `command`. It and its descendants end with the block, or when this process dies."""
-    family = uuid.uuid4().hex
+    marker = uuid.uuid4().hex
     with (
         subprocess.Popen(
             command,
-            env={**env, _FAMILY: family},
+            env={**env, _MARKER: marker},
             cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=output,
@@ -87,26 +87,24 @@ def started(
         contextlib.ExitStack() as watching,
     ):
         try:
-            watching.enter_context(_watchdog(child.pid, family))
+            watching.enter_context(_watchdog(child.pid, marker))
             yield child
         finally:
-            _kill_family(child.pid, family, alive=child.poll() is None)
+            _kill_descendants(child.pid, marker, alive=child.poll() is None)
 
 
-def own_python(module: str, *arguments: str) -> list[str]:
-    """A command that runs a module of this very fp8build, whatever its environment says."""
+def python_command(module: str, *arguments: str) -> list[str]:
+    """Return a command that runs a module of this fp8build, whatever the environment is."""
     path = [str(Path(__file__).parents[2]), *filter(os.path.isabs, sys.path[1:])]
-    code = (
-        f"import runpy, sys; sys.path[:] = {path!a}; runpy.run_module({module!a}, None, '__main__')"
-    )
-    return [sys.executable, "-I", "-c", code, *arguments]
+    code = f"sys.path[:] = {path!a}; runpy.run_module({module!a}, None, '__main__')"
+    return [sys.executable, "-I", "-c", f"import runpy, sys; {code}", *arguments]
 
 
 @contextlib.contextmanager
-def _watchdog(leader: int, family: str) -> Iterator[None]:
-    """Keep a shell that cleans up when its input closes, as it does however this process ends."""
+def _watchdog(leader: int, marker: str) -> Iterator[None]:
+    """Run a shell that kills the command when its input closes, even if fp8build is killed."""
     script = 'read _; kill -TERM "$0"; exec "$@"'
-    command = ["/bin/sh", "-c", script, str(leader), *own_python(__name__, str(leader), family)]
+    command = ["/bin/sh", "-c", script, str(leader), *python_command(__name__, str(leader), marker)]
     quiet, env = subprocess.DEVNULL, clean_environment(libraries=True)
     with subprocess.Popen(
         command, env=env, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
@@ -117,33 +115,33 @@ def _watchdog(leader: int, family: str) -> Iterator[None]:
             watchdog.kill()
 
 
-def _kill_family(group: int, family: str, *, alive: bool) -> None:
-    doomed = []
+def _kill_descendants(group: int, marker: str, *, alive: bool) -> None:
+    descendants = []
     if alive:
         with contextlib.suppress(psutil.Error):
-            doomed = psutil.Process(group).children(recursive=True)
+            descendants = psutil.Process(group).children(recursive=True)
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(group, signal.SIGKILL)
-    # A descendant that left the process group and lost its parent still carries the mark.
+    # A descendant that left the process group and lost its parent still has the marker.
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if process.environ().get(_FAMILY) == family:
-                doomed.append(process)
-    for process in doomed:
+            if process.environ().get(_MARKER) == marker:
+                descendants.append(process)
+    for process in descendants:
         with contextlib.suppress(psutil.Error):
             process.kill()
 
 
 @contextlib.contextmanager
 def no_orphans() -> Iterator[None]:
-    """On leaving, ends even a descendant that has shed its parent, group and environment."""
+    """After the block, kill even descendants that left their parent, group and environment."""
     own = psutil.Process()
     before = set(own.children())
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     try:
         yield
     finally:
-        while orphans := set(own.children()) - before:  # the children of each become ours in turn
+        while orphans := set(own.children()) - before:  # killing one orphans its children
             for orphan in orphans:
                 with contextlib.suppress(psutil.Error):
                     orphan.kill()
@@ -158,7 +156,7 @@ def capture(
     timeout: float | None = 120,
     cwd: Path | None = None,
 ) -> subprocess.CompletedProcess[str]:
-    """Runs `command` to its end. One that cannot start or takes too long has a code of 127."""
+    """Run `command` and capture its output. The code is 127 if it cannot start or times out."""
     env = clean_environment() if env is None else env
     try:
         pipe = subprocess.PIPE
@@ -170,12 +168,12 @@ def capture(
 
 
 def stderr_tail(result: subprocess.CompletedProcess[str], lines: int = 3) -> str:
-    """The end of what a failed command said, without the passwords of any address."""
+    """Return the last lines of a failed command's output, without passwords in URLs."""
     text = "\n".join((result.stderr.strip() or result.stdout.strip()).splitlines()[-lines:])
     return re.sub(r"://[^/\s]*@", "://", text) or f"it ended with code {result.returncode}"
 
 
 if __name__ == "__main__":  # as the watchdog
     with contextlib.suppress(psutil.Error):
-        psutil.Process(int(sys.argv[1])).wait(5)  # a job first ends what it has started itself
-    _kill_family(int(sys.argv[1]), sys.argv[2], alive=False)
+        psutil.Process(int(sys.argv[1])).wait(5)  # let a job end its own children first
+    _kill_descendants(int(sys.argv[1]), sys.argv[2], alive=False)

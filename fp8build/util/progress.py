@@ -1,4 +1,4 @@
-"""What is going on, on standard error."""
+"""Progress messages, on standard error."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from fp8build.util.scrub import Scrubber
 
 
 class _Stderr(io.TextIOBase):
-    """Work goes on when nobody reads any more, or the disk is full."""
+    """Standard error, ignoring a closed pipe or a full disk so that the run continues."""
 
     def write(self, text: str) -> int:
         with contextlib.suppress(OSError):
@@ -40,15 +40,15 @@ def say(message: str, style: str | None = None) -> None:
 
 @contextlib.contextmanager
 def waiting() -> Iterator[Callable[[str], None]]:
-    """Shows only the latest of what the block reports."""
-    status, said, shown = _console.status(""), "", time.monotonic()
+    """Yield a function that shows a status line, replacing the previous one."""
+    status, last_text, last_time = _console.status(""), "", time.monotonic()
 
     def update(text: str) -> None:
-        nonlocal said, shown
+        nonlocal last_text, last_time
         if _console.is_terminal:
             status.update(Text(text))
-        elif text != said and time.monotonic() - shown > _QUIET_SECONDS:
-            said, shown = text, time.monotonic()
+        elif text != last_text and time.monotonic() - last_time > _QUIET_SECONDS:
+            last_text, last_time = text, time.monotonic()
             say(f"  {text}")
 
     with status if _console.is_terminal else contextlib.nullcontext():
@@ -57,16 +57,16 @@ def waiting() -> Iterator[Callable[[str], None]]:
 
 @contextlib.contextmanager
 def step(title: str) -> Iterator[Callable[[str], None]]:
-    """Shows `title` while the block runs. The block may report details to what it is given."""
-    start = shown = time.monotonic()
+    """Show `title` while the block runs, and yield a function that adds a detail to it."""
+    start = last_time = time.monotonic()
     status = _console.status(Text(title))
 
     def update(detail: str) -> None:
-        nonlocal shown
+        nonlocal last_time
         if _console.is_terminal:
             status.update(Text(f"{title}: {detail}"))
-        elif time.monotonic() - shown > _QUIET_SECONDS:
-            shown = time.monotonic()
+        elif time.monotonic() - last_time > _QUIET_SECONDS:
+            last_time = time.monotonic()
             say(f"  {detail}")
 
     if _console.is_terminal:

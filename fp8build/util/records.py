@@ -23,7 +23,7 @@ def _format_of(model: type[BaseModel]) -> int:
 
 
 def read_record(path: Path, model: type[Model]) -> Model | None:
-    """Return None only if there is no such file. One that does not parse is an error."""
+    """Read a record, or return None if there is no such file. Raise if it does not parse."""
     try:
         document = json.loads(path.read_bytes())
         found = document.pop("format", 1) if isinstance(document, dict) else 1
@@ -37,13 +37,13 @@ def read_record(path: Path, model: type[Model]) -> Model | None:
 
 
 def write_record(path: Path, record: BaseModel) -> None:
-    # pydantic's own JSON refuses the surrogates that stand for bytes of a test's output.
+    # pydantic's own JSON refuses the surrogates that hold a test's undecodable output.
     document = {"format": _format_of(type(record)), **record.model_dump(by_alias=True)}
     write_atomically(path, json.dumps(document, default=str))
 
 
 def describe(error: ValueError) -> str:
-    """Return the first mistake in a JSON document, with its key."""
+    """Return the first error in a JSON document, with its key."""
     if not isinstance(error, ValidationError):
         return f"not JSON: {error}"
     detail = error.errors()[0]

@@ -1,4 +1,4 @@
-"""Takes secrets out of text: those that this process knows, and whatever has the shape of one."""
+"""Removes secrets from text: those in the environment, and whatever looks like a token."""
 
 from __future__ import annotations
 
@@ -18,8 +18,9 @@ _HARMLESS_NAME = re.compile(
     r"(_|EB|LMOD_|LC_|SLURM|SBATCH_|FP8BUILD_|GITHUB_|CONDA_|XDG_).*|.*(PATH|MODULES|VERSION|_SHA|TERM)"
     r"|HOST(NAME)?|USER|LOGNAME|LANG(UAGE)?|SHELL|TZ"
 )
-# Each with a piece of text without which it cannot match, since searching for that is far faster.
-_SHAPES = [
+_PRIVATE_KEY = r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*KEY-----|\Z)"
+# Each pattern comes with a substring that it needs, since searching for that is far faster.
+_PATTERNS = [
     (hint, re.compile(pattern))
     for hint, pattern in [
         ("://", r"(?<=://)[^/\s]+(?=@)"),
@@ -32,10 +33,7 @@ _SHAPES = [
         ("IA", r"\bA[KS]IA[A-Z0-9]{16}\b"),
         ("eyJ", r"\beyJ[\w-]{8,}\.[\w-]{8,}\.[\w-]*"),
         ("uthorization", r"(?<=uthorization)['\"]?[:=] *['\"]?(?:\w+ +)?[\w+/=.~-]{8,}"),
-        (
-            "PRIVATE KEY",
-            r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*KEY-----|\Z)",
-        ),
+        ("PRIVATE KEY", _PRIVATE_KEY),
     ]
 ]
 _masked: list[str] = []
@@ -43,7 +41,7 @@ _masked: list[str] = []
 
 @contextlib.contextmanager
 def masking(secret: str) -> Iterator[None]:
-    """Within the block, every Scrubber also removes a secret that no variable holds."""
+    """Within the block, make every Scrubber also remove `secret`."""
     _masked.append(secret)
     try:
         yield
@@ -52,28 +50,28 @@ def masking(secret: str) -> Iterator[None]:
 
 
 def secrets_in(env: Mapping[str, str]) -> set[str]:
-    """By a variable's name, by its looks whatever the name, and inside an address."""
+    """Return the values that have a secret's name or look random, and passwords in URLs."""
     found = set()
     for name, value in env.items():
         for password in re.findall(r"(?:^(?![\w+]+://)|://)[^/\s:@]*:([^\s]+)@[\w.\[-]+", value):
             found |= {password, unquote(password)}
         is_path = value.startswith(("/", "~/", "./")) and os.path.lexists(os.path.dirname(value))
         random = re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[^\s]{12,}|[A-Za-z_-]{24,}", value)
-        if (_SECRET_NAME.search(name.upper()) and len(value) >= 6 and not is_path) or (
-            random and not (is_path or "://" in value or _HARMLESS_NAME.fullmatch(name))
-        ):
+        by_name = _SECRET_NAME.search(name.upper()) and len(value) >= 6
+        by_value = random and "://" not in value and not _HARMLESS_NAME.fullmatch(name)
+        if (by_name or by_value) and not is_path:
             found.add(value)
     return {secret for secret in found if len(secret) >= 4}
 
 
 def secrets_in_shell(lines: Iterable[str]) -> set[str]:
-    """Those that the lines set in so many words."""
+    """Return the secrets that shell lines assign literally to variables."""
     found = set()
     for line in lines:
-        words = shlex.shlex(line, posix=True, punctuation_chars=True)
-        words.whitespace_split = True
+        lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
+        lexer.whitespace_split = True
         with contextlib.suppress(ValueError):  # an open quote
-            for word in words:
+            for word in lexer:
                 if match := re.fullmatch(r"(\w+)=(.+)", word):
                     found |= secrets_in({match[1]: match[2]})
     return found
@@ -92,13 +90,13 @@ class Scrubber:
             clean = text
             for secret in self._literals:
                 clean = clean.replace(secret, MASK)
-            for hint, shape in _SHAPES:
-                clean = shape.sub(MASK, clean) if hint in clean else clean
-            self._seen[text] = self._without_ends(clean) if "..." in clean else clean
+            for hint, pattern in _PATTERNS:
+                clean = pattern.sub(MASK, clean) if hint in clean else clean
+            self._seen[text] = self._mask_abbreviated(clean) if "..." in clean else clean
         return self._seen[text]
 
-    def _without_ends(self, text: str) -> str:
-        """pytest shortens a long value to its two ends."""
+    def _mask_abbreviated(self, text: str) -> str:
+        """Mask what is left of a secret that pytest has shortened to "start...end"."""
 
         def mask(match: re.Match[str]) -> str:
             ends = match[1][-6:], match[2][:6]

@@ -1,4 +1,4 @@
-"""Reads a TOML file into a schema, and reports each mistake as file, key, cause and remedy."""
+"""Reads a TOML file into a schema, and reports each error with its file, key, cause and advice."""
 
 from __future__ import annotations
 
@@ -11,15 +11,8 @@ from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 import tomli
 from packaging.specifiers import SpecifierSet
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainValidator,
-    ValidationError,
-)
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic.functional_validators import AfterValidator, BeforeValidator, PlainValidator
 from pydantic_core import ErrorDetails
 
 from fp8build.util.errors import BadInput
@@ -28,8 +21,8 @@ from fp8build.util.versions import parse_range
 Key = Sequence[Union[str, int]]
 Model = TypeVar("Model", bound="Table")
 
-MOST_BYTES = 2**20
-_MOST_MISTAKES = 20
+MAX_BYTES = 2**20
+_MAX_ERRORS = 20
 _KINDS = {
     "string_type": "a string in quotes",
     "list_type": "a list",
@@ -87,7 +80,7 @@ class Table(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
 
 
-def mistake(path: Path, key: Key, message: str) -> BadInput:
+def key_error(path: Path, key: Key, message: str) -> BadInput:
     names = ".".join(part for part in key if isinstance(part, str) and part != "[key]")
     entry = "".join(f" (entry {part + 1})" for part in key if isinstance(part, int))
     return BadInput(f"{path}: {names}{entry}: {message}")
@@ -97,15 +90,15 @@ def read_toml(model: type[Model], path: Path, format: int = 1) -> Model:
     document = _read(path)
     found = document.get("format")
     if isinstance(found, int) and found != format:
-        way_out = "Upgrade fp8build." if found > format else f"Write format = {format}."
-        raise mistake(path, ["format"], f"this fp8build reads {format}, not {found}.\n{way_out}")
+        advice = "Upgrade fp8build." if found > format else f"Write format = {format}."
+        raise key_error(path, ["format"], f"this fp8build reads {format}, not {found}.\n{advice}")
     try:
         return model.model_validate(document)
     except ValidationError as error:
         # A misspelt key comes first, since it explains a missing one.
         details = sorted(error.errors(), key=lambda detail: detail["type"] == "missing")
-        shown, more = details[:_MOST_MISTAKES], len(details) - _MOST_MISTAKES
-        messages = [str(mistake(path, one["loc"], _explain(one, model))) for one in shown]
+        first, more = details[:_MAX_ERRORS], len(details) - _MAX_ERRORS
+        messages = [str(key_error(path, item["loc"], _explain(item, model))) for item in first]
         messages += [f"There are {more} more mistakes."] if more > 0 else []
         raise BadInput("\n".join(messages)) from None
 
@@ -113,10 +106,10 @@ def read_toml(model: type[Model], path: Path, format: int = 1) -> Model:
 def _read(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
+            data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise BadInput(f"{path}: {error.strerror}.\nName a matrix with --matrix FILE.") from None
-    if len(data) > MOST_BYTES:
+    if len(data) > MAX_BYTES:
         raise BadInput(f"{path}: it is larger than 1 MiB.\nName another file, or split this one.")
     try:
         return tomli.loads(data.decode(json.detect_encoding(data)), parse_float=Number)
@@ -124,10 +117,8 @@ def _read(path: Path) -> dict[str, Any]:
         line = data.count(b"\n", 0, error.start) + 1
         raise BadInput(f"{path}: line {line} is not UTF-8.\nSave the file as UTF-8.") from None
     except (ValueError, RecursionError) as error:  # also a number or a nesting past all limits
-        raise BadInput(
-            f"{path}: not valid TOML: {error}.\n"
-            'Correct that line. Text needs straight quotes, as in version = "2.7.1".'
-        ) from None
+        advice = 'Correct that line. Text needs straight quotes, as in version = "2.7.1".'
+        raise BadInput(f"{path}: not valid TOML: {error}.\n{advice}") from None
 
 
 def _table_in(annotation: Any) -> type[Table] | None:
@@ -149,8 +140,8 @@ def _explain(detail: ErrorDetails, model: type[Table]) -> str:
     kind, value = detail["type"], detail["input"]
     if kind == "extra_forbidden":
         close = difflib.get_close_matches(key.lower()[:60], fields, n=1, cutoff=0.7)
-        way_out = f"Did you mean {close[0]}?" if close else "Remove it."
-        return f"fp8build has no such key.\n{way_out} The keys here are {', '.join(fields)}."
+        advice = f"Did you mean {close[0]}?" if close else "Remove it."
+        return f"fp8build has no such key.\n{advice} The keys here are {', '.join(fields)}."
     if kind == "missing":
         cause = "this key is missing."
     elif kind == "too_short":

@@ -17,7 +17,7 @@ def last_of(minor: str) -> str | None:
 
 
 def parse_range(text: str) -> SpecifierSet:
-    """From ">=1.13,<2", or from a version: "2.1" is every 2.1.x."""
+    """Parse a range such as ">=1.13,<2", or a version: "2.1" means every 2.1.x."""
     text = text.strip()
     bare = re.fullmatch(r"\d+(\.\d+)*", text)
     try:

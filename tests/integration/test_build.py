@@ -106,7 +106,7 @@ def test_a_name_is_not_taken_from_another_environment(lab, tmp_path):
     other = shutil.copytree(lab.env, tmp_path / "other", symlinks=True)
     matrix = tmp_path / "matrix.toml"
     matrix.write_text(matrix.read_text().replace(str(lab.env), str(other)))
-    assert "stands for another environment" in lab.run(tmp_path, "build", expect=1).stderr
+    assert "wraps another environment" in lab.run(tmp_path, "build", expect=1).stderr
 
 
 def test_a_change_is_rebuilt_and_never_tested_stale(lab, tmp_path):

@@ -65,11 +65,11 @@ def test_debian_s_torch_fails_and_passes_with_the_hotfix(prefix, sources, tmp_pa
     toy_source(tmp_path, files={"tests/test_fp16.py": test})
     toy_matrix(tmp_path, DEBIAN)
     said = fp8build("doctor", cwd=tmp_path).stdout
-    assert "warning  PyTorch debian has a fault: without FBGEMM" in said
+    assert "warning  PyTorch debian has a bug: without FBGEMM" in said
     assert said.count("Give its entry hotfix = true") == 3
 
     toy_matrix(tmp_path, DEBIAN + "hotfix = true\n")
-    assert fp8build("doctor", cwd=tmp_path).stdout.count("mends it") == 3
+    assert fp8build("doctor", cwd=tmp_path).stdout.count("fixes it") == 3
     result = fp8build("patches", "hotfix", "--offline", cwd=tmp_path)
     assert built(result)[-1] == "PyTorch-hotfix/1.13.0-debian"
 

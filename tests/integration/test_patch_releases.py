@@ -6,15 +6,7 @@ import shutil
 import threading
 
 from fp8build.patches.snapshot import open_source
-from support import (
-    FP16,
-    HOPPER,
-    PKG_RESOURCES,
-    PREPACK,
-    fits,
-    fp8build,
-    write_files,
-)
+from support import FP16, HOPPER, PKG_RESOURCES, PREPACK, fits, fp8build, write_files
 
 
 def test_the_fp16_patch_applies_to_1_13_1_and_is_upstream_in_2_6_0(sources):
@@ -38,7 +30,7 @@ def test_the_python_patches_on_the_index_s_real_wheels(tmp_path):
     for row in rows:
         assert set(row[1:-1]) == {"applies", "offset"}
         assert row[-1] == "(upstream)"
-    assert result.stderr.count("the fault is still there in 1.10.2") == 2
+    assert result.stderr.count("the bug is still there in 1.10.2") == 2
 
 
 def test_a_range_that_ends_too_early_is_warned_of(sources, tmp_path):
@@ -57,7 +49,7 @@ def test_a_range_that_ends_too_early_is_warned_of(sources, tmp_path):
             result = fp8build("patches", "check", cwd=tmp_path, env=env)
         finally:
             server.shutdown()
-    assert f"{FP16.name}: the fault is still there in 2.0.0" in result.stderr
+    assert f"{FP16.name}: the bug is still there in 2.0.0" in result.stderr
     assert "forgotten.patch is not in patches.toml" in result.stderr
     assert fits(FP16, "--pytorch", "1.12", "--offline", cwd=tmp_path)[0]["status"] == "applies"
 

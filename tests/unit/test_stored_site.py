@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pytest
 
-from fp8build.build.spec import BuildSpec, StagedBuilds
+from fp8build.build.builder import BuildSpec, StagedBuilds
 from fp8build.host.prefix import Prefix
 from fp8build.host.requirements import Tool
 from fp8build.host.tools import HostTools

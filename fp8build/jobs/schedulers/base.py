@@ -11,7 +11,7 @@ from fp8build.jobs.job import JobDir, Submission
 from fp8build.matrix.cells import Node
 
 
-class Ending(NamedTuple):
+class JobEnd(NamedTuple):
     job: JobDir
     failure: str | None  # why it left no result
 
@@ -23,22 +23,22 @@ class Allocation(NamedTuple):
 
 class GpuNodeType(NamedTuple):
     name: str  # for its node in a matrix
-    capability: Capability | None  # None if nothing tells
-    options: Mapping[str, list[str]]  # keys for that node
+    capability: Capability | None  # None if it is not known
+    options: Mapping[str, list[str]]  # the keys for that node's table
 
 
 class Scheduler(abc.ABC):
-    """One instance follows the jobs of one run. The defaults suit a scheduler without a queue."""
+    """Runs the jobs of one run. The default methods suit a scheduler without a queue."""
 
-    key: ClassVar[str | None]  # of a node in the matrix, which holds its options
-    variable_prefixes: ClassVar[tuple[str, ...]] = ()  # of what it sets in a job's environment
+    key: ClassVar[str | None]  # the key of a node's table that has this scheduler's options
+    variable_prefixes: ClassVar[tuple[str, ...]] = ()  # of the variables that it sets in a job
 
     @abc.abstractmethod
     def submit(self, job: JobDir, label: str, node: Node, env: Mapping[str, str]) -> None:
         """Queue the job, or reattach to it if an earlier fp8build has."""
 
     @abc.abstractmethod
-    def poll(self) -> Ending | None:
+    def poll(self) -> JobEnd | None:
         """Return one job that has ended, and forget it. This is called several times a second."""
 
     @abc.abstractmethod
@@ -53,7 +53,7 @@ class Scheduler(abc.ABC):
         """End the jobs that cannot outlive this process, and leave the others running."""
 
     def is_alive(self, submission: Submission, deadline: float) -> bool:
-        """Whether another run's job may be. Wait until `deadline` for one that is ending."""
+        """Return whether another run's job may be alive. Wait until `deadline` if it is ending."""
         return False
 
     def cancel_submitted(self, submission: Submission) -> bool:

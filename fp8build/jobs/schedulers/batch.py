@@ -1,4 +1,4 @@
-"""Follows jobs through a batch system's queue. None is taken for ended while it may be alive."""
+"""Follows jobs through a batch system's queue. A job that may be alive never counts as ended."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from fp8build.jobs.job import JobDir, Submission
-from fp8build.jobs.schedulers.base import Ending, Scheduler
+from fp8build.jobs.schedulers.base import JobEnd, Scheduler
 from fp8build.matrix.cells import Node
 from fp8build.util import progress
 from fp8build.util.errors import Unavailable
@@ -17,12 +17,12 @@ from fp8build.util.files import read_text
 from fp8build.util.records import write_record
 
 Phase = Literal["pending", "running", "ending", "completed", "failed", "aborted"]
-_LONGEST_PAUSE = 30  # between two looks at the queue, which everybody on a cluster shares
+_LONGEST_PAUSE = 30  # seconds between two polls of the queue, which the whole cluster shares
 _LATE_FILE_SECONDS = 90  # a shared file system may show a finished job's result this late
 
 
 class TryAgain(Exception):
-    """The batch system has not answered, or has said "not now"."""
+    """The batch system has not answered, or has refused for the time being."""
 
 
 class QueuedJob(NamedTuple):
@@ -39,7 +39,7 @@ class QueuedJob(NamedTuple):
 
 
 class BatchScheduler(Scheduler):
-    """A subclass only runs the batch system's commands, and reads their output."""
+    """A scheduler with a queue. A subclass only runs its commands, and parses their output."""
 
     def __init__(self) -> None:
         self._jobs: list[_BatchJob] = []
@@ -72,7 +72,7 @@ class BatchScheduler(Scheduler):
         if not new.has_ended:
             new.update(None)  # now, since a long build on this host may come before the next poll
 
-    def poll(self) -> Ending | None:
+    def poll(self) -> JobEnd | None:
         now = time.monotonic()
         pause = min(_LONGEST_PAUSE, 1 + (now - self._changed) / 8)
         has_result = int(now * 10) % 10 == 0 and any(job.folder.is_done for job in self._jobs)
@@ -80,7 +80,7 @@ class BatchScheduler(Scheduler):
             self._update([job for job in self._jobs if not job.has_ended])
         for job in filter(lambda job: job.has_ended, self._jobs):
             self._jobs.remove(job)
-            return Ending(job.folder, None if job.folder.is_done else job.submission.failure)
+            return JobEnd(job.folder, None if job.folder.is_done else job.submission.failure)
         return None
 
     def _update(self, jobs: Sequence[_BatchJob]) -> None:
@@ -112,7 +112,7 @@ class BatchScheduler(Scheduler):
                     progress.say(f"Cancel the job named {job.submission.name} by hand.", "red")
 
     def detach(self) -> None:
-        """They all go on."""
+        """Leave all jobs running."""
 
     def is_alive(self, submission: Submission, deadline: float) -> bool:
         while self.is_installed():
@@ -129,21 +129,16 @@ class BatchScheduler(Scheduler):
 
 class _BatchJob:
     def __init__(
-        self,
-        scheduler: BatchScheduler,
-        folder: JobDir,
-        label: str,
-        node: Node,
-        env: Mapping[str, str],
+        self, batch: BatchScheduler, folder: JobDir, label: str, node: Node, env: Mapping[str, str]
     ) -> None:
         self.folder, self.label = folder, label
-        self._scheduler, self._node, self._env = scheduler, node, env
+        self._scheduler, self._node, self._env = batch, node, env
         earlier = folder.submission
         self.submission = earlier or Submission(
             name=f"fp8-{label.replace(' ', '-')}-{uuid.uuid4().hex[:8]}",
             since=time.time(),
-            scheduler=str(scheduler.key),
-            cluster=scheduler.cluster_of(node),
+            scheduler=str(batch.key),
+            cluster=batch.cluster_of(node),
         )
         self.state = "queued" if self.submission.id else "not submitted"
         self.has_ended = bool(self.submission.failure) or folder.is_done
@@ -152,7 +147,7 @@ class _BatchJob:
         self._since: dict[str, float] = {}
 
     def update(self, queue: Sequence[QueuedJob] | None) -> None:
-        """`queue` is None if it is not known."""
+        """Advance the job's state. `queue` is None if it could not be read."""
         name, id = self.submission.name, self.submission.id
         own = [job for job in queue or () if job.name == name or job.id == id]
         live = [job for job in own if job.is_live]
@@ -167,7 +162,7 @@ class _BatchJob:
             self._handle_absence(own)
 
     def _duration(self, condition: str) -> float:
-        """Return the seconds since this was first asked of the condition."""
+        """Return the seconds since the first call for this condition."""
         return time.monotonic() - self._since.setdefault(condition, time.monotonic())
 
     @property
@@ -198,10 +193,9 @@ class _BatchJob:
     def _watch(self, job: QueuedJob) -> None:
         pending = job.phase == "pending"
         self.state = f"queued ({job.text})" if pending else job.text
-        # A queue may give the same reason for a node that is only busy.
-        stuck = job.obstacle == "too large" or (
-            job.obstacle and self._scheduler.why_never(self._node)
-        )
+        # A scheduler may give the same reason for a node that is only busy.
+        too_large = job.obstacle == "too large"
+        stuck = too_large or (job.obstacle and self._scheduler.why_never(self._node))
         if not stuck:
             self._since.pop("stuck", None)
         if stuck and self._duration("stuck") > self._node.drain_timeout:
@@ -212,13 +206,13 @@ class _BatchJob:
     def _handle_absence(self, own: Sequence[QueuedJob]) -> None:
         id = read_text(self.folder.started) or self.submission.id
         job = next((job for job in own if job.id == id), None)
-        # A job that one answer leaves out may be in the next.
-        patience = 10 if job is None else _LATE_FILE_SECONDS if job.phase == "completed" else 0
-        if self._duration("gone") >= patience and not self.folder.is_done:
-            how, said = job.text if job else "has left the queue", self.folder.log_tail()
+        # A job that one listing of the queue leaves out may be in the next.
+        grace = 10 if job is None else _LATE_FILE_SECONDS if job.phase == "completed" else 0
+        if self._duration("gone") >= grace and not self.folder.is_done:
+            how, log = job.text if job else "has left the queue", self.folder.log_tail()
             if job and job.phase == "failed" and not self.folder.log.exists():
-                said = "\nIt wrote no log. Can the node write to the run's folder?"
-            self._fail(f"Job {id} {how} before it finished.{said}")
+                log = "\nIt wrote no log. Can the node write to the run's folder?"
+            self._fail(f"Job {id} {how} before it finished.{log}")
 
     def _give_up(self, why: str) -> None:
         if self._scheduler.cancel_submitted(self.submission) or self.submission.id is None:

@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Mapping
 
 from fp8build.jobs.job import JobDir
-from fp8build.jobs.schedulers.base import Ending, Scheduler
+from fp8build.jobs.schedulers.base import JobEnd, Scheduler
 from fp8build.matrix.cells import Node
 from fp8build.util import progress
 from fp8build.util.process import clean_environment, started
@@ -24,7 +24,7 @@ class LocalScheduler(Scheduler):
     def submit(self, job: JobDir, label: str, node: Node, env: Mapping[str, str]) -> None:
         self._queue.append((job, label, env))
 
-    def poll(self) -> Ending | None:
+    def poll(self) -> JobEnd | None:
         if not self._queue:
             return None
         job, label, env = self._queue[0]
@@ -39,18 +39,16 @@ class LocalScheduler(Scheduler):
         self._cleanup.close()
         code, self._child = self._child and self._child.returncode, None
         del self._queue[0]
-        return Ending(
-            job, None if job.is_done else f"Its job ended with code {code}.{job.log_tail()}"
-        )
+        failure = None if job.is_done else f"Its job ended with code {code}.{job.log_tail()}"
+        return JobEnd(job, failure)
 
     def states(self) -> list[str]:
-        return [
-            f"{label} {'queued' if n else 'running'}" for n, (_, label, _) in enumerate(self._queue)
-        ]
+        labels = (label for _, label, _ in self._queue)
+        return [f"{label} {'queued' if n else 'running'}" for n, label in enumerate(labels)]
 
     def cancel(self) -> None:
         if self._child and self._child.poll() is None:
-            self._child.terminate()  # it knows best what it has started
+            self._child.terminate()  # so that it cleans up its own children
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._child.wait(15)
         self._cleanup.close()

@@ -20,7 +20,7 @@ from fp8build.util.process import capture, clean_environment, stderr_tail
 # Any other variable could change a job, or hide one from squeue.
 _SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SBATCH_ACCOUNT", "SBATCH_QOS")
 _SECONDS = 90
-# A limit on one job comes with the same words as one on their number, but never passes.
+# A limit on one job's size gives the same message as one on their number, but is permanent.
 _LIMIT = re.compile(
     r"\A(?!.*Max\w*PerJob).*(MaxSubmit|GrpSubmit|submit limit|job queue full|temporarily)",
     re.IGNORECASE | re.DOTALL,
@@ -30,11 +30,8 @@ _UNREACHABLE = re.compile(
     r"timed out|Unable to contact|Zero Bytes|Communication|Connection|standby", re.IGNORECASE
 )
 _NO_NODE = re.compile(r"not available|DOWN|DRAIN|ReqNodeNotAvail|Partition(Down|Inactive)")
-_PHASES: dict[str, Phase] = {  # any other state counts as running
-    "COMPLETING": "ending",
-    "COMPLETED": "completed",
-    "FAILED": "failed",
-}
+# Any state that is in neither table counts as running.
+_PHASES: dict[str, Phase] = {"COMPLETING": "ending", "COMPLETED": "completed", "FAILED": "failed"}
 _ABORTED = {
     "CANCELLED": "was cancelled",
     "TIMEOUT": "reached its time limit",
@@ -58,7 +55,7 @@ class SlurmScheduler(BatchScheduler):
         log = str(job.log).replace("%", "%%")
         own = [f"--job-name={submission.name}", f"--chdir={job.folder}", "--no-requeue"]
         own += [f"--output={log}", f"--error={log}", "--parsable", "--export=ALL"]
-        result = _run("sbatch", *node.options, *own, job.script, more=env)
+        result = _run("sbatch", *node.options, *own, job.script, extra_env=env)
         if match := re.search(r"^(\d+)(?:;(\S+))?$", result.stdout, re.MULTILINE):
             submission.id, submission.cluster = match[1], match[2]
         elif _is_final_refusal(result, stderr_tail(result)):
@@ -68,8 +65,8 @@ class SlurmScheduler(BatchScheduler):
 
     def why_never(self, node: Node) -> str | None:
         result = _run("sbatch", "--test-only", *node.options, "--wrap=true")
-        said = stderr_tail(result, 1)
-        return said if _is_final_refusal(result, said) else None
+        message = stderr_tail(result, 1)
+        return message if _is_final_refusal(result, message) else None
 
     def why_unusable(self, node: Node) -> str | None:
         if not self.is_installed():
@@ -79,7 +76,7 @@ class SlurmScheduler(BatchScheduler):
         return why and f"nodes.{node.name}: Slurm would not start its jobs now: {why}\n{advice}"
 
     def queue(self, cluster: str | None) -> list[QueuedJob]:
-        options = ["--noheader", "--all", "--states=all", *_mine_on(cluster)]
+        options = ["--noheader", "--all", "--states=all", *_user_options(cluster)]
         result = _run("squeue", *options, "--format=%A|%T|%j|%r")
         if result.returncode or "error" in result.stderr:
             raise TryAgain(f"squeue: {stderr_tail(result, 1).removeprefix('squeue: ')}")
@@ -87,8 +84,8 @@ class SlurmScheduler(BatchScheduler):
         return [_queued_job(*row) for row in rows if len(row) == 4]
 
     def cancel_submitted(self, submission: Submission) -> bool:
-        """By name, which also reaches a job whose id is not known."""
-        result = _run("scancel", f"--name={submission.name}", *_mine_on(submission.cluster))
+        """Cancel the job by name, which also works if its id is not known."""
+        result = _run("scancel", f"--name={submission.name}", *_user_options(submission.cluster))
         return result.returncode == 0
 
     def cluster_of(self, node: Node) -> str | None:
@@ -118,22 +115,22 @@ class SlurmScheduler(BatchScheduler):
 
 
 def _run(
-    *command: str | Path, more: Mapping[str, str] | None = None
+    *command: str | Path, extra_env: Mapping[str, str] | None = None
 ) -> subprocess.CompletedProcess[str]:
     env = clean_environment(libraries=True)
     for name in ("CUDA_VISIBLE_DEVICES", "TMPDIR"):  # these are the login node's
         env.pop(name, None)
     env.update({name: os.environ[name] for name in _SETTINGS if name in os.environ})
-    return capture(command, env={**env, **(more or {})}, timeout=_SECONDS)
+    return capture(command, env={**env, **(extra_env or {})}, timeout=_SECONDS)
 
 
-def _mine_on(cluster: str | None) -> list[str]:
+def _user_options(cluster: str | None) -> list[str]:
     return [f"--user={os.getuid()}", *([f"--clusters={cluster}"] if cluster else [])]
 
 
-def _is_final_refusal(result: subprocess.CompletedProcess[str], said: str) -> bool:
-    passing = _LIMIT.search(result.stderr) or _UNREACHABLE.search(said)
-    return result.returncode not in (0, 127) and not passing
+def _is_final_refusal(result: subprocess.CompletedProcess[str], message: str) -> bool:
+    is_temporary = _LIMIT.search(result.stderr) or _UNREACHABLE.search(message)
+    return result.returncode not in (0, 127) and not is_temporary
 
 
 def _queued_job(id: str, state: str, name: str, reason: str) -> QueuedJob:

@@ -21,23 +21,21 @@ def load_entry(path: Path, file: MatrixFile, index: int) -> PyTorchEntry:
     kind = next(kind for kind in _KINDS if kind.origin == table.keys.origin)
     if table.keys.name == "host":
         message = "this name marks the wrappers of the host's tools.\nChoose another."
-        raise table.mistake("name", message)
+        raise table.key_error("name", message)
     for key in (key for other in _KINDS for key in other.keys if key not in kind.keys):
         if getattr(table.keys, key):
-            takers = " or ".join(f'"{other.origin}"' for other in _KINDS if key in other.keys)
-            advice = f"Remove it, or use from = {takers}."
-            raise table.mistake(key, f'from = "{kind.origin}" takes no such key.\n{advice}')
+            origins = " or ".join(f'"{other.origin}"' for other in _KINDS if key in other.keys)
+            advice = f"Remove it, or use from = {origins}."
+            raise table.key_error(key, f'from = "{kind.origin}" takes no such key.\n{advice}')
     entry = kind.load(table)
     if entry.cuda is None:
         return entry
     capabilities = _capabilities(file, entry.cuda, entry.release)
     for capability in capabilities:
         if not capability.builds_with(entry.cuda):
-            raise table.mistake(
-                kind.toolkit_key,
-                f"CUDA {entry.cuda} cannot build for capability {capability}.\nChoose another "
-                "toolkit, or change package.capabilities or the node that asks for it.",
-            )
+            cause = f"CUDA {entry.cuda} cannot build for capability {capability}."
+            advice = "Choose another toolkit, or change package.capabilities or the node"
+            raise table.key_error(kind.toolkit_key, f"{cause}\n{advice} that asks for it.")
     return replace(entry, capabilities=capabilities)
 
 

@@ -12,7 +12,7 @@ from fp8build.host.cuda import Capability
 from fp8build.host.module import Module, Toolchain
 from fp8build.matrix.schema import PyTorchTable
 from fp8build.util.errors import BadInput
-from fp8build.util.toml import mistake
+from fp8build.util.toml import key_error
 from fp8build.util.versions import last_of
 
 
@@ -24,14 +24,14 @@ class EntryTable:
     index: int
     keys: PyTorchTable
 
-    def mistake(self, key: str, message: str) -> BadInput:
-        return mistake(self.path, ["pytorch", self.index, key], message)
+    def key_error(self, key: str, message: str) -> BadInput:
+        return key_error(self.path, ["pytorch", self.index, key], message)
 
     def required(self, key: str) -> str:
         value: str | None = getattr(self.keys, key)
         if value is None:
             advice = PyTorchTable.model_fields[key].description
-            raise self.mistake(key, f'from = "{self.keys.origin}" needs this key.\n{advice}')
+            raise self.key_error(key, f'from = "{self.keys.origin}" needs this key.\n{advice}')
         return value
 
     def file(self, key: str) -> Path:
@@ -43,7 +43,7 @@ class EntryTable:
         version = given if given.count(".") > 1 else last_of(given)
         if version is None:
             message = f'fp8build knows no release of {given}.\nWrite it in full, as in "{given}.0".'
-            raise self.mistake("version", message)
+            raise self.key_error("version", message)
         return version
 
     def common_fields(self, version: str, python: str, **overrides: Any) -> dict[str, Any]:
@@ -52,7 +52,7 @@ class EntryTable:
         found, given = (f"{text.replace('+', '.')}." for text in (version, keys.version or version))
         if not found.startswith(given):
             message = f"the {keys.origin} has {version}.\nCorrect the key or remove it."
-            raise self.mistake("version", message)
+            raise self.key_error("version", message)
         fields = keys.model_dump(include={"name", "cuda"})
         fields.update(index=self.index, version=version, python=python, capabilities=())
         return {**fields, "toolchain": keys.toolchain, "env": tuple(keys.env.items()), **overrides}
@@ -61,13 +61,13 @@ class EntryTable:
 @dataclass(frozen=True)
 class PyTorchEntry(abc.ABC):
     origin: ClassVar[str]  # the value of `from`
-    keys: ClassVar[tuple[str, ...]]  # those that it takes and other kinds may not
+    keys: ClassVar[tuple[str, ...]]  # the keys that only some kinds of entry accept
     toolkit_key: ClassVar[str] = "cuda"  # the key that chooses its CUDA toolkit
 
     index: int
     name: str | None
     version: str
-    python: str  # "" if only its lock tells
+    python: str  # "" if only its lock has the version
     cuda: str | None
     capabilities: tuple[Capability, ...]  # to build for; none without a toolkit
     toolchain: Toolchain | None  # None is EasyBuild's SYSTEM

@@ -1,4 +1,4 @@
-"""from = "easyconfig": a source build of PyTorch, by the site's or upstream's recipe."""
+"""from = "easyconfig": a source build of PyTorch, by the site's or upstream's easyconfig."""
 
 from __future__ import annotations
 
@@ -13,10 +13,12 @@ from fp8build.host.module import Module
 from fp8build.matrix.entries.base import EntryTable, PyTorchEntry
 from fp8build.matrix.schema import PyTorchTable
 
+_RELEASE = re.compile(r"\d+(\.\d+){2}")
+
 
 @dataclass(frozen=True)
 class EasyconfigEntry(PyTorchEntry):
-    """The recipe's file name tells everything but its Python and its CMake."""
+    """The easyconfig's file name gives everything but its Python and its CMake."""
 
     origin, keys, toolkit_key = "easyconfig", ("easyconfig", "easybuild"), "easyconfig"
     site_module: Module
@@ -27,19 +29,17 @@ class EasyconfigEntry(PyTorchEntry):
     def load(cls, table: EntryTable) -> EasyconfigEntry:
         name, path = table.required("easyconfig"), table.file("easyconfig")
         module = Module.of_easyconfig(path.name)
-        if not module or not re.fullmatch(
-            r"PyTorch \d+(\.\d+){2}", f"{module.name} {module.version}"
-        ):
+        if not module or module.name != "PyTorch" or not _RELEASE.fullmatch(module.version):
             advice = PyTorchTable.model_fields["easyconfig"].description
             message = f"{path.name} is not named as a recipe of PyTorch is.\n{advice}"
-            raise table.mistake("easyconfig", message)
+            raise table.key_error("easyconfig", message)
         if Version(module.version) < Version("1.11"):
             message = f"{module.version} is older than 1.11, the oldest that fp8build supports."
-            raise table.mistake("easyconfig", f"{message}\nName a newer one.")
+            raise table.key_error("easyconfig", f"{message}\nName a newer one.")
         folder = path.parent if os.path.isfile(path) else None
         if "/" in name and folder is None:
             advice = "Correct the path, or give only the name of upstream's."
-            raise table.mistake("easyconfig", f"{path} is not a file.\n{advice}")
+            raise table.key_error("easyconfig", f"{path} is not a file.\n{advice}")
         match = re.search(r"-CUDA-(\d+\.\d+)", module.suffix)
         cuda = match[1] if match else None
         fields = table.common_fields(module.version, "", cuda=cuda, toolchain=module.toolchain)
@@ -51,7 +51,7 @@ class EasyconfigEntry(PyTorchEntry):
 
     @property
     def cuda_suffix(self) -> str:
-        """With the toolkit's version in full, as upstream's recipes have it."""
+        """The suffix with the toolkit's full version, as in upstream's easyconfigs."""
         return "".join(re.findall(r"-CUDA-[\d.]+", self.module.suffix)[:1])
 
     @property

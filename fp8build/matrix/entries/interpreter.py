@@ -20,11 +20,11 @@ class InterpreterEntry(PyTorchEntry):
         try:
             found = inspect_interpreter(table.file("interpreter"))
         except ValueError as error:
-            raise table.mistake("interpreter", str(error)) from None
+            raise table.key_error("interpreter", str(error)) from None
         fields = table.common_fields(found.torch_version, found.python)
         if table.keys.python not in (None, found.python):
             message = f"the interpreter is {found.python}.\nCorrect the key or remove it."
-            raise table.mistake("python", message)
+            raise table.key_error("python", message)
         return cls(**fields, interpreter=found, hotfix=table.keys.hotfix)
 
     @property

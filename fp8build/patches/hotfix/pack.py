@@ -10,10 +10,10 @@ from pathlib import Path
 
 from fp8build.host.interpreter import Interpreter
 from fp8build.host.module import Module
+from fp8build.patches.bugs import TorchEnvironment
 from fp8build.patches.catalog import CatalogPatch
 from fp8build.patches.hotfix.loader import fingerprint
 from fp8build.patches.releases import Releases, of_same_minor
-from fp8build.patches.reproducer import TorchEnvironment
 from fp8build.patches.snapshot import Folder, Snapshot, is_python
 from fp8build.sources.package import SourceTar
 from fp8build.sources.tree import File
@@ -21,10 +21,10 @@ from fp8build.util.errors import Failed
 
 
 def originals(
-    torch: Path, release: str, fixes: Sequence[CatalogPatch], releases: Releases
+    torch: Path, release: str, patches: Sequence[CatalogPatch], releases: Releases
 ) -> Snapshot:
-    """What `fixes` change: Python files as they are installed, others from the release's source."""
-    paths = {path for fix in fixes for path in fix.paths}
+    """Return the files to patch: Python as installed, and C++ from the release's source."""
+    paths = {path for patch in patches for path in patch.paths}
     python = set(filter(is_python, paths))
     snapshot = Folder(torch.parent).read(python)
     snapshot.installed = False
@@ -35,9 +35,9 @@ def originals(
     return snapshot
 
 
-def installer(torch: Path, standard: int, fixes: Sequence[CatalogPatch]) -> dict[str, File]:
-    """The files that turn a folder of patched sources into a hotfix, by `python install.py DIR`."""
-    paths = sorted({path for fix in fixes for path in fix.paths})
+def installer(torch: Path, standard: int, patches: Sequence[CatalogPatch]) -> dict[str, File]:
+    """Return the files that make a hotfix of patched sources, by `python install.py DIR`."""
+    paths = sorted({path for patch in patches for path in patch.paths})
     python = list(filter(is_python, paths))
     manifest = {
         "torch": os.path.realpath(torch),
@@ -46,41 +46,41 @@ def installer(torch: Path, standard: int, fixes: Sequence[CatalogPatch]) -> dict
         "python": python,
         "compiled": [path for path in paths if not is_python(path)],
     }
-    files = {
-        name: Path(__file__).with_name(name).read_bytes() for name in ("install.py", "loader.py")
-    }
+    here = Path(__file__).parent
+    files = {name: (here / name).read_bytes() for name in ("install.py", "loader.py")}
     files["hotfix.json"] = json.dumps(manifest, indent=1).encode()
     return {name: File(content, False) for name, content in files.items()}
 
 
 def pack(
-    module: Module, interpreter: Interpreter, fixes: Sequence[CatalogPatch], releases: Releases
+    module: Module, interpreter: Interpreter, patches: Sequence[CatalogPatch], releases: Releases
 ) -> tuple[SourceTar, list[str]]:
-    """The source of a hotfix for this torch's faults, and its reproducers for a shell."""
-    wanted = [fix for fix in fixes if fix.is_python or _shows(fix, interpreter)]
+    """Return the source of a hotfix for this torch's bugs, and its shell-quoted reproducers."""
+    wanted = [patch for patch in patches if patch.is_python or _has_bug(patch, interpreter)]
     snapshot = originals(interpreter.torch, module.version, wanted, releases)
-    before, taken = dict(snapshot.files), []
-    for fix in wanted:
-        fit = fix.check(snapshot)
-        if fit.status != "upstream" or not fix.is_python:
-            fit.require(fix.patch, f"PyTorch {module.full_version}").apply_to(snapshot.files)
-            taken.append(fix)
+    before, applied = dict(snapshot.files), []
+    for patch in wanted:
+        result = patch.check(snapshot)
+        if result.status != "upstream" or not patch.is_python:
+            result.require(patch.patch, f"PyTorch {module.full_version}").apply_to(snapshot.files)
+            applied.append(patch)
     scripts = {
-        f"reproducers/{number}-{fix.reproducer.name}": File(fix.reproducer.read_bytes(), False)
-        for number, fix in enumerate(taken, start=1)
-        if fix.reproducer
+        f"reproducers/{number}-{patch.reproducer.name}": File(patch.reproducer.read_bytes(), False)
+        for number, patch in enumerate(applied, start=1)
+        if patch.reproducer
     }
     standard = interpreter.torch_build().cxx_standard
-    files = {**before, **scripts, **installer(interpreter.torch, standard, taken)}
-    tar = SourceTar(f"{module.name}-{module.version}", files, tuple(fix.applied for fix in taken))
+    files = {**before, **scripts, **installer(interpreter.torch, standard, applied)}
+    series = tuple(patch.applied for patch in applied)
+    tar = SourceTar(f"{module.name}-{module.version}", files, series)
     return tar, list(map(shlex.quote, scripts))
 
 
-def _shows(fix: CatalogPatch, interpreter: Interpreter) -> bool:
-    """A torch without the fault keeps its own kernels, which may be faster."""
-    if not (fix.table.hotfix and fix.reproducer):
+def _has_bug(patch: CatalogPatch, interpreter: Interpreter) -> bool:
+    """Run the reproducer. A torch without the bug keeps its own kernels, which may be faster."""
+    if not (patch.table.hotfix and patch.reproducer):
         return False
-    outcome, words = TorchEnvironment(interpreter.program).reproduce(fix.reproducer)
+    outcome, output = TorchEnvironment(interpreter.program).reproduce(patch.reproducer)
     if outcome == "cannot run":
-        raise Failed(f"{interpreter.program}: {words}\nRepair that environment.")
+        raise Failed(f"{interpreter.program}: {output}\nRepair that environment.")
     return outcome == "fails"

@@ -1,4 +1,4 @@
-"""Moves a patch onto code that was reformatted or shifted."""
+"""Ports a whole patch, file by file, and verifies the result with GNU patch."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fp8build.patches import gnu, levels
-from fp8build.patches.port.splice import Refusal, splice
+from fp8build.patches.port.splice import PortError, splice
 from fp8build.patches.port.tokens import Code, language_of
 from fp8build.patches.snapshot import Snapshot, open_source
 from fp8build.sources.diff import Patch, Section, decode, encode, lines_of, parse_patch, strip
@@ -38,25 +38,25 @@ def port_file(patch: Patch, onto: Path, output: Path) -> Ported:
 
 
 def port(patch: Patch, snapshot: Snapshot, level: int) -> Ported:
-    """Raises Failed, which names each hunk that cannot be moved."""
+    """Return the ported patch. Raise Failed, naming each hunk that cannot be ported."""
     texts = {path: decode(file.content) for path, file in snapshot.files.items()}
     notes: list[str] = []
-    parts, refusals = [], []
+    parts, problems = [], []
     for section in patch.sections:
         if not section.unified:
             raise BadInput(f"{patch.path} is a context diff.\nMake a unified one, with diff -u.")
         path = levels.target(section, level, texts)
-        if path not in texts and not section.creates and (why := snapshot.cannot_tell(path)):
+        if path not in texts and not section.creates and (why := snapshot.why_absent(path)):
             raise Unavailable(f"{patch.name} cannot be ported onto this source: {why}.")
         try:
             parts += [section.before, *_section(section, path, level, texts, notes)]
-        except Refusal as refusal:
-            refusals += [f"  {path}: {reason}" for reason in refusal.args]
-    if not refusals:
+        except PortError as error:
+            problems += [f"  {path}: {reason}" for reason in error.args]
+    if not problems:
         result = parse_patch(patch.path, encode("".join([*parts, patch.after])))
-        refusals = _doubts(result, level, snapshot.files, texts)
-    if refusals:
-        listed = "\n".join(refusals)
+        problems = _verify(result, level, snapshot.files, texts)
+    if problems:
+        listed = "\n".join(problems)
         raise Failed(f"{patch.name} is not ported:\n{listed}\nMake that change by hand.")
     return Ported(result, notes)
 
@@ -64,34 +64,34 @@ def port(patch: Patch, snapshot: Snapshot, level: int) -> Ported:
 def _section(
     section: Section, path: str, level: int, texts: dict[str, str], notes: list[str]
 ) -> list[str]:
-    """The section's new lines. Its changes are made in `texts`."""
+    """Return the section's ported lines, and apply its changes to `texts`."""
     if section.creates:
         if texts.get(path):
-            raise Refusal("the patch creates this file, which exists")
+            raise PortError("the patch creates this file, which exists")
         texts[path] = "".join(hunk.new for hunk in section.hunks)
         notes.append(f"{path}: a new file, as it was")
         return [*section.head, *section.body]
     if path not in texts:
-        raise Refusal("there is no such file")
+        raise PortError("there is no such file")
     old = new = texts[path]
-    language, refusals = language_of(path), []
+    language, problems = language_of(path), []
     if section.deletes:
         if Code(old, language).keys != Code("".join(h.old for h in section.hunks), language).keys:
-            raise Refusal("hunk 1: the file that it deletes has changed")
+            raise PortError("hunk 1: the file that it deletes has changed")
         del texts[path]
         notes.append(f"{path}: deleted")
         return [*_head(section), *_hunks(old, "", section)]
     for hunk in section.hunks:
         try:
             new, line, comments_differ = splice(Code(new, language), hunk)
-        except Refusal as refusal:
-            refusals.append(f"hunk {hunk.number} (line {hunk.line}): {refusal}")
+        except PortError as error:
+            problems.append(f"hunk {hunk.number} (line {hunk.line}): {error}")
             continue
         how = "the same text" if hunk.old in old else "reformatted"
         how += ", with other comments" * comments_differ
         notes.append(f"{path}: hunk {hunk.number}, line {hunk.line} -> {line}: {how}")
-    if refusals:
-        raise Refusal(*refusals)
+    if problems:
+        raise PortError(*problems)
     if section.moves:
         if any(line.startswith("rename ") for line in section.head):
             del texts[path]
@@ -106,18 +106,17 @@ def _head(section: Section) -> list[str]:
 
 def _hunks(old: str, new: str, section: Section) -> list[str]:
     diff = list(difflib.unified_diff(lines_of(old), lines_of(new)))[2:]
-    lines = [
-        line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n" for line in diff
-    ]
+    marker = "\n\\ No newline at end of file\n"
+    lines = [line if line.endswith("\n") else line + marker for line in diff]
     # From a patch that is saved with CRLF, GNU patch takes one CR off each line.
     crlf = section.head[-1].endswith("\r\n")
     return [line[:-1] + "\r\n" if crlf else line for line in lines]
 
 
-def _doubts(result: Patch, level: int, files: SourceTree, texts: dict[str, str]) -> list[str]:
-    """GNU patch must make of the new patch exactly what was meant."""
+def _verify(result: Patch, level: int, files: SourceTree, texts: dict[str, str]) -> list[str]:
+    """Return the problems, unless GNU patch makes exactly `texts` with the new patch."""
     tried = gnu.attempt(result, level, files)
     made = {path: decode(file.content) for path, file in tried.files.items()}
     wrong = [path for path in result.paths(level) if made.get(path, "") != texts.get(path, "")]
     found = [*tried.failures, *tried.fuzz] or [f"{path}: it would come out wrong" for path in wrong]
-    return [f"  {doubt}" for doubt in found]
+    return [f"  {problem}" for problem in found]

@@ -1,6 +1,6 @@
-"""Makes one hunk's change in code that is laid out differently.
+"""Applies one hunk to code that is formatted differently.
 
-Tokens that stay keep the target's gaps. New ones bring the patch's, indented as the target is.
+Unchanged tokens keep the target's spacing. New ones keep the patch's, indented like the target.
 """
 
 from __future__ import annotations
@@ -13,12 +13,12 @@ import warnings
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fp8build.patches.port.tokens import PYTHON, Code, holds, pairs, readings
+from fp8build.patches.port.tokens import PYTHON, Code, contains, pairs, tokenizations
 from fp8build.sources.diff import Hunk, encode, lines_of
 
 
-class Refusal(Exception):
-    """Why a hunk cannot be moved."""
+class PortError(Exception):
+    """A hunk cannot be ported. The arguments say why."""
 
 
 class Spliced(NamedTuple):
@@ -28,26 +28,27 @@ class Spliced(NamedTuple):
 
 
 def splice(target: Code, hunk: Hunk) -> Spliced:
-    if not hunk.whole:
-        raise Refusal("it has other lines than its head says: the patch is cut short or damaged")
+    if not hunk.is_complete:
+        raise PortError("it has other lines than its head says: the patch is cut short or damaged")
     if is_applied(target, hunk):
-        raise Refusal("the source already has this change")
-    for old, new in readings([hunk.old, hunk.new], target.language):
+        raise PortError("the source already has this change")
+    for old, new in tokenizations([hunk.old, hunk.new], target.language):
         places = target.places(old)
         if len(places) > 1:
             lines = [str(target.line(min(place.values()))) for place in places]
-            raise Refusal(f"it matches {len(lines)} places, at lines {', '.join(lines[:9])}")
+            raise PortError(f"it matches {len(lines)} places, at lines {', '.join(lines[:9])}")
         if places:
             text = _Splice(target, old, new, places[0]).text()
-            words = [i for i, token in enumerate(old.tokens) if token.kind in ("line", "block")]
-            differ = any(i not in places[0] for i in words)
+            comments = [i for i, token in enumerate(old.tokens) if token.kind in ("line", "block")]
+            differ = any(i not in places[0] for i in comments)
             return Spliced(text, target.line(min(places[0].values())), differ)
     if not hunk.old.strip():
-        raise Refusal("it has no context to find its place by")
+        raise PortError("it has no context to find its place by")
     lines = lines_of(hunk.old)[:40]
     prefixes = (("".join(lines[: n + 1]), line) for n, line in enumerate(lines))
-    odd = (line for text, line in prefixes if _has_code(line, target) and not holds(target, text))
-    raise Refusal(f"the code itself has changed, at: {next(odd, lines[-1]).strip()}")
+    with_code = ((text, line) for text, line in prefixes if _has_code(line, target))
+    changed = (line for text, line in with_code if not contains(target, text))
+    raise PortError(f"the code itself has changed, at: {next(changed, lines[-1]).strip()}")
 
 
 def _has_code(text: str, like: Code) -> bool:
@@ -55,21 +56,21 @@ def _has_code(text: str, like: Code) -> bool:
 
 
 def is_applied(target: Code, hunk: Hunk) -> bool:
-    """Whether the hunk's result is there, in whatever layout, and what it replaces is not."""
-    for old, new in readings([hunk.old, hunk.new], target.language):
+    """Return whether the hunk's new code is there, in any formatting, and its old code is not."""
+    for old, new in tokenizations([hunk.old, hunk.new], target.language):
         added = set(range(len(new.keys))) - set(pairs(old.keys, new.keys).values())
         added = {i for i in added if new.tokens[i].kind != "comma"}
         after = [
             place
             for place in target.places(new)
-            if added <= place.keys() and _stands_alike(target, new, place, hunk)
+            if added <= place.keys() and _is_same_position(target, new, place, hunk)
         ]
-        if after and hunk.whole and old.keys != new.keys:
+        if after and hunk.is_complete and old.keys != new.keys:
             return not remains(target, hunk)
     return False
 
 
-def _stands_alike(target: Code, new: Code, place: dict[int, int], hunk: Hunk) -> bool:
+def _is_same_position(target: Code, new: Code, place: dict[int, int], hunk: Hunk) -> bool:
     # A hunk that lacks context at one end belongs at that end of the file.
     if hunk.lines[0][0] == "-" and min(place.values()):
         return False
@@ -77,27 +78,27 @@ def _stands_alike(target: Code, new: Code, place: dict[int, int], hunk: Hunk) ->
         return False
     try:
         _Indents(target, new, new, place)
-    except Refusal:
+    except PortError:
         return False
     return True
 
 
 def remains(target: Code, hunk: Hunk) -> bool:
-    """Whether the faulty code may still be there, though a twin of it looks mended."""
+    """Return whether the old code may still be there, although a similar place is patched."""
 
     def lines(places: list[dict[int, int]]) -> list[int]:
         return [abs(target.line(min(place.values())) - hunk.line) for place in places]
 
-    for old, new, removed in readings([hunk.old, hunk.new, hunk.text("-")], target.language):
+    for old, new, removed in tokenizations([hunk.old, hunk.new, hunk.text("-")], target.language):
         after = target.places(new)
-        mended = {index for place in after for index in place.values()}
+        fixed = {index for place in after for index in place.values()}
         if not after or old.keys == new.keys:
             continue
         # The old text of a hunk that only appends is a part of its new text.
-        if any(not mended > set(place.values()) for place in target.places(old)):
+        if any(not fixed > set(place.values()) for place in target.places(old)):
             return True
-        loose = [place for place in target.places(removed) if mended.isdisjoint(place.values())]
-        return bool(loose) and min(lines(loose)) < min(lines(after))
+        elsewhere = [place for place in target.places(removed) if fixed.isdisjoint(place.values())]
+        return bool(elsewhere) and min(lines(elsewhere)) < min(lines(after))
     return False
 
 
@@ -120,26 +121,25 @@ class _Splice:
         target, items = self._target, self._items()
         first, last = min(self._place.values()), max(self._place.values())
         if not items:
-            raise Refusal("it has no context to find its place by")
+            raise PortError("it has no context to find its place by")
         parts = [target.text[: target.tokens[first - 1].end] if first else "", self._lead(items[0])]
         for before, item in zip([None, *items], items):
-            code, index = self._home(item)
+            code, index = self._origin(item)
             parts += [self._gap(before, item) if before else "", code.spelling(index)]
         parts.append(self._tail(items[-1]))
         parts.append(target.text[target.tokens[last].end + len(target.gap(last + 1)) :])
         text = "".join(parts)
 
-        made = [code.tokens[index] for code, index in map(self._home, items)]
+        made = [code.tokens[index] for code, index in map(self._origin, items)]
         wanted = [*target.tokens[:first], *made, *target.tokens[last + 1 :]]
         got = Code(text, target.language).tokens
         plain = [[(t.kind in ("code", "comma"), t.key) for t in some] for some in (wanted, got)]
-        if plain[0] != plain[1] or (
-            _is_python(target.text, target) and not _is_python(text, target)
-        ):
-            raise Refusal("its change cannot be written safely in this layout")
+        is_broken = _is_valid(target.text, target) and not _is_valid(text, target)
+        if plain[0] != plain[1] or is_broken:
+            raise PortError("its change cannot be written safely in this layout")
         return text
 
-    def _home(self, item: _Item) -> tuple[Code, int]:
+    def _origin(self, item: _Item) -> tuple[Code, int]:
         if item.target is not None:
             return self._target, item.target
         assert item.new is not None
@@ -155,7 +155,7 @@ class _Splice:
         for i, token in enumerate(self._old.tokens):
             there, stays = self._place.get(i), self._stays.get(i)
             if there is None and stays is None and token.kind != "comma":
-                raise Refusal("a comment that it changes is different")
+                raise PortError("a comment that it changes is different")
             # What only the target has: its own comments and commas.
             own = [_Item(target=index) for index in range(k, k if there is None else there)]
             commas = [x for x in own if self._target.tokens[x.target or 0].kind == "comma"]
@@ -175,7 +175,7 @@ class _Splice:
         return items
 
     def _is_comma(self, item: _Item) -> bool:
-        code, index = self._home(item)
+        code, index = self._origin(item)
         return code.tokens[index].key in ",([{" and code.tokens[index].kind in ("code", "comma")
 
     def _gap(self, before: _Item, item: _Item) -> str:
@@ -187,14 +187,14 @@ class _Splice:
                 return target.gap(item.target)
         if in_patch:
             return self._kept_gap(before, item) or self._from_patch(item.new or 0)
-        (code, index), (earlier, at) = self._home(item), self._home(before)
+        (code, index), (earlier, at) = self._origin(item), self._origin(before)
         gap = target.gap(index) if code is target else self._from_patch(index)
         if earlier.tokens[at].kind == "line" and "\n" not in gap:
             gap = "\n" + gap
         return gap
 
     def _kept_gap(self, before: _Item, item: _Item) -> str | None:
-        """Where one token replaces another within a line, the target's spacing stays."""
+        """Return the target's spacing, where one token replaces another within a line."""
         gap = self._new.gap(item.new or 0)
         i = item.old if before.old is None else before.old + 1
         if i is None or gap not in ("", " ") or gap != self._old.gap(i):
@@ -202,14 +202,13 @@ class _Splice:
         if i not in self._place or self._place.get(i - 1) != self._place[i] - 1:
             return None
         j = item.new or 0
-        kinds = [
-            [t.kind for t in c.tokens[n - 1 : n + 1]] for c, n in ((self._old, i), (self._new, j))
-        ]
+        pairs_at = self._old.tokens[i - 1 : i + 1], self._new.tokens[j - 1 : j + 1]
+        kinds = [[token.kind for token in pair] for pair in pairs_at]
         kept = self._target.gap(self._place[i])
         if kinds[0] != kinds[1] or ("\n" in kept and kinds[0][0] == "code"):
             return None
-        words = [text.isidentifier() for text in map(self._new.spelling, (j - 1, j))]
-        apart = words[0] != words[1] and not self._new.spelling(j - 1 + words[0])[0].isalnum()
+        is_name = [text.isidentifier() for text in map(self._new.spelling, (j - 1, j))]
+        apart = is_name[0] != is_name[1] and not self._new.spelling(j - 1 + is_name[0])[0].isalnum()
         return kept if kept or (apart and self._new.spelling(j)[0] not in "'\"") else None
 
     def _from_patch(self, index: int, gap: str | None = None) -> str:
@@ -247,7 +246,7 @@ class _Splice:
 
 
 class _Indents:
-    """From the patch's indentation to the target's."""
+    """Translates the patch's indentation to the target's."""
 
     def __init__(self, target: Code, old: Code, new: Code, place: dict[int, int]) -> None:
         statements = _statements(target) if target.language is PYTHON else None
@@ -265,7 +264,7 @@ class _Indents:
         levels = sorted({(there, here) for _, there, here in self._known})
         nested_alike = all(a[0] < b[0] and a[1] < b[1] for a, b in zip(levels, levels[1:]))
         if statements is not None and not nested_alike:
-            raise Refusal("the code itself has changed: its blocks are nested differently")
+            raise PortError("the code itself has changed: its blocks are nested differently")
 
     def of(self, index: int, indent: str) -> str:
         width, tokens = _width(indent), self._new.tokens
@@ -284,14 +283,14 @@ def _width(indent: str) -> int:
 
 
 def _step(text: str) -> int:
-    """By how much a block is usually indented, or 0 if none is."""
+    """Return the usual indentation step of a block, or 0 if there is no block."""
     openers = re.findall(r"^([ \t]*)(?:\S.*)?[{:]\r?\n(?=([ \t]+)\S)", text, re.MULTILINE)
     steps = collections.Counter(_width(inner) - _width(outer) for outer, inner in openers)
     return next((step for step, _ in steps.most_common() if step > 0), 0)
 
 
 def _statements(code: Code) -> set[int]:
-    """The Python tokens outside all brackets."""
+    """Return the Python tokens outside all brackets."""
     found, depth = set(), 0
     for index, token in enumerate(code.tokens):
         if token.kind == "code":
@@ -301,7 +300,8 @@ def _statements(code: Code) -> set[int]:
     return found
 
 
-def _is_python(text: str, like: Code) -> bool:
+def _is_valid(text: str, like: Code) -> bool:
+    """Return whether the text is Python that parses."""
     if like.language is PYTHON:
         with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -1,4 +1,4 @@
-"""Code as tokens and the gaps between them, so that two layouts of one program are equal."""
+"""Splits code into tokens and the gaps between them, so that formatting can be ignored."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Literal, NamedTuple
 
-# The words of a comment are tokens and its marks are gap, since formatters rewrap comments. A
+# A comment's words are tokens and its markers are gaps, since formatters rewrap comments. A
 # "comma" is one that Python allows before a closing bracket.
 Kind = Literal["code", "comma", "line", "block"]
 
@@ -90,7 +90,7 @@ class Code:
                 yield Token(kind, word[0], *word.span())
 
     def gap(self, index: int) -> str:
-        """What stands before this token. One past the last gives the end of the text."""
+        """Return the text before this token. One past the last gives the end of the text."""
         start = self.tokens[index - 1].end if index else 0
         return self.text[start : self.tokens[index].start if index < len(self.tokens) else None]
 
@@ -101,24 +101,22 @@ class Code:
         return self.text.count("\n", 0, self.tokens[index].start) + 1
 
     def indent(self, index: int) -> str | None:
-        """Of a token that is the first of its line."""
+        """Return the indentation of a token that starts its line, or else None."""
         gap = self.gap(index)
         last = gap.rpartition("\n")[2]
         return last[: len(last) - len(last.lstrip())] if "\n" in gap or not index else None
 
     def places(self, piece: Code) -> list[dict[int, int]]:
-        """Where `piece` stands: for each place, the index here of each of its tokens.
+        """Find `piece`. Each match maps the indices of its tokens to indices in this code.
 
-        Only if it stands nowhere word for word may comments and trailing commas differ.
+        Comments and trailing commas may differ only if there is no exact match.
         """
         size = len(piece.keys)
         exact = [dict(enumerate(range(at, at + size))) for at in _find(piece.keys, self.keys)]
         if exact:
             return exact
-        own, its = (
-            [i for i, token in enumerate(code.tokens) if token.kind == "code"]
-            for code in (self, piece)
-        )
+        own = [i for i, token in enumerate(self.tokens) if token.kind == "code"]
+        its = [i for i, token in enumerate(piece.tokens) if token.kind == "code"]
         starts = _find([piece.keys[i] for i in its], [self.keys[i] for i in own])
         return [self._with_comments(piece, dict(zip(its, own[at:]))) for at in starts]
 
@@ -137,7 +135,7 @@ class Code:
 
 
 def pairs(old: Sequence[str], new: Sequence[str]) -> dict[int, int]:
-    """For each item of `old` that stays, its index in `new`."""
+    """Map the index of each unchanged item of `old` to its index in `new`."""
     blocks = difflib.SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks()
     return {a + i: b + i for a, b, size in blocks for i in range(size)}
 
@@ -147,11 +145,11 @@ def _find(part: list[str], whole: list[str]) -> list[int]:
     return [at for at in starts if whole[at : at + len(part)] == part]
 
 
-def readings(texts: Sequence[str], language: Language) -> Iterator[list[Code]]:
-    """A hunk does not say whether it starts in code or inside a block, so each is tried."""
+def tokenizations(texts: Sequence[str], language: Language) -> Iterator[list[Code]]:
+    """Tokenize the texts once for each start: in code, or in a block comment or docstring."""
     for inside in ("", *(closer for _, closer in language.blocks)):
         yield [Code(text, language, inside) for text in texts]
 
 
-def holds(whole: Code, text: str) -> bool:
-    return any(whole.places(piece) for (piece,) in readings([text], whole.language))
+def contains(whole: Code, text: str) -> bool:
+    return any(whole.places(piece) for (piece,) in tokenizations([text], whole.language))

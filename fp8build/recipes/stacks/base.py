@@ -19,27 +19,24 @@ from fp8build.host.tools import HostTools
 from fp8build.host.torch_build import TorchBuild, oldest_gcc
 from fp8build.matrix.cells import Matrix
 from fp8build.matrix.entries.base import PyTorchEntry
+from fp8build.patches.bugs import Bug
 from fp8build.patches.catalog import CatalogPatch, covering, load_catalog
-from fp8build.patches.faults import Fault
-from fp8build.patches.package import require_fit
+from fp8build.patches.package import apply_series
 from fp8build.patches.prove import UnpatchedTorch
 from fp8build.patches.releases import Releases
 from fp8build.recipes.locks import LockFolders, LockSpec
 from fp8build.recipes.render import Recipe
 from fp8build.recipes.site_recipes import SiteRecipes
 from fp8build.sources import pypi
-from fp8build.sources.locks import (
-    PackageLock,
-    ToolchainLock,
-)
+from fp8build.sources.locks import PackageLock, ToolchainLock
 from fp8build.sources.tree import SourceTree
 from fp8build.util.errors import BadInput, Unavailable
 
 
 class Stack(abc.ABC):
-    """Most properties read the entry's locks, so `is_locked` must hold before they are used."""
+    """An entry's modules and locks. Most properties read the locks, so check `is_locked` first."""
 
-    pip_check = False  # whether pip can judge the packages that come with its PyTorch
+    pip_check = False  # whether `pip check` can pass on the packages of its PyTorch
     is_binary = False  # whether its PyTorch was compiled for another host's C library
     has_setuptools = False
     toolchain_key = "toolchain"  # the entry's key that names it
@@ -62,11 +59,11 @@ class Stack(abc.ABC):
         """The versions of the Python packages that come with its PyTorch."""
 
     @abc.abstractmethod
-    def find_fault(self, patch: CatalogPatch, prefix: Prefix) -> Fault | None:
-        """Return the evidence, if its PyTorch as installed has or may have the patch's fault."""
+    def find_bug(self, patch: CatalogPatch, prefix: Prefix) -> Bug | None:
+        """Return the evidence, if its installed PyTorch has or may have the patch's bug."""
 
-    def remedy(self, patch: CatalogPatch, fault: Fault) -> tuple[bool, str]:
-        """Return whether the fault is dealt with, and how it is or can be."""
+    def remedy(self, patch: CatalogPatch, bug: Bug) -> tuple[bool, str]:
+        """Return whether the bug is fixed already, and how it is or can be."""
         return False, f"Build it from source with {patch.name}."
 
     def check_patches(self, prefix: Prefix) -> None:
@@ -83,11 +80,11 @@ class Stack(abc.ABC):
         return []
 
     def host_pytorch_recipes(self, releases: Releases) -> list[Recipe]:
-        """Return those that hold this host's paths."""
+        """Return PyTorch's recipes that contain this host's paths."""
         return []
 
     def why_not_replaced(self, prefix: Prefix) -> str | None:
-        """Return why the prefix's PyTorch module must not be rebuilt unasked."""
+        """Return why the prefix's PyTorch module must not be replaced without --rebuild."""
         return None
 
     def why_not_exported(self) -> str | None:
@@ -96,7 +93,7 @@ class Stack(abc.ABC):
     # Locks.
 
     def lock_specs(self) -> list[LockSpec[Any]]:
-        """Return each after those that it is resolved from."""
+        """Return the entry's locks, each after those that are needed to resolve it."""
         specs = [self._toolchain_spec, *self.pytorch_locks(), self._package_spec]
         return list(filter(None, specs))
 
@@ -122,10 +119,10 @@ class Stack(abc.ABC):
         def resolve(tools: HostTools) -> ToolchainLock:
             return self.site_recipes(tools).resolve(self.entry.python, None)
 
+        if self.toolchain is None:
+            return None
         name = f"{self.toolchain}-Python-{self.entry.python}.json"
-        return (
-            LockSpec(name, ToolchainLock, resolve, needs_network=False) if self.toolchain else None
-        )
+        return LockSpec(name, ToolchainLock, resolve, needs_network=False)
 
     @property
     def _package_spec(self) -> LockSpec[PackageLock] | None:
@@ -144,16 +141,16 @@ class Stack(abc.ABC):
 
     def site_recipes(self, tools: HostTools) -> SiteRecipes:
         assert self.toolchain
-        return SiteRecipes(tools, self.toolchain.module, self.toolchain_key, self.mistake)
+        return SiteRecipes(tools, self.toolchain.module, self.toolchain_key, self.key_error)
 
-    def mistake(self, key: str, message: str) -> BadInput:
-        return self.matrix.mistake(["pytorch", self.entry.index, key], message)
+    def key_error(self, key: str, message: str) -> BadInput:
+        return self.matrix.key_error(["pytorch", self.entry.index, key], message)
 
     # The package.
 
     @functools.cached_property
     def patches(self) -> list[CatalogPatch]:
-        """Those whose range covers this PyTorch."""
+        """The patches whose range covers this PyTorch."""
         return covering(load_catalog(self.matrix.folder), self.entry.release)
 
     @property
@@ -175,7 +172,7 @@ class Stack(abc.ABC):
         archive = self.package_lock and self.package_lock.archive
         files = archive and pypi.files_of(archive, prefix.sources / self.module.folder)
         patches = self.matrix.source.tar.patches
-        return require_fit(patches, files, archive.filename) if archive and files else None
+        return apply_series(patches, files, archive.filename) if archive and files else None
 
     # The tools that build it.
 
@@ -194,7 +191,7 @@ class Stack(abc.ABC):
 
     @property
     def test_tools(self) -> Module:
-        """setuptools to build with and pytest to test with. Users never load it."""
+        """The module with setuptools and pytest, for building and testing. Users never load it."""
         suffix = f"-Python-{self.python.version}{self.python.suffix}"
         return Module("fp8build-tools", "1", suffix, self.toolchain)
 
@@ -217,7 +214,7 @@ class Stack(abc.ABC):
 
     @property
     def compiler(self) -> Gcc | None:
-        """The host's, unless there is a toolchain or nothing to compile."""
+        """The host's compiler, unless there is a toolchain or nothing to compile."""
         return None if self.toolchain or self.is_prebuilt else self.gcc_range()
 
     @property
@@ -227,10 +224,8 @@ class Stack(abc.ABC):
     def why_no_compiler(self) -> str | None:
         entry, gcc = self.entry, self.gcc_range()
         if gcc.oldest > (gcc.newest or gcc.oldest):
-            return (
-                f"PyTorch {entry.version} needs GCC {gcc.oldest}, and CUDA {entry.cuda} takes none "
-                f"after {gcc.newest}.\nChoose a newer toolkit."
-            )
+            cause = f"PyTorch {entry.version} needs GCC {gcc.oldest}, and CUDA {entry.cuda}"
+            return f"{cause} takes none after {gcc.newest}.\nChoose a newer toolkit."
         has = self.toolchain_lock and self.toolchain_lock.gcc
         if has and not gcc.oldest <= Version(has).major <= (gcc.newest or 999):
             return f"it has GCC {has}, and this entry needs {gcc}.\nChoose another toolchain."

@@ -9,10 +9,7 @@ from fp8build.recipes.locks import LockSpec
 from fp8build.recipes.render import Recipe
 from fp8build.recipes.stacks.binary import BinaryStack
 from fp8build.sources import conda
-from fp8build.sources.locks import (
-    CondaLock,
-    lock_name,
-)
+from fp8build.sources.locks import CondaLock, lock_name
 
 
 class CondaStack(BinaryStack):
@@ -26,11 +23,9 @@ class CondaStack(BinaryStack):
             cache = tools.prefix.state / "host/.cache/index"
             return conda.resolve(entry.version, entry.python, entry.build, folder, cache)
 
-        build, name = (
-            entry.build.rstrip("*").replace("*", "-"),
-            lock_name(entry.version, entry.python),
-        )
-        return [LockSpec(f"conda-{build}-{name}", CondaLock, resolve)]
+        build = entry.build.rstrip("*").replace("*", "-")
+        name = f"conda-{build}-{lock_name(entry.version, entry.python)}"
+        return [LockSpec(name, CondaLock, resolve)]
 
     @property
     def _lock(self) -> CondaLock:

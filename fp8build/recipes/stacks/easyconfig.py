@@ -12,15 +12,13 @@ from fp8build.host.tools import HostTools
 from fp8build.host.torch_build import TorchBuild
 from fp8build.matrix.cells import Matrix
 from fp8build.matrix.entries.easyconfig import EasyconfigEntry
-from fp8build.patches import faults
+from fp8build.patches import bugs
+from fp8build.patches.bugs import Bug
 from fp8build.patches.catalog import CatalogPatch
-from fp8build.patches.faults import Fault
 from fp8build.recipes.locks import LockSpec
 from fp8build.recipes.site_recipes import SiteRecipes
 from fp8build.recipes.stacks.base import Stack
-from fp8build.sources.locks import (
-    ToolchainLock,
-)
+from fp8build.sources.locks import ToolchainLock
 
 # Upstream takes new recipes for its six newest toolchain generations, as of EasyBuild 5.4.
 OLDEST_GENERATION, _OLDEST_GCC = "2023a", 12
@@ -48,7 +46,7 @@ class EasyconfigStack(Stack):
 
     def site_recipes(self, tools: HostTools) -> SiteRecipes:
         entry, key = self.entry, self.toolchain_key
-        return SiteRecipes(tools, entry.module, key, self.mistake, entry.folder, entry.easybuild)
+        return SiteRecipes(tools, entry.module, key, self.key_error, entry.folder, entry.easybuild)
 
     @property
     def torch(self) -> TorchBuild:
@@ -69,17 +67,17 @@ class EasyconfigStack(Stack):
         return self.toolchain_lock.cuda
 
     def why_no_compiler(self) -> None:
-        """The compiler that builds its PyTorch also builds the package."""
+        """Return None: the compiler that builds its PyTorch also builds the package."""
 
-    def find_fault(self, patch: CatalogPatch, prefix: Prefix) -> Fault | None:
+    def find_bug(self, patch: CatalogPatch, prefix: Prefix) -> Bug | None:
         root = prefix.install_folder(self.entry.module)  # eb keeps each patch that it has applied
         copies = (root / "easybuild" / name for name in (patch.name, *patch.table.same_as))
         if not root.exists() or any(map(Path.exists, copies)):
             return None
         site = next(root.glob("lib/python*/site-packages"), None)
         if patch.is_python and site:
-            return faults.in_python_files(patch, site)
-        return Fault(False, "it was built without the patch")
+            return bugs.in_python_files(patch, site)
+        return Bug(False, "it was built without the patch")
 
     def why_not_exported(self) -> str | None:
         if self.toolchain is None:

@@ -13,13 +13,12 @@ from fp8build.host.tools import HostTools
 from fp8build.host.torch_build import TorchBuild
 from fp8build.matrix.cells import Matrix
 from fp8build.matrix.entries.interpreter import InterpreterEntry
-from fp8build.patches import faults
+from fp8build.patches import bugs
+from fp8build.patches.bugs import Bug, TorchEnvironment
 from fp8build.patches.catalog import CatalogPatch
-from fp8build.patches.faults import Fault
 from fp8build.patches.hotfix.pack import pack
 from fp8build.patches.prove import UnpatchedTorch
 from fp8build.patches.releases import Releases
-from fp8build.patches.reproducer import TorchEnvironment
 from fp8build.recipes import wrappers
 from fp8build.recipes.render import Recipe, render
 from fp8build.recipes.stacks.base import Stack
@@ -77,21 +76,20 @@ class InterpreterStack(Stack):
         module, root = self.entry.module, root_in(prefix.visible_file(self.entry.module))
         if root is None or not wrappers.wraps_another(root, self._interpreter):
             return None
-        return (
-            f"{module} stands for another environment than {self._interpreter.program}, and others "
-            'may use it.\nGive the entry another name, or replace it with "-- --rebuild".'
-        )
+        cause = f"{module} wraps another environment than {self._interpreter.program}"
+        advice = 'Give the entry another name, or replace it with "-- --rebuild".'
+        return f"{cause}, and others may use it.\n{advice}"
 
-    def find_fault(self, patch: CatalogPatch, prefix: Prefix) -> Fault | None:
+    def find_bug(self, patch: CatalogPatch, prefix: Prefix) -> Bug | None:
         if patch.is_python:
-            return faults.in_python_files(patch, self._interpreter.torch.parent)
-        return faults.by_reproducer(patch, TorchEnvironment(self._interpreter.program))
+            return bugs.in_python_files(patch, self._interpreter.torch.parent)
+        return bugs.by_reproducer(patch, TorchEnvironment(self._interpreter.program))
 
-    def remedy(self, patch: CatalogPatch, fault: Fault) -> tuple[bool, str]:
-        if not (fault.certain and (patch.is_python or patch.table.hotfix)):
-            return super().remedy(patch, fault)
+    def remedy(self, patch: CatalogPatch, bug: Bug) -> tuple[bool, str]:
+        if not (bug.certain and (patch.is_python or patch.table.hotfix)):
+            return super().remedy(patch, bug)
         if self.hotfix_module:
-            return True, f"{self.hotfix_module} mends it."
+            return True, f"{self.hotfix_module} fixes it."
         return False, "Give its entry hotfix = true."
 
     def unpatched_torch(self, tools: HostTools) -> AbstractContextManager[UnpatchedTorch]:

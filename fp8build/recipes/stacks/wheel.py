@@ -12,18 +12,14 @@ from fp8build.host.prefix import Prefix
 from fp8build.host.tools import HostTools
 from fp8build.host.torch_build import TorchBuild
 from fp8build.matrix.entries.wheel import WheelEntry
+from fp8build.patches.bugs import TorchEnvironment
 from fp8build.patches.prove import UnpatchedTorch
-from fp8build.patches.reproducer import TorchEnvironment
 from fp8build.patches.snapshot import Archive
 from fp8build.recipes.locks import LockSpec
 from fp8build.recipes.render import Recipe
 from fp8build.recipes.stacks.binary import BinaryStack
 from fp8build.sources import wheels
-from fp8build.sources.locks import (
-    WheelLock,
-    lock_name,
-    tools_lock,
-)
+from fp8build.sources.locks import WheelLock, lock_name, tools_lock
 from fp8build.util import progress
 from fp8build.util.errors import BadInput
 

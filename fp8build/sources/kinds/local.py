@@ -21,7 +21,7 @@ _ADVICE = (
 def open_path(request: SourceRequest) -> PackageSource:
     folder = request.matrix.absolute().parent
     path = data.BUILTIN_SOURCES.get(request.source) or folder / os.path.expanduser(request.source)
-    # These may lie in the source, but a change in them must not change its checksum.
+    # These may be inside the source, but must not count towards its checksum.
     own = [request.matrix, folder / "easyconfigs", folder / "locks"]
     try:
         files = read_folder(path, without=own) if path.is_dir() else read_archive(path)
@@ -50,10 +50,8 @@ def from_files(request: SourceRequest, files: SourceTree) -> PackageSource:
         start = f"{PurePosixPath(os.path.normpath(folder))}/"
         own = {path[len(start) :]: rest.pop(path) for path in list(rest) if path.startswith(start)}
         if "CMakeLists.txt" not in own:
-            message = (
-                f"{source} has no {start}CMakeLists.txt.\n"
-                "Name a folder inside the package's source that CMake can build."
-            )
+            advice = "Name a folder inside the package's source that CMake can build."
+            message = f"{source} has no {start}CMakeLists.txt.\n{advice}"
             raise SourceError(message, "libraries", index, "source")
         tars[library] = SourceTar(f"{library}-{version}", own)
     return PackageSource(

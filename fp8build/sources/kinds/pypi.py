@@ -1,4 +1,4 @@
-"""source = "pypi:NAME==VERSION". Its files come with a fetch, as its lock names them."""
+"""source = "pypi:NAME==VERSION". Its lock names the files, which are fetched later."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ def open_project(request: SourceRequest) -> PackageSource:
     try:
         exact = str(Version(match[2] if match else ""))
     except InvalidVersion:
-        way_out = 'Write, for example: source = "pypi:torch-scatter==2.1.2"'
-        raise SourceError(f"{source!r} names no exact version.\n{way_out}", "source") from None
+        advice = 'Write, for example: source = "pypi:torch-scatter==2.1.2"'
+        raise SourceError(f"{source!r} names no exact version.\n{advice}", "source") from None
     assert match
     if request.version not in (None, exact):
         raise SourceError(f"the source is {exact}.\nRemove this key.", "version")
