@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from fp8build.host import data
 from fp8build.host.prefix import Prefix
 from fp8build.host.tools import HostTools
 from fp8build.matrix.cells import Cell, Matrix
@@ -17,7 +18,7 @@ from fp8build.recipes.generate import library_recipe, package_recipe, portable_r
 from fp8build.recipes.stacks import stacks_of
 from fp8build.recipes.stacks.base import Stack
 from fp8build.recipes.stacks.easyconfig import OLDEST_GENERATION
-from fp8build.util import data, progress
+from fp8build.util import progress
 from fp8build.util.errors import BadInput
 from fp8build.util.files import is_writable, write_atomically
 

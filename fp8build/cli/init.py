@@ -12,6 +12,7 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
+from fp8build.host import data
 from fp8build.host.cuda import Capability
 from fp8build.host.interpreter import Interpreter, inspect_interpreter
 from fp8build.host.module import Module
@@ -26,7 +27,7 @@ from fp8build.patches.catalog import covering, load_catalog
 from fp8build.recipes.layout import is_generated
 from fp8build.sources.locks import CondaLock, WheelLock, lock_name, read_lock
 from fp8build.sources.metadata import project_name
-from fp8build.util import data, progress
+from fp8build.util import progress
 from fp8build.util.errors import BadInput, Unavailable
 from fp8build.util.files import is_writable, write_atomically
 from fp8build.util.versions import parse_range

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from fp8build.host import data
 from fp8build.matrix.cells import Cell, Matrix, Node
 from fp8build.matrix.globs import matcher
 from fp8build.matrix.schema import ExclusionTable
 from fp8build.results import FAILING, CaseResult, CellResult, ExclusionResult
-from fp8build.util import data
 from fp8build.util.toml import Table, key, read_toml
 
 

@@ -10,11 +10,11 @@ from typing import Optional
 
 from packaging.specifiers import SpecifierSet
 
+from fp8build.host import data
 from fp8build.patches import levels
 from fp8build.patches.check import CheckResult, check
 from fp8build.patches.snapshot import Snapshot, is_python
 from fp8build.sources.diff import Patch, RecipePatch, read_for_recipe, read_patch
-from fp8build.util import data
 from fp8build.util.errors import BadInput
 from fp8build.util.toml import Range, Table, Text, Texts, key, key_error, read_toml
 

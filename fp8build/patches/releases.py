@@ -12,11 +12,12 @@ from packaging.version import Version
 
 from fp8build.host.module import Module
 from fp8build.host.prefix import Prefix
+from fp8build.host.torch_releases import KNOWN
 from fp8build.patches import debian, remote
 from fp8build.patches.snapshot import Archive, Folder, Snapshot, is_python, open_source
 from fp8build.util.errors import BadInput, Unavailable
 from fp8build.util.files import is_writable, write_atomically
-from fp8build.util.versions import KNOWN, parse_range
+from fp8build.util.versions import parse_range
 
 
 def to_try(range: SpecifierSet, more: Iterable[str] = ()) -> list[str]:

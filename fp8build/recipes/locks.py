@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from fp8build.host import data
 from fp8build.host.prefix import Prefix
 from fp8build.host.tools import HostTools
 from fp8build.matrix.cells import Matrix
 from fp8build.sources.locks import LockFile, read_lock
-from fp8build.util import data
 from fp8build.util.errors import FETCH_FIRST, Unavailable
 from fp8build.util.files import write_atomically
 

@@ -13,9 +13,9 @@ from typing import Annotated, Literal, Optional, TypeVar
 from packaging.version import Version
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from fp8build.host import data
 from fp8build.host.module import Module
 from fp8build.host.torch_build import TorchBuild, read_torch_build
-from fp8build.util import data
 from fp8build.util.errors import BadInput
 from fp8build.util.files import sha256
 from fp8build.util.records import describe

@@ -4,7 +4,7 @@ import pytest
 from packaging.specifiers import SpecifierSet
 
 from fp8build.build.hooks import intervals
-from fp8build.util.versions import KNOWN
+from fp8build.host.torch_releases import KNOWN
 
 
 @pytest.mark.parametrize("range", [">=1.11,<2.2", "==2.1.*", "~=2.1.1", ">2.0,<=2.4,!=2.2.1", "<2"])

@@ -1,11 +1,11 @@
 """What `make sweep` concludes from its findings. The sweep itself takes too long for CI."""
 
 from fp8build.host.prefix import Prefix
+from fp8build.host.torch_releases import KNOWN
 from fp8build.matrix.load import load_matrix
 from fp8build.recipes.stacks import stacks_of
 from fp8build.results import BuildResult, CaseResult, CellResult
 from fp8build.util.errors import Failed
-from fp8build.util.versions import KNOWN
 from support import ROOT
 from sweep import table
 from sweep.ledger import Finding, Ledger, Step

@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 
 from fp8build.host.cuda import Capability
 from fp8build.host.module import Module, Toolchain
+from fp8build.host.torch_releases import last_of
 from fp8build.matrix.schema import PyTorchTable
 from fp8build.util.errors import BadInput
 from fp8build.util.toml import key_error
-from fp8build.util.versions import last_of
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from pathlib import PurePosixPath
 
 from packaging.version import InvalidVersion, Version
 
+from fp8build.host import data
 from fp8build.sources.metadata import read_metadata
 from fp8build.sources.package import PackageSource, SourceError, SourceRequest, SourceTar
 from fp8build.sources.tree import SourceTree, read_archive, read_folder
-from fp8build.util import data
 
 _ADVICE = (
     'Name a folder or an archive, starting from this file, "pypi:NAME==VERSION" or '
