@@ -135,3 +135,10 @@ def test_each_command_and_its_flags_are_documented(name):
     alone = {line.split()[0] for page in pages for line in code_lines(page) if FLAG.match(line)}
     assert calls or isinstance(commands()[name], click.Group)
     assert flags_of(commands()[name]) - alone.union(*calls) == set()
+
+
+def test_the_files_that_the_architecture_page_names_exist():
+    text = (ROOT / "docs/architecture.md").read_text()
+    paths = re.findall(r"`((?:fp8build|extension|tests|ci)/[\w/.]+)`", text)
+    assert paths
+    assert [path for path in paths if "NAME" not in path and not (ROOT / path).exists()] == []
