@@ -53,7 +53,7 @@ def fetch_sources(stack: Stack, recipes: Iterable[Recipe], prefix: Prefix, offli
         if recipe.module == stack.module and source.dependency_patches:
             paths = [folder / wheel.filename for wheel in recipe.wheels]
             check_wheels(source.dependency_patches, paths)
-        if recipe.module == stack.module and source.project:
+        if recipe.module == stack.module and source.remote:
             gather_tests(stack.matrix, (), stack.fetched_files(prefix))
 
 

@@ -101,7 +101,7 @@ def list_command(**given: Any) -> None:
 @cli.command("init")
 @shared_options
 def init_command(**given: Any) -> None:
-    """Write a first matrix from the site's PyTorch modules and Slurm's GPU nodes."""
+    """Write a first matrix from the site's PyTorch modules and GPU nodes."""
     options = Options(**given)
     _print_cells(write_matrix(options.matrix, options.open_prefix(), options.pytorch))
     progress.say(f"Wrote {options.matrix}. Check it, and start with: fp8build run")

@@ -1,1 +1,1 @@
-"""Work that runs in a process of its own, here or under Slurm, and reports through files."""
+"""Work that runs in a process of its own, here or on a node, and reports through files."""

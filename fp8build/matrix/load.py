@@ -118,7 +118,7 @@ def _source(path: Path, file: MatrixFile) -> PackageSource:
         request = SourceRequest(package.name, package.source, package.version, libraries, path)
         source = open_source(request)
         source = patched(source, libraries, [path.parent / name for name in package.patches])
-        if package.dependency_patches and not (package.dependencies or source.project):
+        if package.dependency_patches and not (package.dependencies or source.remote):
             message = "the package has no dependencies.\nList them, or use the key patches."
             raise SourceError(message, "dependency_patches")
         paths = [path.parent / name for name in package.dependency_patches]

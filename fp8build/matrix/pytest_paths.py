@@ -24,7 +24,7 @@ def gather_tests(
     The source's copies of the `installed` Python packages are left out. `source` has the files of a
     package from an index. Until it is given, a path that is not found is not an error.
     """
-    unseen = source is None and matrix.source.project is not None
+    unseen = source is None and matrix.source.remote is not None
     given = matrix.package.tests
     arguments = []
     files: dict[str, File] = {}

@@ -6,9 +6,10 @@ import functools
 import hashlib
 import io
 import tarfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from fp8build.sources.diff import RecipePatch
 from fp8build.sources.tree import SourceTree
@@ -61,6 +62,13 @@ class SourceTar:
         return hashlib.sha256(self.content).hexdigest()
 
 
+class RemoteSource(NamedTuple):
+    project: str  # its name for pip
+    # Given a folder and any locked checksum, puts its sdist there. None if it has only wheels.
+    download: Callable[[Path, str | None], Path | None]
+    source_url: str  # an expression for the easyconfig's source_urls
+
+
 @dataclass(frozen=True)
 class PackageSource:
     version: str
@@ -69,7 +77,7 @@ class PackageSource:
     files: SourceTree  # as its patches leave them
     tar: SourceTar  # all but the libraries, so that a change in it compiles none of them
     libraries: Mapping[str, SourceTar]
-    project: str | None = None  # its name on pip's index, if its files must be fetched
+    remote: RemoteSource | None = None  # if its files must be fetched first
     dependency_patches: tuple[RecipePatch, ...] = ()  # for the wheels that it needs, once installed
 
     @property

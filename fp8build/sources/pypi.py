@@ -33,15 +33,16 @@ def resolve(
     folder: Path,
 ) -> PackageLock:
     """Download the wheels into `folder`, except the `provided` packages, and return the lock."""
-    project, requirements = source.project, list(dependencies)
+    remote, requirements = source.remote, list(dependencies)
+    project = remote.project if remote else None
     sdist, metadata = None, Message()
-    if project and (path := find_sdist(project, source.version, folder)):
+    if remote and (path := remote.download(folder, None)):
         files = read(path)
         pkg_info = files["PKG-INFO"].content if "PKG-INFO" in files else b""
         metadata = email.message_from_bytes(pkg_info)
         listed = map(Requirement, metadata.get_all("Requires-Dist", []))
         requirements += [str(needed) for needed in listed if "extra" not in str(needed.marker)]
-        imports = import_name(project, files)
+        imports = import_name(remote.project, files)
         sdist = Sdist(filename=path.name, sha256=sha256(path), imports=imports)
     elif project:
         requirements.append(f"{project}=={source.version}")
@@ -114,9 +115,8 @@ def find_sdist(
 
 
 def fetch(source: PackageSource, sdist: Sdist, folder: Path, *, offline: bool) -> None:
-    assert source.project
-    if lacking([sdist], folder, offline=offline):
-        find_sdist(source.project, source.version, folder, sdist.sha256)
+    if lacking([sdist], folder, offline=offline) and source.remote:
+        source.remote.download(folder, sdist.sha256)
         lacking([sdist], folder, offline=True)
 
 

@@ -9,7 +9,7 @@
 
 #include <stdint.h>
 
-/* Raised whenever a declaration changes. It is also the number in the library's soname. */
+/* Increase it when a released declaration changes, not for a new op. It is in the soname. */
 #define FP8K_ABI_VERSION 2
 
 #define FP8K_MAX_MARGIN 23

@@ -46,7 +46,8 @@ class Scheduler(abc.ABC):
         """Return a label and a state for each job that has not been returned yet."""
 
     @abc.abstractmethod
-    def cancel(self) -> None: ...
+    def cancel(self) -> None:
+        """Cancel every job that has not ended."""
 
     @abc.abstractmethod
     def detach(self) -> None:
@@ -56,21 +57,22 @@ class Scheduler(abc.ABC):
         """Return whether another run's job may be alive. Wait until `deadline` if it is ending."""
         return False
 
+    @abc.abstractmethod
     def cancel_submitted(self, submission: Submission) -> bool:
-        """Return whether the scheduler has accepted the request."""
-        return True
+        """Cancel a job by its name, and return whether the request was accepted."""
 
     def why_unusable(self, node: Node) -> str | None:
-        """Return why the node's jobs would not start, and what to do. Nothing is submitted."""
+        """Return doctor's message, if the node's jobs would not start. Submit nothing."""
         return None
 
     def placement(self, node: Node) -> list[str]:
-        """Return the node's options without those that cannot change a test's result."""
+        """Return the options that choose the hardware. If they change, a rerun repeats all."""
         return list(node.options)
 
     def gpu_node_types(self) -> list[GpuNodeType]:
+        """Return the nodes that `init` offers."""
         return []
 
+    @abc.abstractmethod
     def allocation(self) -> Allocation | None:
         """Return the job that this process runs in, if it is one of this scheduler's."""
-        return None

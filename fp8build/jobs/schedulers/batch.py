@@ -16,6 +16,7 @@ from fp8build.util.errors import Unavailable
 from fp8build.util.files import read_text
 from fp8build.util.records import write_record
 
+# ending: over, but still in the queue. failed: by its script. aborted: by the scheduler.
 Phase = Literal["pending", "running", "ending", "completed", "failed", "aborted"]
 _LONGEST_PAUSE = 30  # seconds between two polls of the queue, which the whole cluster shares
 _LATE_FILE_SECONDS = 90  # a shared file system may show a finished job's result this late
@@ -47,23 +48,28 @@ class BatchScheduler(Scheduler):
         self._complaint = ""
 
     @abc.abstractmethod
-    def is_installed(self) -> bool: ...
+    def is_installed(self) -> bool:
+        """Return whether this host has the scheduler's commands."""
 
     @abc.abstractmethod
     def enqueue(
         self, job: JobDir, submission: Submission, node: Node, env: Mapping[str, str]
     ) -> None:
-        """Set the submission's id. Raise TryAgain, or Unavailable for a final refusal."""
+        """Submit the script, logging to the job's log, and set `submission.id`.
+
+        Raise Unavailable if the refusal is final, and TryAgain if not.
+        """
 
     @abc.abstractmethod
     def queue(self, cluster: str | None) -> list[QueuedJob]:
-        """Return this user's jobs, with those that have just ended. Raise TryAgain."""
+        """Return this user's jobs, also those just ended. Raise TryAgain if there is no answer."""
 
     @abc.abstractmethod
     def why_never(self, node: Node) -> str | None:
         """Return why such a job would not start, however long it waited."""
 
     def cluster_of(self, node: Node) -> str | None:
+        """Return the other cluster that the node's options name, if any."""
         return None
 
     def submit(self, job: JobDir, label: str, node: Node, env: Mapping[str, str]) -> None:

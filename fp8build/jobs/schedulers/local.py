@@ -6,7 +6,7 @@ import contextlib
 import subprocess
 from collections.abc import Mapping
 
-from fp8build.jobs.job import JobDir
+from fp8build.jobs.job import JobDir, Submission
 from fp8build.jobs.schedulers.base import JobEnd, Scheduler
 from fp8build.matrix.cells import Node
 from fp8build.util import progress
@@ -55,3 +55,9 @@ class LocalScheduler(Scheduler):
 
     def detach(self) -> None:
         self.cancel()
+
+    def cancel_submitted(self, submission: Submission) -> bool:
+        return False  # no job outlives its fp8build
+
+    def allocation(self) -> None:
+        return None

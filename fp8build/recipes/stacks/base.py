@@ -127,7 +127,7 @@ class Stack(abc.ABC):
     @property
     def _package_spec(self) -> LockSpec[PackageLock] | None:
         source, asked = self.matrix.source, tuple(self.matrix.package.dependencies)
-        if not (source.project or asked):
+        if not (source.remote or asked):
             return None
 
         def resolve(tools: HostTools) -> PackageLock:

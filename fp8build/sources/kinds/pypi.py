@@ -3,10 +3,18 @@
 from __future__ import annotations
 
 import re
+from functools import partial
 
 from packaging.version import InvalidVersion, Version
 
-from fp8build.sources.package import PackageSource, SourceError, SourceRequest, SourceTar
+from fp8build.sources.package import (
+    PackageSource,
+    RemoteSource,
+    SourceError,
+    SourceRequest,
+    SourceTar,
+)
+from fp8build.sources.pypi import find_sdist
 
 
 def open_project(request: SourceRequest) -> PackageSource:
@@ -24,4 +32,5 @@ def open_project(request: SourceRequest) -> PackageSource:
         message = "a package from an index is built whole.\nRemove them, or name a folder."
         raise SourceError(message, "libraries")
     description, tar = f"{name}, an extension for PyTorch", SourceTar(f"{name}-{exact}", {})
-    return PackageSource(exact, description, "(none)", {}, tar, {}, match[1])
+    remote = RemoteSource(match[1], partial(find_sdist, match[1], exact), "PYPI_SOURCE")
+    return PackageSource(exact, description, "(none)", {}, tar, {}, remote)
