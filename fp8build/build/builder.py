@@ -70,7 +70,8 @@ class Builder:
         return builds
 
     def _stage(self, stack: Stack, target: Module, staged: StagedBuild) -> None:
-        recipes = _needed_for([target, stack.test_tools], fetch.provide_recipes(stack, self._tools))
+        recipes = fetch.provide_recipes(stack, self._tools)
+        recipes = _needed_for([target, stack.test_tools], recipes)
         site = SiteBuilder(stack, self._tools, self._eb_arguments)
         if missing := site.missing():
             site.build(self._logs())

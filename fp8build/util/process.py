@@ -21,7 +21,7 @@ Command = Sequence[Union[str, Path]]
 # Builds and tests get only these from the caller, so that a result does not depend on the shell
 # that asked for it, and no secret can reach a log.
 _INHERITED = ("HOME", "USER", "LOGNAME", "TMPDIR", "TZ", "CUDA_VISIBLE_DEVICES")
-_MARKER = "FP8BUILD_PROCESS"  # inherited by all descendants of a command, to find them by
+DESCENDANT_MARK = "FP8BUILD_PROCESS"  # inherited by all descendants of a command, to find them by
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl
 
@@ -77,7 +77,7 @@ def started(
     with (
         subprocess.Popen(
             command,
-            env={**env, _MARKER: marker},
+            env={**env, DESCENDANT_MARK: marker},
             cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=output,
@@ -125,7 +125,7 @@ def _kill_descendants(group: int, marker: str, *, alive: bool) -> None:
     # A descendant that left the process group and lost its parent still has the marker.
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
-            if process.environ().get(_MARKER) == marker:
+            if process.environ().get(DESCENDANT_MARK) == marker:
                 descendants.append(process)
     for process in descendants:
         with contextlib.suppress(psutil.Error):

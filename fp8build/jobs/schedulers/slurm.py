@@ -15,7 +15,7 @@ from fp8build.jobs.schedulers.base import Allocation, GpuNodeType
 from fp8build.jobs.schedulers.batch import BatchScheduler, Phase, QueuedJob, TryAgain
 from fp8build.matrix.cells import Node
 from fp8build.util.errors import Unavailable
-from fp8build.util.process import capture, clean_environment, stderr_tail
+from fp8build.util.process import DESCENDANT_MARK, capture, clean_environment, stderr_tail
 
 # Any other variable could change a job, or hide one from squeue.
 _SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SBATCH_ACCOUNT", "SBATCH_QOS")
@@ -55,7 +55,8 @@ class SlurmScheduler(BatchScheduler):
         log = str(job.log).replace("%", "%%")
         own = [f"--job-name={submission.name}", f"--chdir={job.folder}", "--no-requeue"]
         own += [f"--output={log}", f"--error={log}", "--parsable", "--export=ALL"]
-        result = _run("sbatch", *node.options, *own, job.script, extra_env=env)
+        sbatch = ["env", "-u", DESCENDANT_MARK, "sbatch"]  # or a job on this host dies with it
+        result = _run(*sbatch, *node.options, *own, job.script, extra_env=env)
         if match := re.search(r"^(\d+)(?:;(\S+))?$", result.stdout, re.MULTILINE):
             submission.id, submission.cluster = match[1], match[2]
         elif _is_final_refusal(result, stderr_tail(result)):
