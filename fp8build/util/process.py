@@ -12,7 +12,7 @@ import sys
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import IO, Union
+from typing import IO, Union, cast
 
 import psutil
 
@@ -75,6 +75,7 @@ def started(
     """Start `command`. It and its descendants end with the block, or when this process dies."""
     marker = uuid.uuid4().hex
     with (
+        _watchdog(marker) as tell_watchdog,
         subprocess.Popen(
             command,
             env={**env, DESCENDANT_MARK: marker},
@@ -84,10 +85,9 @@ def started(
             stderr=errors,
             start_new_session=True,
         ) as child,
-        contextlib.ExitStack() as watching,
     ):
         try:
-            watching.enter_context(_watchdog(child.pid, marker))
+            os.write(tell_watchdog, b"%d\n" % child.pid)
             yield child
         finally:
             _kill_descendants(child.pid, marker, alive=child.poll() is None)
@@ -101,18 +101,25 @@ def python_command(module: str, *arguments: str) -> list[str]:
 
 
 @contextlib.contextmanager
-def _watchdog(leader: int, marker: str) -> Iterator[None]:
-    """Run a shell that kills the command when its input closes, even if fp8build is killed."""
-    script = 'read _; kill -TERM "$0"; exec "$@"'
-    command = ["/bin/sh", "-c", script, str(leader), *python_command(__name__, str(leader), marker)]
+def _watchdog(marker: str) -> Iterator[int]:
+    """Yield a pipe for the command's pid. The command is killed if it closes, as on SIGKILL."""
+    script = 'read leader; read _; exec "$@" $leader'
+    command = ["/bin/sh", "-c", script, "sh", *python_command(__name__, marker)]
     quiet, env = subprocess.DEVNULL, clean_environment(libraries=True)
     with subprocess.Popen(
         command, env=env, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
     ) as watchdog:
         try:
-            yield
+            yield cast(IO[bytes], watchdog.stdin).fileno()
         finally:
             watchdog.kill()
+
+
+def _marked(marker: str) -> list[psutil.Process]:
+    """Return the processes with the marker, the oldest first, even those that left their group."""
+    found = psutil.process_iter(["environ", "create_time"], ad_value={})
+    own = [process for process in found if process.info["environ"].get(DESCENDANT_MARK) == marker]
+    return sorted(own, key=lambda process: (process.info["create_time"], process.pid))
 
 
 def _kill_descendants(group: int, marker: str, *, alive: bool) -> None:
@@ -122,12 +129,7 @@ def _kill_descendants(group: int, marker: str, *, alive: bool) -> None:
             descendants = psutil.Process(group).children(recursive=True)
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(group, signal.SIGKILL)
-    # A descendant that left the process group and lost its parent still has the marker.
-    for process in psutil.process_iter():
-        with contextlib.suppress(psutil.Error):
-            if process.environ().get(DESCENDANT_MARK) == marker:
-                descendants.append(process)
-    for process in descendants:
+    for process in [*descendants, *_marked(marker)]:
         with contextlib.suppress(psutil.Error):
             process.kill()
 
@@ -174,6 +176,8 @@ def stderr_tail(result: subprocess.CompletedProcess[str], lines: int = 3) -> str
 
 
 if __name__ == "__main__":  # as the watchdog
-    with contextlib.suppress(psutil.Error):
-        psutil.Process(int(sys.argv[1])).wait(5)  # let a job end its own children first
-    _kill_descendants(int(sys.argv[1]), sys.argv[2], alive=False)
+    for _leader in [*map(int, sys.argv[2:]), *(each.pid for each in _marked(sys.argv[1]))][:1]:
+        with contextlib.suppress(psutil.Error):
+            psutil.Process(_leader).terminate()
+            psutil.Process(_leader).wait(5)  # let a job end its own children first
+        _kill_descendants(_leader, sys.argv[1], alive=False)
