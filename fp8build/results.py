@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, PlainSerializer, PlainValidat
 
 from fp8build.util.errors import BadInput
 from fp8build.util.files import write_atomically
-from fp8build.util.records import describe
+from fp8build.util.records import describe, read_json
 
 FORMAT = 1
 FILENAME = "results.json"
@@ -291,7 +291,7 @@ def load_results(run_dir: Path) -> Results:
     path = run_dir if run_dir.is_file() else run_dir / FILENAME
     advice = "Name the folder of a run."
     try:
-        document = json.loads(path.read_bytes())
+        document = read_json(path)
         if isinstance(document, dict) and document.get("format", FORMAT) != FORMAT:
             found = document["format"]
             raise BadInput(f"{path}: format: {found!r} is not {FORMAT}.\nUpgrade fp8build.")

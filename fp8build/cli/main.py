@@ -36,7 +36,7 @@ from fp8build.run.plan import Plan
 from fp8build.run.rundir import RunDir
 from fp8build.store.builds import KEEP_DAYS, BuildStore
 from fp8build.util import progress
-from fp8build.util.errors import Error
+from fp8build.util.errors import Error, Unavailable
 from fp8build.util.process import ignore_signal
 from fp8build.util.scrub import masking
 
@@ -277,7 +277,11 @@ def main() -> NoReturn:
         except (click.Abort, KeyboardInterrupt):
             progress.say("Interrupted.", "red")
             code = _INTERRUPTED
-        except (Error, OSError) as error:
+        except Error as error:
             progress.say(str(error), "red")
-            code = getattr(error, "exit_code", Error.exit_code)
+            code = error.exit_code
+        except OSError as error:  # such as a full disk, which says nothing of the package
+            cause = f"{error.filename}: {error.strerror}." if error.filename else str(error)
+            progress.say(cause, "red")
+            code = Unavailable.exit_code
     sys.exit(code or 0)

@@ -13,12 +13,25 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+_PARTIAL = ".partial"
+
+
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Make the block's OSErrors name `path`, if they name no file or only a temporary one."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and _PARTIAL in str(error.filename or _PARTIAL):
+            error.filename = str(path)
+        raise
+
 
 @contextlib.contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a temporary path, which is renamed to `path` if the block raises nothing."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial") as scratch:
+    with naming(path), tempfile.TemporaryDirectory(dir=path.parent, prefix=_PARTIAL) as scratch:
         shutil.copymode(path.parent, scratch)  # after a kill, the group must be able to remove it
         yield Path(scratch, path.name)  # unlike a temporary file, it obeys the site's umask
         Path(scratch, path.name).replace(path)

@@ -5,6 +5,7 @@ Each has the key "format". It is 1 unless its model sets FORMAT, as it must when
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 from pathlib import Path
@@ -16,6 +17,22 @@ from fp8build.util.errors import BadInput
 from fp8build.util.files import write_atomically
 
 Model = TypeVar("Model", bound=BaseModel)
+MAX_BYTES, MAX_DEPTH = 2**30, 32
+
+
+def read_json(path: Path) -> Any:
+    """Parse a JSON file. Raise BadInput if it is past a limit, and ValueError if it is not JSON."""
+    if path.stat().st_size > MAX_BYTES:
+        raise BadInput(f"{path}: it is larger than the limit of 1 GiB.")
+    with contextlib.suppress(RecursionError):
+        document = json.loads(path.read_bytes())
+        level: list[Any] = [[document]]
+        for _ in range(MAX_DEPTH + 1):
+            members = (each.values() if type(each) is dict else each for each in level)
+            level = [value for values in members for value in values if type(value) in (dict, list)]
+        if not level:
+            return document
+    raise BadInput(f"{path}: it is nested deeper than the limit of {MAX_DEPTH} levels.")
 
 
 def _format_of(model: type[BaseModel]) -> int:
@@ -25,7 +42,7 @@ def _format_of(model: type[BaseModel]) -> int:
 def read_record(path: Path, model: type[Model]) -> Model | None:
     """Read a record, or return None if there is no such file. Raise if it does not parse."""
     try:
-        document = json.loads(path.read_bytes())
+        document = read_json(path)
         found = document.pop("format", 1) if isinstance(document, dict) else 1
         if found != (known := _format_of(model)):
             raise BadInput(f"{path}: format: {found!r} is not {known}.\nUpgrade fp8build.")
