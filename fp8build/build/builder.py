@@ -34,6 +34,7 @@ from fp8build.store.publish import StagedBuild
 from fp8build.util import progress
 from fp8build.util.errors import Error, Failed, Unavailable
 from fp8build.util.files import tail
+from fp8build.util.scrub import mask_files, private_logs
 
 
 class Builder:
@@ -158,7 +159,9 @@ class Builder:
         robot, venv = stack.site_recipes(self._tools).download() if on_site else ([], None)
         installations = list(selection.values())
         kept = [site.root / "easybuild" for site in installations if site.module.of_site]
-        with progress.step(f"Building {module}") as update:
+        secrets = stack.environment.secrets if module == stack.module else {}
+        masked = stack.environment.masked_in_logs if secrets else set()
+        with progress.step(f"Building {module}") as update, private_logs(logs, masked):
             code = easybuild.build(
                 folder / module.recipe_path,
                 prefix,
@@ -166,13 +169,15 @@ class Builder:
                 capabilities=stack.entry.capabilities,
                 modules_cmd=self._tools.require(self._tools.module_tool).program,
                 logs=logs,
-                extra=self._eb_arguments,
+                extra=[*self._eb_arguments, *(["--zip-logs="] if masked else [])],
                 on_step=update,
                 install_paths=(build.record.root.parent.parent, build.modules),
                 module_path=self._store.module_path(installations),
                 kind="on site" if on_site else "on host",
                 venv=venv,
+                variables=secrets,
             )
+            mask_files(build.record.root.glob("easybuild/**/*"), masked)
         if code:
             raise failure_in(logs, module, code, prefix.build)
         return logs / "eb.out"

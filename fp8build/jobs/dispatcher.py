@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Mapping
 
-from fp8build.jobs.job import JobDir
+from fp8build.jobs.job import JobDir, JobSecrets
 from fp8build.jobs.schedulers import new_schedulers
 from fp8build.jobs.schedulers.base import JobEnd
 from fp8build.matrix.cells import Node
@@ -26,7 +26,10 @@ class Dispatcher:
             for scheduler in reversed(self.schedulers.values()):  # a local job is slow to end
                 (scheduler.cancel if kind is KeyboardInterrupt else scheduler.detach)()
 
-    def submit(self, job: JobDir, label: str, node: Node, env: Mapping[str, str]) -> None:
+    def submit(
+        self, job: JobDir, label: str, node: Node, env: Mapping[str, str], secrets: JobSecrets
+    ) -> None:
+        env = {**env, **secrets.environment(node.setup)}
         self.schedulers[node.scheduler].submit(job, label, node, env)
 
     def endings(self) -> Iterator[JobEnd]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import shlex
 from collections.abc import Sequence
@@ -11,9 +12,13 @@ from typing import Optional
 
 from pydantic import BaseModel
 
+from fp8build.matrix.environment import secrets_in_shell
 from fp8build.util.files import tail, write_atomically
 from fp8build.util.process import python_command
 from fp8build.util.records import read_record, write_record
+from fp8build.util.scrub import Scrubber
+
+_SETUP, _SECRETS = "FP8BUILD_SETUP", "FP8BUILD_SECRETS"
 
 
 class Submission(BaseModel):
@@ -25,6 +30,28 @@ class Submission(BaseModel):
     id: Optional[str] = None
     cluster: Optional[str] = None
     failure: Optional[str] = None  # why it ended without its result
+
+
+class JobSecrets(BaseModel):
+    """What a job gets through its environment, because no file may hold it."""
+
+    variables: dict[str, str] = {}  # for the build or the tests
+    masked: set[str] = set()  # in its logs
+
+    def environment(self, setup: Sequence[str]) -> dict[str, str]:
+        """Return the variables that carry these secrets, and the node's setup lines."""
+        masked, lines = self.masked | secrets_in_shell(setup), []
+        for line in setup:
+            message = f"The setup line failed: {Scrubber(masked).text(line)}"
+            report = f"printf '%s\\n' {shlex.quote(message)} >&2"
+            lines.append(f"eval {shlex.quote(line)} || {{ {report}; exit 1; }}")
+        packed = json.dumps({"variables": self.variables, "masked": sorted(masked)})
+        return {_SETUP: "\n".join(lines), _SECRETS: packed}
+
+    @classmethod
+    def take(cls) -> JobSecrets:
+        """Remove them from this job's environment, and return them."""
+        return cls(**json.loads(os.environ.pop(_SECRETS, "{}")))
 
 
 class JobDir:
@@ -49,12 +76,9 @@ class JobDir:
         """Return the last lines, each after a line break."""
         return "".join(f"\n{line}" for line in tail(self.log).splitlines()[-5:])
 
-    def create(self, spec: BaseModel, setup: Sequence[str]) -> None:
-        lines = ["#!/bin/bash"]
-        for line in setup:
-            report = f"printf '%s\\n' {shlex.quote(f'The setup line failed: {line}')} >&2"
-            lines.append(f"eval {shlex.quote(line)} || {{ {report}; exit 1; }}")
-        lines.append("unset GITHUB_TOKEN GH_TOKEN")  # a profile that the setup reads may set them
+    def create(self, spec: BaseModel, *, has_setup: bool) -> None:
+        lines = ["#!/bin/bash", *([f'eval "${{{_SETUP}:?}}"'] if has_setup else [])]
+        lines.append(f"unset {_SETUP} GITHUB_TOKEN GH_TOKEN")  # a profile may have set the tokens
         # A job may wait through an upgrade of fp8build, so this command must stay as it is.
         lines.append(f"exec {shlex.join(python_command('fp8build', 'job', str(self.folder)))}")
         write_atomically(self.script, "\n".join(lines) + "\n")

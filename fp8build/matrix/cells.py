@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 from fp8build.host.cuda import Capability
 from fp8build.host.module import Module
 from fp8build.matrix.entries.base import PyTorchEntry
+from fp8build.matrix.environment import Environment
 from fp8build.matrix.schema import DRAIN_SECONDS, QUEUE_SECONDS, ExclusionTable, PackageTable
 from fp8build.patches.catalog import load_catalog
 from fp8build.results import CellId
@@ -65,6 +67,16 @@ class Matrix:
 
     def module_of(self, entry: PyTorchEntry) -> Module:
         return Module(self.package.name, self.source.version, entry.package_suffix, entry.toolchain)
+
+    def environment(self, entry: PyTorchEntry) -> Environment:
+        return Environment(self.package, dict(entry.env))
+
+    def require_secrets(self, cells: Iterable[Cell]) -> None:
+        """Raise BadInput if the caller lacks a variable that the matrix only names."""
+        for environment in map(self.environment, entries_of(cells)):
+            for name in (name for name in environment.from_caller if not os.environ.get(name)):
+                message = f"{name} is not set.\nExport it before you start fp8build."
+                raise self.key_error(["package", "secrets"], message)
 
     def checksum(self) -> str:
         """Return a checksum of the matrix, the source and all patches."""

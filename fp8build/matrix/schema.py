@@ -66,6 +66,13 @@ def _sbatch_options(options: list[str]) -> list[str]:
     return options
 
 
+def _secret_name(name: str) -> str:
+    if name in ("GITHUB_TOKEN", "GH_TOKEN"):
+        cause = f"{name} is for fp8build's reports, and no build or test gets it."
+        raise ValueError(f"{cause}\nGive the package a token under another name.")
+    return name
+
+
 def _as_date(value: object) -> datetime.date:
     if isinstance(value, datetime.date):
         return datetime.date(value.year, value.month, value.day)
@@ -85,6 +92,9 @@ Minor = Annotated[
 _Release = Annotated[Numeral, matching(r"\d{1,4}\.\d{1,4}(\.\d{1,4}(\+\w+)?)?", "a version")]
 Variable = Annotated[str, matching(r"[A-Za-z_]\w*", "the name of a variable")]
 Variables = dict[Variable, Annotated[Numeral, matching(r"[^\0]*", "usable: it holds a NUL")]]
+_SecretNames = Annotated[
+    list[Annotated[Variable, AfterValidator(_secret_name)]], BeforeValidator(as_list)
+]
 _Capability = Annotated[Capability, PlainValidator(lambda value: Capability.parse(as_text(value)))]
 _Capabilities = Annotated[list[_Capability], BeforeValidator(as_list)]
 _SbatchOptions = Annotated[list[Text], AfterValidator(_sbatch_options)]
@@ -114,6 +124,7 @@ class PackageTable(Table):
     bench_timeout: float = key("bench_timeout = 3600", 3600, gt=0, allow_inf_nan=False)
     version: Optional[Annotated[Numeral, AfterValidator(_version)]] = key('version = "1.0"', None)
     env: Variables = key('env = { MAX_JOBS = "4" }', {})
+    secrets: _SecretNames = key('secrets = ["HF_TOKEN"]', [])
     dependencies: _Requirements = key('dependencies = ["einops>=0.7"]', [])
     capabilities: Optional[_Capabilities] = key('capabilities = ["8.0", "9.0"]', None, min_length=1)
     patches: Texts = key('patches = ["patches/myext-1.0_fix-build.patch"]', [])

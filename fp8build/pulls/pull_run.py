@@ -95,6 +95,9 @@ class PullRequestRun:
         others = {checkout / name for name in changed} - ({*recipes, *patches} - listed)
         if path.is_file() and (not recipes or others):
             plan.matrix = matrix = load_matrix(path, site=self.site_matrix)
+            offered = parse(self.site_matrix).package.secrets if self.site_matrix else []
+            if taken := [name for name in matrix.package.secrets if name not in offered]:
+                raise Unavailable(f"It asks for {taken[0]}, which is not among the site's secrets.")
             try:
                 plan.cells = matrix.select(self.pytorch, self.nodes)
             except BadInput as error:  # the site's selection must not fail the pull request

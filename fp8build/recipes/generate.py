@@ -8,6 +8,7 @@ from dataclasses import replace
 from fp8build.host.easybuild import is_before_5
 from fp8build.host.module import Module
 from fp8build.host.requirements import Tool, ToolRequirement
+from fp8build.matrix.environment import Environment
 from fp8build.patches.releases import Releases
 from fp8build.recipes import wrappers
 from fp8build.recipes.render import Recipe, render
@@ -95,12 +96,21 @@ def package_recipe(stack: Stack, *, export: bool = False) -> Recipe:
         capabilities=() if stack.is_prebuilt else entry.capabilities,
         # A library of the package takes its CUDA from the toolkit alone.
         wheel_headers=bool(has_nvidia and stack.toolkit and not stack.libraries),
-        exports=[f"export {name}={shlex.quote(value)} && " for name, value in stack.env.items()],
+        exports=_exports(stack.environment),
         imports=archive.imports if archive else import_name(stack.module.name, source.files),
         pip_check=stack.pip_check,
-        sanity=stack.matrix.package.sanity,
+        sanity=stack.environment.sanity,
         before_5=is_before_5(stack.easybuild_version),
         export=export,
     )
     patches, sdist = (*recipe.patches, *source.dependency_patches), lock.sdist if lock else None
     return replace(recipe, patches=patches, of_package=True, sdist=sdist, inline=bool(lock))
+
+
+def _exports(environment: Environment) -> list[str]:
+    """Return the shell commands that set the variables, or that require them if they are secret."""
+    values = {name: shlex.quote(value) for name, value in environment.public.items()}
+    for name in environment.secret_names:
+        checksum = f" ({environment.checksums[name]})" if name in environment.checksums else ""
+        values[name] = f'"${{{name}?Export this secret{checksum}.}}"'
+    return [f"export {name}={value} && " for name, value in values.items()]

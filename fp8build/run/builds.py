@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +13,7 @@ from fp8build.host import easybuild
 from fp8build.host.prefix import Prefix
 from fp8build.host.tools import HostTools
 from fp8build.jobs.dispatcher import Dispatcher
-from fp8build.jobs.job import JobDir
+from fp8build.jobs.job import JobDir, JobSecrets
 from fp8build.jobs.schedulers.base import JobEnd
 from fp8build.matrix.cells import Cell, Matrix, Node, entries_of
 from fp8build.recipes.stacks import stacks_of
@@ -89,9 +90,12 @@ class PrefixBuilds:
                     eb_arguments=self._eb_arguments,
                     offline=self._tools.offline,
                 )
-                job.create(spec, group.build_node.setup)
+                job.create(spec, has_setup=bool(group.build_node.setup))
             self.jobs[job], env = group, easybuild.site_variables()
-            dispatcher.submit(job, f"build for {group.name}", group.build_node, env)
+            # The job reads the matrix itself, and lacks only what that merely names.
+            named = {n: os.environ[n] for n in matrix.package.secrets if n in os.environ}
+            secrets = JobSecrets(variables=named)
+            dispatcher.submit(job, f"build for {group.name}", group.build_node, env, secrets)
 
     def collect(self, ending: JobEnd) -> dict[str, StagedBuild]:
         if staged := read_record(ending.job.result, StagedBuilds):

@@ -7,9 +7,10 @@ import contextlib
 from fp8build.build.builder import StagedBuilds
 from fp8build.host import easybuild
 from fp8build.jobs.dispatcher import Dispatcher
-from fp8build.jobs.job import JobDir
+from fp8build.jobs.job import JobDir, JobSecrets
 from fp8build.jobs.schedulers.base import JobEnd
 from fp8build.matrix import exclusions
+from fp8build.matrix.environment import line_checksum
 from fp8build.results import Results
 from fp8build.run.builds import PrefixBuilds, PrefixCells
 from fp8build.run.plan import Plan
@@ -71,9 +72,10 @@ class Coordinator:
         for index, (spec, node) in enumerate(self._plan.easyconfigs, start=len(self._plan.cells)):
             job = JobDir(self._run_dir.cell(spec.result.id))
             if not job.spec.exists():
-                job.create(spec, node.setup)
+                job.create(spec, has_setup=bool(node.setup))
             self._jobs[job] = index
-            self._dispatcher.submit(job, str(spec.result.id), node, easybuild.site_variables())
+            env = easybuild.site_variables()
+            self._dispatcher.submit(job, str(spec.result.id), node, env, JobSecrets())
 
     def _start_builds(self, builds: PrefixBuilds) -> None:
         building = self._plan.mode == "run"
@@ -98,18 +100,20 @@ class Coordinator:
             if build.result.verdict != "passed":
                 result.ended = True
                 continue
+            stack, audit = builds.stacks[cell.entry], plan.mode == "audit"
+            environment = stack.environment
             if not job.spec.exists():
-                stack, audit = builds.stacks[cell.entry], plan.mode == "audit"
                 spec = prepare(stack, group.prefix, build, cell, result, job.folder, audit=audit)
-                scheduler = self._dispatcher.schedulers[cell.node.scheduler]
-                spec.node = [*cell.node.setup, *scheduler.placement(cell.node)]
-                spec.bench = stack.matrix.package.bench if plan.bench else None
+                placement = self._dispatcher.schedulers[cell.node.scheduler].placement(cell.node)
+                spec.node = list(map(line_checksum, [*cell.node.setup, *placement]))
+                spec.bench = environment.bench if plan.bench else None
                 job.folder.mkdir(parents=True, exist_ok=True)
                 if self._previous:
                     self._previous.carry_over(spec, job)
-                job.create(spec, cell.node.setup)
+                job.create(spec, has_setup=bool(cell.node.setup))
             self._jobs[job] = index
-            self._dispatcher.submit(job, str(cell.id), cell.node, {})
+            secrets = JobSecrets(variables=environment.secrets, masked=environment.masked_in_logs)
+            self._dispatcher.submit(job, str(cell.id), cell.node, {}, secrets)
         self._save()
 
     def _finish_cell(self, ending: JobEnd) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import signal
@@ -12,7 +13,7 @@ from pydantic import RootModel
 
 from fp8build.build import builder
 from fp8build.build.builder import BuildSpec
-from fp8build.jobs.job import JobDir
+from fp8build.jobs.job import JobDir, JobSecrets
 from fp8build.jobs.schedulers import new_schedulers
 from fp8build.testing import cell, easyconfig
 from fp8build.testing.easyconfig import EasyconfigSpec
@@ -21,7 +22,8 @@ from fp8build.util.errors import BadInput
 from fp8build.util.files import tail
 from fp8build.util.process import ignore_signal
 from fp8build.util.records import read_record, write_record
-from fp8build.util.scrub import Scrubber, secrets_in
+from fp8build.util.scrub import Scrubber, private_logs
+from fp8build.util.secrets import credentials_in
 
 # A job starts from a clean environment, so any other variable comes from the node's setup.
 _NOT_FOR_TESTS = re.compile(
@@ -48,21 +50,26 @@ def run_job(job: JobDir) -> None:
     stored = read_record(job.spec, _AnySpec)
     if stored is None:
         raise BadInput(f"{job.folder} is no job's folder.")
-    spec = stored.root
+    spec, secrets = stored.root, JobSecrets.take()
+    masked = secrets.masked | credentials_in(os.environ)  # also what the setup has read from a file
+    with private_logs(job.folder, masked):
+        if isinstance(spec, BuildSpec):
+            os.environ.update(secrets.variables)
+            staged = builder.execute(spec, job.folder, cores if allocation else None)
+        elif isinstance(spec, EasyconfigSpec):
+            easyconfig.execute(spec, job.folder, cores)
+        else:
+            theirs = tuple(start for each in schedulers for start in each.variable_prefixes)
+            names = (n for n in os.environ if not _NOT_FOR_TESTS.fullmatch(n))
+            env = {name: os.environ[name] for name in names if not name.startswith(theirs)}
+            on_start = functools.partial(write_record, job.progress, spec.result)
+            cell.execute(spec, job.folder, cores, env, secrets.variables, on_start)
     if isinstance(spec, BuildSpec):
-        staged = builder.execute(spec, job.folder, cores if allocation else None)
         return write_record(job.result, staged)
-    result, secrets = spec.result, set()
-    if isinstance(spec, EasyconfigSpec):
-        easyconfig.execute(spec, job.folder, cores)
-    else:
-        theirs = tuple(start for scheduler in schedulers for start in scheduler.variable_prefixes)
-        names = (n for n in os.environ if not (_NOT_FOR_TESTS.fullmatch(n) or n.startswith(theirs)))
-        env, secrets = {name: os.environ[name] for name in names}, secrets_in(spec.env)
-        cell.execute(spec, job.folder, cores, env, lambda: write_record(job.progress, result))
+    result = spec.result
     result.job, result.ended = allocation.job_id if allocation else None, True
     result.log_tail = tail(Path(result.log)) if result.log else None
-    result.scrub(Scrubber(secrets).text)  # only here are the setup's secrets known
+    result.scrub(Scrubber(masked).text)  # only here are the setup's secrets known
     return write_record(job.result, result)
 
 

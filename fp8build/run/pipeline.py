@@ -29,6 +29,7 @@ def build(
     matrix: Matrix, cells: Sequence[Cell], tools: HostTools, run_dir: RunDir, eb_args: Sequence[str]
 ) -> list[tuple[Module, BuildResult]]:
     """Build in each install prefix, and publish what has built, without tests."""
+    matrix.require_secrets(cells)
     _require_free(run_dir)
     builds = PrefixBuilds(matrix, cells, tools, run_dir, eb_args)
     builds.require_writable()
@@ -80,6 +81,7 @@ def check(plan: Plan) -> None:
     """Raise what would stop every cell, and warn of the rest that doctor finds."""
     if plan.matrix is None:
         return
+    plan.matrix.require_secrets(plan.cells)
     findings = doctor.examine(plan.matrix, plan.cells, plan.tools) if plan.mode == "run" else []
     for finding in findings:
         if finding.level == "warning" or finding.exit_code == 3:

@@ -9,13 +9,14 @@ from typing import Literal
 
 from fp8build.host.tools import HostTools
 from fp8build.matrix.cells import Cell, Matrix, Node
+from fp8build.matrix.environment import secrets_in_shell
 from fp8build.matrix.pytest_paths import gather_tests
 from fp8build.results import CellResult, ExclusionResult, Results
 from fp8build.run.checkout import commit_of
 from fp8build.sources.tree import tree_checksum
 from fp8build.testing.easyconfig import EasyconfigSpec
 from fp8build.util.records import fingerprint
-from fp8build.util.scrub import secrets_in, secrets_in_shell
+from fp8build.util.secrets import assignments_in, secrets_in
 
 Mode = Literal["run", "test", "audit"]
 
@@ -56,8 +57,11 @@ class Plan:
     def secrets(self) -> set[str]:
         """Return the secrets in the matrix, which a failed build or a lost job may print."""
         nodes = [*(cell.node for cell in self.cells), *(node for _, node in self.easyconfigs)]
-        found = secrets_in_shell(line for node in nodes for line in node.setup)
-        return found | secrets_in(self.matrix.package.env if self.matrix else {})
+        lines = [line for node in nodes for line in (*node.setup, *node.options)]
+        found = secrets_in_shell(lines).union(*map(secrets_in, assignments_in(lines)))
+        if matrix := self.matrix:
+            found = found.union(*(matrix.environment(e).masked_in_reports for e in matrix.entries))
+        return found
 
     def blank_results(self) -> Results:
         """Return results in which nothing has run: the matrix's cells, then the easyconfigs'."""

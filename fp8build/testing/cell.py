@@ -26,7 +26,12 @@ _THREADS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 
 def execute(
-    spec: CellSpec, folder: Path, cores: int, setup: Mapping[str, str], on_start: Callable[[], None]
+    spec: CellSpec,
+    folder: Path,
+    cores: int,
+    setup: Mapping[str, str],
+    secrets: Mapping[str, str],
+    on_start: Callable[[], None],
 ) -> None:
     """Run the tests, and fill in the spec's result. `setup` has the node's own variables."""
     result = spec.result
@@ -38,7 +43,9 @@ def execute(
         env.update(dict.fromkeys(_THREADS, str(result.threads)))
         env["OMP_WAIT_POLICY"] = "PASSIVE"  # spinning threads are slow on a shared node
         env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-        env.update(spec.env)
+        env.update({**spec.env, **secrets})
+        for name in spec.secrets.keys() - secrets.keys():
+            raise Unavailable(f"{name} has not reached the job through its environment.")
         _find_gpu(python, env, result)
     except Failed as error:
         result.tests = [CaseResult(id="(module load)", outcome="failed", message=str(error))]

@@ -38,12 +38,13 @@ class CellSpec(BaseModel):
     files: str  # a checksum of the test files
     installed: list[str]  # the import names that must come from the package's module
     env: dict[str, str]
+    secrets: dict[str, Optional[str]] = {}  # their names, with any checksums
     timeout: float
     retries: int
     gpu_tests: Optional[str]
     exclusions: list[Exclusion]
     audit: bool
-    node: list[str] = []  # the node's setup lines and scheduler options
+    node: list[str] = []  # checksums of the node's setup lines and scheduler options
     bench: Optional[str] = None  # a shell command for after the tests
     bench_timeout: float = 3600
 
@@ -86,7 +87,8 @@ def prepare(
         arguments=arguments,
         files=tree_checksum(files),
         installed=installed,
-        env=stack.env,
+        env=stack.environment.public,
+        secrets={n: stack.environment.checksums.get(n) for n in stack.environment.secret_names},
         timeout=matrix.package.timeout,
         retries=matrix.package.retries,
         gpu_tests=matrix.package.gpu_tests,

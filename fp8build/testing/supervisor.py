@@ -17,7 +17,7 @@ from fp8build.results import FAILING, CaseResult, Outcome
 from fp8build.testing.events import EventLog
 from fp8build.util.files import read_text, tail
 from fp8build.util.process import no_orphans, started
-from fp8build.util.scrub import secrets_in
+from fp8build.util.secrets import secrets_in
 
 _WORKER = Path(__file__).with_name("worker.py")
 _OUTSIDE_TESTS = "(pytest)"

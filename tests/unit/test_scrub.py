@@ -4,7 +4,8 @@ import base64
 
 import pytest
 
-from fp8build.util.scrub import Scrubber, secrets_in
+from fp8build.util.scrub import Scrubber
+from fp8build.util.secrets import secrets_in
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from fp8build.host.tools import HostTools
 from fp8build.host.torch_build import TorchBuild, oldest_gcc
 from fp8build.matrix.cells import Matrix
 from fp8build.matrix.entries.base import PyTorchEntry
+from fp8build.matrix.environment import Environment
 from fp8build.patches.bugs import Bug
 from fp8build.patches.catalog import CatalogPatch, covering, load_catalog
 from fp8build.patches.package import apply_series
@@ -153,9 +154,9 @@ class Stack(abc.ABC):
         """The patches whose range covers this PyTorch."""
         return covering(load_catalog(self.matrix.folder), self.entry.release)
 
-    @property
-    def env(self) -> dict[str, str]:
-        return {**self.matrix.package.env, **dict(self.entry.env)}
+    @functools.cached_property
+    def environment(self) -> Environment:
+        return self.matrix.environment(self.entry)
 
     @property
     def is_prebuilt(self) -> bool:
