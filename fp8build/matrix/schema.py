@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import re
+import shlex
 from typing import Annotated, Literal, Optional
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -55,6 +56,14 @@ def _requirement(text: str) -> str:
     return str(requirement)
 
 
+def _words(value: object) -> object:
+    """Split a string as a shell would."""
+    try:
+        return shlex.split(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(f"a shell could not split it: {str(error).lower()}.") from None
+
+
 def _sbatch_options(options: list[str]) -> list[str]:
     refused = r"(?s)--(array|wrap|export-file|get-user-env)(=.*)?|-a.*|-W|--wait|--test-only"
     for before, option in zip(["", *options], options):
@@ -97,10 +106,12 @@ _SecretNames = Annotated[
 ]
 _Capability = Annotated[Capability, PlainValidator(lambda value: Capability.parse(as_text(value)))]
 _Capabilities = Annotated[list[_Capability], BeforeValidator(as_list)]
-_SbatchOptions = Annotated[list[Text], AfterValidator(_sbatch_options)]
+_SbatchOptions = Annotated[list[Text], BeforeValidator(_words), AfterValidator(_sbatch_options)]
 Origin = Literal["wheel", "conda", "easyconfig", "interpreter"]
 _Requirement = Annotated[str, AfterValidator(_requirement)]
 _Requirements = Annotated[list[_Requirement], BeforeValidator(as_list)]
+_Import = Annotated[str, matching(r"[A-Za-z_]\w*(\.[A-Za-z_]\w*)*", "the name of a module")]
+_Imports = Annotated[list[_Import], BeforeValidator(as_list)]
 _BuildString = Annotated[str, matching(r"[\w*.]{1,60}", "a build string")]
 _Toolchain = Annotated[Toolchain, PlainValidator(lambda value: Toolchain.parse(as_text(value)))]
 _FullVersion = Annotated[Numeral, matching(r"\d\.\d{1,2}\.\d{1,2}", "a full version")]
@@ -115,6 +126,7 @@ class LibraryTable(Table):
 class PackageTable(Table):
     name: Name = key('name = "fp8ext"')
     source: Text = key('source = "extension"')
+    imports: Optional[_Imports] = key('imports = ["fp8ext"]', None, min_length=1)
     tests: Texts = key('tests = ["--pyargs", "fp8ext.testing"]', min_length=1)
     gpu_tests: Optional[Text] = key('gpu_tests = "*cuda*"', None)
     timeout: float = key("timeout = 300", 300, gt=0, allow_inf_nan=False)
@@ -126,6 +138,7 @@ class PackageTable(Table):
     env: Variables = key('env = { MAX_JOBS = "4" }', {})
     secrets: _SecretNames = key('secrets = ["HF_TOKEN"]', [])
     dependencies: _Requirements = key('dependencies = ["einops>=0.7"]', [])
+    test_dependencies: _Requirements = key('test_dependencies = ["pytest-mock"]', [])
     capabilities: Optional[_Capabilities] = key('capabilities = ["8.0", "9.0"]', None, min_length=1)
     patches: Texts = key('patches = ["patches/myext-1.0_fix-build.patch"]', [])
     dependency_patches: Texts = key('dependency_patches = ["einops-0.8.2_fix.patch"]', [])
