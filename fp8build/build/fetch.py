@@ -45,7 +45,7 @@ def fetch_sources(stack: Stack, recipes: Iterable[Recipe], prefix: Prefix, offli
         if recipe.sdist:
             pypi.fetch(source, recipe.sdist, folder, offline=offline)
         if recipe.tar:
-            write_atomically(folder / recipe.tar.filename, recipe.tar.content)
+            recipe.tar.write(folder)
         for patch, _ in recipe.patches:
             write_atomically(folder / patch.name, patch.stored)
         if recipe.module == stack.entry.module:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import functools
-import hashlib
-import io
+import itertools
 import tarfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from fp8build.sources.diff import RecipePatch
-from fp8build.sources.tree import SourceTree
+from fp8build.sources.tree import SourceTree, checksum_of
+from fp8build.util.files import sha256, write_blocks
 
 
 class SourceError(ValueError):
@@ -46,20 +46,26 @@ class SourceTar:
     def filename(self) -> str:
         return f"{self.stem}.tar"
 
-    @functools.cached_property
-    def content(self) -> bytes:
-        buffer = io.BytesIO()
-        with tarfile.open(fileobj=buffer, mode="w", format=tarfile.GNU_FORMAT) as archive:
-            for path, file in sorted(self.files.items()):
-                info = tarfile.TarInfo(f"{self.stem}/{path}")
-                info.size, info.mode = len(file.content), 0o755 if file.executable else 0o644
-                info.mtime = 946684800  # in 2000: a wheel cannot hold a date before 1980
-                archive.addfile(info, io.BytesIO(file.content))
-        return buffer.getvalue()
+    def blocks(self) -> Iterator[bytes]:
+        size = 0
+        for path, file in sorted(self.files.items()):
+            info = tarfile.TarInfo(f"{self.stem}/{path}")
+            info.size, info.mode = file.size, 0o755 if file.executable else 0o644
+            info.mtime = 946684800  # in 2000: a wheel cannot hold a date before 1980
+            header, padding = info.tobuf(tarfile.GNU_FORMAT), -file.size % tarfile.BLOCKSIZE
+            yield from itertools.chain([header], file.blocks(), [bytes(padding)])
+            size += len(header) + file.size + padding
+        end = 2 * tarfile.BLOCKSIZE
+        yield bytes(end + -(size + end) % tarfile.RECORDSIZE)
 
     @functools.cached_property
     def sha256(self) -> str:
-        return hashlib.sha256(self.content).hexdigest()
+        return checksum_of(self.blocks())
+
+    def write(self, folder: Path) -> None:
+        path = folder / self.filename
+        if not (path.is_file() and sha256(path) == self.sha256):
+            write_blocks(path, self.blocks())
 
 
 class RemoteSource(NamedTuple):

@@ -15,11 +15,12 @@ from packaging.utils import NormalizedName, canonicalize_name, parse_sdist_filen
 from packaging.version import Version
 
 from fp8build.sources import wheels
+from fp8build.sources.archive import DamagedArchive, read_archive
 from fp8build.sources.download import Index, download, lacking
 from fp8build.sources.locks import PackageLock, Sdist, Wheel, lock_of
 from fp8build.sources.metadata import import_name
 from fp8build.sources.package import PackageSource
-from fp8build.sources.tree import SourceTree, read_archive
+from fp8build.sources.tree import SourceTree
 from fp8build.util import progress
 from fp8build.util.errors import Failed
 from fp8build.util.files import sha256
@@ -123,8 +124,9 @@ def fetch(source: PackageSource, sdist: Sdist, folder: Path, *, offline: bool) -
 def read(path: Path) -> SourceTree:
     try:
         return read_archive(path)
-    except ValueError as error:
-        raise Failed(f"{error}\nDelete the file, and fetch it again.") from None
+    except DamagedArchive as error:
+        cause = str(error).splitlines()[0]
+        raise Failed(f"{cause}\nDelete the file, and fetch it again.") from None
 
 
 def files_of(archive: Sdist | Wheel, folder: Path) -> SourceTree | None:

@@ -10,10 +10,28 @@ import lzma
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import IO
 
+from fp8build.util.errors import BadInput
+
+BLOCK = 2**20
 _PARTIAL = ".partial"
+
+
+class TooLarge(BadInput):
+    """A file is past a limit, which is a number of bytes or a text."""
+
+    def __init__(self, what: Path | str, limit: int | str, advice: str = "") -> None:
+        if isinstance(limit, int):
+            limit = f"{limit // 2**30} GiB" if limit >= 2**30 else f"{limit // 2**20} MiB"
+        advice = advice or "Check that it is the right file, or make it smaller."
+        super().__init__(f"{what} is larger than the limit of {limit}.\n{advice}")
+
+
+def blocks_of(stream: IO[bytes]) -> Iterator[bytes]:
+    return iter(lambda: stream.read(BLOCK), b"")
 
 
 @contextlib.contextmanager
@@ -40,9 +58,14 @@ def atomic_path(path: Path) -> Iterator[Path]:
 def write_atomically(path: Path, content: str | bytes) -> None:
     """Replace the file in one step, unless it has this content already."""
     data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
-    if not (path.is_file() and path.read_bytes() == data):
-        with atomic_path(path) as partial:
-            partial.write_bytes(data)
+    if not (path.is_file() and path.stat().st_size == len(data) and path.read_bytes() == data):
+        write_blocks(path, [data])
+
+
+def write_blocks(path: Path, blocks: Iterable[bytes]) -> None:
+    """Replace the file in one step."""
+    with atomic_path(path) as partial, partial.open("wb") as file:
+        file.writelines(blocks)
 
 
 def read_text(path: Path) -> str:
@@ -73,7 +96,7 @@ def decompress(content: bytes, suffix: str) -> bytes:
 def sha256(path: Path) -> str:
     hashed = hashlib.sha256()
     with path.open("rb") as file:
-        while block := file.read(2**20):
+        for block in blocks_of(file):
             hashed.update(block)
     return hashed.hexdigest()
 

@@ -116,8 +116,7 @@ class ToySite:
     def give_pytorch_a_source(self, files):
         """Its recipe then unpacks, patches and installs these, as a source build would."""
         tar = SourceTar("pytorch", {name: File(text, False) for name, text in files.items()})
-        (self.root / "sources").mkdir(parents=True, exist_ok=True)
-        (self.root / "sources" / tar.filename).write_bytes(tar.content)
+        tar.write(self.root / "sources")
         source = {"easyblock": "Tarball", "sources": [tar.filename], "checksums": [tar.sha256]}
         self._write("PyTorch", "1.11.0", **self._pytorch, **source)
 

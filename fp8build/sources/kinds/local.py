@@ -8,9 +8,11 @@ from pathlib import PurePosixPath
 from packaging.version import InvalidVersion, Version
 
 from fp8build.host import data
+from fp8build.sources.archive import DamagedArchive, read_archive
 from fp8build.sources.metadata import read_metadata
 from fp8build.sources.package import PackageSource, SourceError, SourceRequest, SourceTar
-from fp8build.sources.tree import SourceTree, read_archive, read_folder
+from fp8build.sources.tree import SourceTree, read_folder
+from fp8build.util.errors import BadInput
 
 _ADVICE = (
     'Name a folder or an archive, starting from this file, "pypi:NAME==VERSION" or '
@@ -27,8 +29,10 @@ def open_path(request: SourceRequest) -> PackageSource:
         files = read_folder(path, without=own) if path.is_dir() else read_archive(path)
     except OSError as error:
         raise SourceError(f"{error.filename}: {error.strerror}.\n{_ADVICE}", "source") from None
-    except ValueError as error:
-        raise SourceError(f"{error}\n{_ADVICE}", "source") from None
+    except DamagedArchive as error:
+        raise SourceError(f"{str(error).splitlines()[0]}\n{_ADVICE}", "source") from None
+    except BadInput as error:
+        raise SourceError(str(error), "source") from None
     return from_files(request, files)
 
 
