@@ -8,9 +8,10 @@ from collections.abc import Callable
 
 
 def as_regex(pattern: str) -> str:
-    """Translate a glob. Brackets match as a character set, or literally as in test_cast[cuda]."""
-    either = (pattern, pattern.replace("[", "[[]"))
-    return "|".join(f"(?:{fnmatch.translate(glob)})" for glob in dict.fromkeys(either[::-1]))
+    """Translate a glob. Brackets are literal, as in test_cast[cuda], and [[] is one too."""
+    either = (pattern, pattern.replace("[[]", "[").replace("[]]", "]"))
+    literal = dict.fromkeys(glob.replace("[", "[[]") for glob in either)
+    return "|".join(f"(?:{fnmatch.translate(glob)})" for glob in literal)
 
 
 def matcher(pattern: str) -> Callable[[str], object]:
