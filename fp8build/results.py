@@ -31,7 +31,7 @@ FAILING: tuple[Outcome, ...] = ("failed", "timeout", "crashed", "flaky")
 _IF_SET = {
     *("audit", "prebuilt", "exclusions", "host", "job", "driver", "threads", "backends"),
     *("module_file", "module_root", "held_back", "failed_before", "log_tail"),
-    *("commit", "dirty", "pull", "site", "left_out", "bench"),
+    *("commit", "dirty", "pull", "site", "left_out", "bench", "deselected"),
 }
 EXIT_CODES: dict[Verdict, int] = {"passed": 0, "failed": 1, "incomplete": 3}
 
@@ -124,6 +124,7 @@ class CellResult(_Record):
     module_root: Optional[str] = None
     held_back: Optional[str] = None  # why the tested build was not published
     failed_before: list[str] = []  # tests that passed only under --rerun-failed
+    deselected: int = 0
     bench: Optional[BenchResult] = None  # if --bench asked for it
     tests: list[CaseResult] = []
 

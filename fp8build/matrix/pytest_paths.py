@@ -1,14 +1,18 @@
-"""The test files that `package.tests` names. They are copied, so the checkout is never imported."""
+"""The pytest arguments of `package.tests`, and the project that plain pytest would run them in."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from fp8build.matrix.cells import Matrix
 from fp8build.sources.tree import File, SourceTree, read_folder
 
+CONFIG_FILES = (
+    *("pytest.toml", ".pytest.toml", "pytest.ini", ".pytest.ini"),
+    *("pyproject.toml", "tox.ini", "setup.cfg"),
+)
 # pytest's own options whose value is the next argument.
 _TAKE_A_VALUE = {
     *("-k", "-m", "-p", "-c", "-o", "-W", "-r", "--deselect", "--ignore", "--ignore-glob"),
@@ -16,74 +20,72 @@ _TAKE_A_VALUE = {
 }
 
 
-def gather_tests(
-    matrix: Matrix, installed: Collection[str] = (), source: SourceTree | None = None
-) -> tuple[list[str], SourceTree]:
-    """Return the pytest arguments, and the files that they need in pytest's working folder.
+@dataclass
+class Suite:
+    arguments: list[str] = field(default_factory=list)
+    paths: list[PurePosixPath] = field(default_factory=list)  # where pytest looks for tests
+    files: dict[str, File] = field(default_factory=dict)  # of its working folder
 
-    The source's copies of the `installed` Python packages are left out. `source` has the files of a
-    package from an index. Until it is given, a path that is not found is not an error.
+
+def gather_tests(matrix: Matrix, source: SourceTree | None = None) -> Suite:
+    """Return the suite: the whole source, or if its tests are beside the matrix, those.
+
+    `source` has the files of a package from an index. Until it is given, a path that is not found
+    is not an error.
     """
     unseen = source is None and matrix.source.remote is not None
-    given = matrix.package.tests
-    arguments = []
-    files: dict[str, File] = {}
+    source, given, suite = source or matrix.source.files, matrix.package.tests, Suite()
+    uses_source = "--pyargs" in given
     for before, argument in zip(["", *given], given):
         name, colons, selector = argument.partition("::")
         looks_like_path = "/" in name or name.endswith(".py")
         is_option = argument.startswith("-") or before in _TAKE_A_VALUE
         if is_option or ("--pyargs" in given and not looks_like_path):
-            arguments.append(argument)
+            suite.arguments.append(argument)
             continue
-        path, tree = _locate(matrix, source or matrix.source.files, os.path.normpath(name))
-        if tree:
-            files.update(_needed(tree, path, installed))
-            arguments.append(f"{path}{colons}{selector}")
+        path = PurePosixPath(os.path.normpath(name))
+        if _has(source, path):
+            uses_source = True
+        elif (matrix.folder / path).exists():
+            path, files = _beside_matrix(matrix, path)
+            suite.files.update(files)
         elif unseen or (before.startswith("-") and not looks_like_path):
-            arguments.append(argument)  # perhaps the value of a plugin's option
+            suite.arguments.append(argument)  # perhaps the value of a plugin's option
+            continue
         else:
             advice = 'Correct the path, or name an installed package: ["--pyargs", "NAME"].'
             message = f"{name} is neither in the source nor beside this file.\n{advice}"
             raise matrix.key_error(["package", "tests"], message)
-    return arguments, files
+        suite.paths.append(path)
+        suite.arguments.append(f"{path}{colons}{selector}")
+    if uses_source or not suite.paths:
+        suite.files = {**source, **suite.files}
+    else:
+        beside = filter(os.path.isfile, map(matrix.folder.joinpath, CONFIG_FILES))
+        suite.files.update({path.name: File.at(path) for path in beside})
+    if not suite.paths and "--pyargs" not in given:
+        suite.paths.append(PurePosixPath())
+    return suite
 
 
-def _locate(matrix: Matrix, source: SourceTree, name: str) -> tuple[PurePosixPath, SourceTree]:
-    """Return the path of `name` and the source tree that has it, which is empty if none has."""
-    path = PurePosixPath(name)
-    if any(PurePosixPath(file).is_relative_to(path) for file in source):
-        return path, source
-    found = (matrix.folder / name).resolve()
-    if not found.exists():
-        return path, {}
-    if found.is_file() and found.parent == matrix.folder.resolve():
-        beside = [file for file in (found, found.with_name("conftest.py")) if file.exists()]
-        return PurePosixPath(found.name), {f.name: File(f.read_bytes(), False) for f in beside}
+def _has(source: SourceTree, path: PurePosixPath) -> bool:
+    start = f"{path}/" if path.parts else ""
+    return str(path) in source or any(name.startswith(start) for name in source)
+
+
+def _beside_matrix(matrix: Matrix, name: PurePosixPath) -> tuple[PurePosixPath, SourceTree]:
+    """Return the path in the working folder, and the files, of tests that are not in the source."""
+    home, found = matrix.folder.resolve(), (matrix.folder / name).resolve()
     folder = found if found.is_dir() else found.parent
-    inside = found.is_relative_to(matrix.folder.resolve())
-    top = PurePosixPath(folder.relative_to(matrix.folder.resolve() if inside else folder.parent))
-    tree = {str(top / file): content for file, content in read_folder(folder).items()}
-    return top / found.relative_to(folder), tree
-
-
-def _needed(tree: SourceTree, path: PurePosixPath, installed: Collection[str]) -> SourceTree:
-    def in_package(file: PurePosixPath) -> bool:
-        parts = file.parts[file.parts[:1] == ("src",) :]
-        return bool(parts) and parts[0].removesuffix(".py") in installed
-
-    is_file = str(path) in tree
-    folder = path.parent if is_file else path
-    # A file comes with the helpers beside it, unless those are the package or the whole project.
-    alone = is_file and (not folder.parts or folder.name in installed)
-    # So do the helpers of a conftest.py further up.
-    for parent in folder.parents:
-        if parent.parts and f"{parent}/conftest.py" in tree and not in_package(parent):
-            folder = parent
-    needed = {}
-    for name, content in tree.items():
-        file = PurePosixPath(name)
-        configures = file.name == "conftest.py" and path.is_relative_to(file.parent)
-        wanted = file.is_relative_to(path if alone else folder)
-        if configures or (wanted and (in_package(path) or not in_package(file))):
-            needed[name] = content
-    return needed
+    inside = found.is_relative_to(home)
+    top = PurePosixPath(folder.relative_to(home if inside else folder.parent))
+    if found.is_file() and folder == home:  # that folder may hold anything
+        files = {found.name: File.at(found)}
+    else:
+        own = read_folder(folder, without=[matrix.path])
+        files = {str(top / file): content for file, content in own.items()}
+    for above in (top, *top.parents) if inside else ():
+        for file in ("conftest.py", *(CONFIG_FILES if above.parts else ())):
+            if (home / above / file).is_file():
+                files[str(above / file)] = File.at(home / above / file)
+    return top / found.relative_to(folder), files

@@ -45,7 +45,7 @@ class Plan:
             "eb": list(self.eb_arguments),
             "bench": self.bench,
             "prefix": [prefix.root, prefix.software, prefix.modules, prefix.naming.settings],
-            "matrix": matrix and [matrix.checksum(), tree_checksum(gather_tests(matrix)[1])],
+            "matrix": matrix and [matrix.checksum(), tree_checksum(gather_tests(matrix).files)],
             "easyconfigs": [
                 [s.recipe, s.capability, s.eb_arguments, n.name, n.options, n.setup, n.prefix]
                 for s, n in self.easyconfigs

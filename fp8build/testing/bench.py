@@ -9,10 +9,10 @@ from pathlib import Path
 from pydantic import BaseModel, Field, ValidationError
 
 from fp8build.results import BenchResult, Ratio
-from fp8build.util.files import read_text
+from fp8build.util.files import tail
 from fp8build.util.process import no_orphans, started
 
-MAX_RATIOS = 1000
+MAX_RATIOS, MAX_BYTES = 1000, 2**24
 
 
 class _BenchOutput(BaseModel):
@@ -35,8 +35,10 @@ def run_bench(command: str, env: Mapping[str, str], folder: Path, timeout: float
         except subprocess.TimeoutExpired:
             return BenchResult(error=f"it took longer than bench_timeout, {timeout:g} seconds")
     if code:
-        end = read_text(log).strip().splitlines()[-3:]
+        end = tail(log).strip().splitlines()[-3:]
         return BenchResult(error="\n".join([f"it ended with code {code}", *end]))
+    if output.stat().st_size > MAX_BYTES:
+        return BenchResult(error="it printed more than the limit of 16 MiB")
     try:
         return BenchResult(ratios=_BenchOutput.model_validate_json(output.read_bytes()).ratios)
     except ValidationError as error:

@@ -42,7 +42,6 @@ def execute(
         env = _load(spec, setup)
         env.update(dict.fromkeys(_THREADS, str(result.threads)))
         env["OMP_WAIT_POLICY"] = "PASSIVE"  # spinning threads are slow on a shared node
-        env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
         env.update({**spec.env, **secrets})
         for name in spec.secrets.keys() - secrets.keys():
             raise Unavailable(f"{name} has not reached the job through its environment.")
@@ -65,6 +64,7 @@ def execute(
     job = PytestRun(
         *(python, spec.arguments, env, folder, spec.timeout, spec.root(spec.load[-1])),
         installed=spec.installed,
+        left_out=spec.left_out,
         retries=spec.retries,
         exclusions=excluded,
         only_excluded=spec.audit,
@@ -75,7 +75,7 @@ def execute(
     try:
         supervisor.run()
     finally:
-        result.tests = supervisor.results
+        result.tests, result.deselected = supervisor.results, len(supervisor.deselected)
     result.backends = result.passing_backends
     if result.gpu and spec.gpu_tests:
         passed = [test.id for test in result.tests if test.outcome == "passed"]

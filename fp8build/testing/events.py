@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fp8build.results import FAILING, CaseResult
+from fp8build.util.files import naming
 
 FILENAME = "events.jsonl"
 
@@ -18,6 +19,7 @@ class EventLog:
     def __init__(self, folder: Path) -> None:
         self.path = folder / FILENAME
         self.collected: dict[str, None] = {}
+        self.deselected: dict[str, None] = {}  # by the project's settings or by `tests`
         self.results: dict[str, CaseResult] = {}
         self.tries: dict[str, int] = {}
         self.running: str | None = None
@@ -50,7 +52,7 @@ class EventLog:
     def record(self, results: Iterable[CaseResult]) -> None:
         """Append results that pytest cannot report itself, such as a crash."""
         lines = [json.dumps({"event": "result", **result.model_dump()}) for result in results]
-        with self.path.open("a") as file:
+        with naming(self.path), self.path.open("a") as file:
             file.write("".join(f"\n{line}" for line in lines) + "\n")
         self.read()
 
@@ -58,6 +60,8 @@ class EventLog:
         kind = event.pop("event")
         if kind == "collected":
             self.collected.update(dict.fromkeys(event["ids"]))
+        elif kind == "deselected":
+            self.deselected.update(dict.fromkeys(event["ids"]))
         elif kind == "start":
             self.running = event["id"]
         elif kind == "result":

@@ -15,9 +15,10 @@ from fp8build.matrix.cells import Cell
 from fp8build.matrix.pytest_paths import gather_tests
 from fp8build.recipes.stacks.base import Stack
 from fp8build.results import CellResult
-from fp8build.sources.tree import tree_checksum, write_tree
+from fp8build.sources.tree import tree_checksum
 from fp8build.store.builds import Installation
 from fp8build.store.publish import StagedBuild
+from fp8build.testing.workdir import write_workdir
 
 
 class Exclusion(BaseModel):
@@ -37,6 +38,7 @@ class CellSpec(BaseModel):
     arguments: list[str]
     files: str  # a checksum of the test files
     installed: list[str]  # the import names that must come from the package's module
+    left_out: list[str] = []  # files of their source that pytest does not see
     env: dict[str, str]
     secrets: dict[str, Optional[str]] = {}  # their names, with any checksums
     timeout: float
@@ -71,9 +73,8 @@ def prepare(
 ) -> CellSpec:
     """Copy the test files into the cell's folder, and return the cell's spec."""
     matrix, installations, tools = stack.matrix, staged.installations, HostTools(prefix)
-    installed = _import_names(installations[-1].root)
-    arguments, files = gather_tests(matrix, installed, stack.fetched_files(prefix))
-    write_tree(files, folder / "work")
+    suite = gather_tests(matrix, stack.fetched_files(prefix))
+    work = write_workdir(suite, installations[-1].root, folder / "work")
     module_tool = tools.as_built(tools.module_tool)
     toolchain = stack.toolchain if prefix.naming.hierarchical else None
     return CellSpec(
@@ -84,9 +85,10 @@ def prepare(
         python=stack.python,
         # What is loaded last is found first, so the tools shadow nothing that users get.
         load=[*([toolchain.module] if toolchain else []), stack.test_tools, stack.module],
-        arguments=arguments,
-        files=tree_checksum(files),
-        installed=installed,
+        arguments=work.arguments,
+        files=tree_checksum(suite.files),
+        installed=work.installed,
+        left_out=work.left_out,
         env=stack.environment.public,
         secrets={n: stack.environment.checksums.get(n) for n in stack.environment.secret_names},
         timeout=matrix.package.timeout,
@@ -101,10 +103,3 @@ def prepare(
         audit=audit,
         bench_timeout=matrix.package.bench_timeout,
     )
-
-
-def _import_names(root: Path) -> list[str]:
-    paths = root.glob("lib/python*/site-packages/*")
-    names = {path.name.partition(".")[0] for path in paths}
-    # Some projects install their tests by mistake. Those may come from the source.
-    return sorted(name for name in names - {"test", "tests", "__pycache__"} if name.isidentifier())

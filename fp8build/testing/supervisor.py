@@ -15,19 +15,16 @@ from typing import IO
 from fp8build.matrix.globs import as_regex
 from fp8build.results import FAILING, CaseResult, Outcome
 from fp8build.testing.events import EventLog
-from fp8build.util.files import read_text, tail
+from fp8build.util.files import read_text, tail, write_atomically
 from fp8build.util.process import no_orphans, started
 from fp8build.util.secrets import secrets_in
 
-_WORKER = Path(__file__).with_name("worker.py")
+_WORKER = Path(__file__).with_name("worker") / "__main__.py"
 _OUTSIDE_TESTS = "(pytest)"
 _NO_TESTS = 5  # pytest's exit code
 _POLL_SECONDS = 0.1
 _START_SECONDS = 120  # importing torch from a cold network file system is slow
-_PYTEST_OPTIONS = [
-    *("-p", "no:cacheprovider", "-p", "no:faulthandler"),
-    *("-c", "pytest.ini", "--rootdir=.", "--continue-on-collection-errors", "--tb=short"),
-]
+_PYTEST_OPTIONS = ["--continue-on-collection-errors", "--tb=short"]
 
 
 @dataclass(frozen=True)
@@ -39,6 +36,7 @@ class PytestRun:
     timeout: float
     root: Path  # of the installation under test
     installed: Sequence[str] = ()  # the names that must be imported from under `root`
+    left_out: Sequence[str] = ()  # files of their source that pytest does not see
     retries: int = 0
     exclusions: Sequence[tuple[str, str]] = ()  # a glob and a reason
     only_excluded: bool = False
@@ -65,10 +63,15 @@ class Supervisor:
         """The results so far, also after an interruption."""
         return self._events.tests
 
+    @property
+    def deselected(self) -> list[str]:
+        return [name for name in self._events.deselected if name not in self._events.collected]
+
     def run(self) -> None:
         job, events = self._job, self._events
         job.work.mkdir(parents=True, exist_ok=True)
-        (job.work / "pytest.ini").write_text("[pytest]\n")
+        # pytest looks upward for settings, and must not find those of another project.
+        write_atomically(job.folder / "pytest.ini", "[pytest]\n")
         events.record([])
         with job.log.open("ab") as log:
             while self._run_worker(log, done=list(events.results)):
@@ -106,8 +109,9 @@ class Supervisor:
             "stack": str(self._stack),
             "root": str(job.root.resolve()),
             "installed": list(job.installed),
+            "left_out": list(job.left_out),
         }
-        (job.folder / "job.json").write_text(json.dumps(settings))
+        write_atomically(job.folder / "job.json", json.dumps(settings))
         command = [job.python, _WORKER, job.folder / "job.json"]
         with no_orphans(), started(command, env=job.env, output=log, cwd=job.work) as child:
             hung, seconds = self._watch(child)

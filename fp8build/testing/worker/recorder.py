@@ -1,16 +1,11 @@
-"""Runs pytest, and appends each event to a file as one line of JSON.
-
-A crash therefore loses nothing. The one argument is a JSON file that holds the job.
-"""
+"""Appends each event of pytest to a file as one line of JSON, so that a crash loses nothing."""
 
 from __future__ import annotations
 
 import collections
-import faulthandler
 import json
 import os
 import re
-import signal
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -28,6 +23,7 @@ class Recorder:
         self._pid = os.getpid()
         self._ids: dict[int, str] = {}
         self._result: dict[str, Any] = {}
+        self._skipped_subtest: str | None = None  # why one of the running test's has skipped
         self._roots = [os.getcwd(), *sorted(filter(None, sys.path), key=len, reverse=True)]
 
     def emit(self, event: str, **fields: object) -> None:
@@ -67,10 +63,14 @@ class Recorder:
             message = _message(report)
             self.emit("result", id=self._id(collector), outcome=report.outcome, message=message)
 
-    @pytest.hookimpl(trylast=True)
-    def pytest_collection_modifyitems(self, items: list[Any]) -> None:
+    def pytest_deselected(self, items: list[Any]) -> None:
+        if not self._job["only"]:
+            self.emit("deselected", ids=[self._masked(self._id(item)) for item in items])
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: Any) -> None:
         seen: collections.Counter[str] = collections.Counter()
-        reasons = {}
+        items, reasons = session.items, {}
         for item in items:
             name = self._masked(self._id(item))
             seen[name] += 1
@@ -94,6 +94,7 @@ class Recorder:
     def pytest_runtest_protocol(self, item: Any) -> Iterator[None]:
         name = self._ids[id(item)]
         self._result = {"id": name, "outcome": "not-run", "seconds": 0.0, "digests": {}}
+        self._skipped_subtest = None
         self.emit("start", id=name)
         yield
         self.emit("result", **self._result)
@@ -108,43 +109,21 @@ class Recorder:
                     result.update(outcome="failed", message=f"{name} was given two values")
             elif name == "backend":
                 result["backend"] = str(value)
+        if hasattr(report, "context") and not report.failed:  # of a subtest
+            if report.skipped and not hasattr(report, "wasxfail"):
+                self._skipped_subtest = _message(report) or "no reason"
+            return
         if report.passed and report.when != "call":
             return
         outcome = "xfailed" if report.skipped and hasattr(report, "wasxfail") else report.outcome
         if outcome not in _RANK:  # a plugin's own, such as "rerun"
             outcome = "failed"
         if result["outcome"] == "not-run" or _RANK.index(outcome) > _RANK.index(result["outcome"]):
-            result.update(outcome=outcome, message=None if report.passed else _message(report))
-
-    def check_origins(self) -> None:
-        """Report a module that was imported from elsewhere than the installation under test."""
-        for name in self._job["installed"]:
-            origin = getattr(sys.modules.get(name), "__file__", None)
-            if origin and not os.path.realpath(origin).startswith(self._job["root"] + os.sep):
-                message = f"The tests imported {name} from {origin}, not from the loaded module."
-                self.emit("result", id=f"(import {name})", outcome="failed", message=message)
+            message = self._skipped_subtest if report.passed else _message(report)
+            result.update(outcome=outcome, message=message)
 
 
 def _message(report: Any) -> str:
     if report.skipped and isinstance(report.longrepr, tuple):
         return str(report.longrepr[2]).removeprefix("Skipped: ")
     return str(getattr(report, "wasxfail", None) or report.longreprtext)
-
-
-def main() -> int:
-    sys.path.remove(os.path.dirname(os.path.realpath(__file__)))
-    with open(sys.argv[1], encoding="utf-8") as file:
-        job = json.load(file)
-    # These handlers are in C, so they answer even while a loop holds the GIL.
-    stack = os.open(job["stack"], os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
-    faulthandler.enable(stack)
-    faulthandler.register(signal.SIGUSR1, stack, chain=True)  # and then it ends Python
-    recorder = Recorder(job)
-    code = int(pytest.main(job["arguments"], plugins=[recorder]))
-    recorder.check_origins()
-    recorder.emit("end", code=code)
-    return code
-
-
-if __name__ == "__main__":
-    sys.exit(main())
