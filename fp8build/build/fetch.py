@@ -54,7 +54,7 @@ def fetch_sources(stack: Stack, recipes: Iterable[Recipe], prefix: Prefix, offli
             paths = [folder / wheel.filename for wheel in recipe.wheels]
             check_wheels(source.dependency_patches, paths)
         if recipe.module == stack.module and source.remote:
-            gather_tests(stack.matrix, (), stack.fetched_files(prefix))
+            gather_tests(stack.matrix, stack.fetched_files(prefix))
 
 
 def _link_downloads(recipe: Recipe, site: Path, folder: Path) -> None:

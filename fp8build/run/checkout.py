@@ -36,7 +36,7 @@ def commit_of(matrix: Matrix) -> tuple[str | None, bool]:
 def _inputs_beside(matrix: Matrix, source: Path) -> Iterator[Path]:
     """Return the files outside the source's folder that decide what is built and tested."""
     yield source  # if it is an archive
-    tests = gather_tests(matrix)[1]
+    tests = gather_tests(matrix).files
     yield from (matrix.folder / name for name in tests if name not in matrix.source.files)
     yield from (patch.path for patch, _ in matrix.source.patches)
     yield from (listed.patch.path for listed in load_catalog(matrix.folder))
