@@ -14,7 +14,12 @@ from fp8build.results import FAILING, CaseResult, CellResult, Results
 
 _SIGNS = {"passed": "✅", "failed": "❌", "incomplete": "⚠️"}
 _LINES, _WIDTH = 8, 200  # of one failure's message
-_PATH = re.compile(r"(?<![\w.:/~-])(?:/[^\s/'\":,()]+)+(/[^\s/'\":,()]+)")
+# A path may follow a compiler's flag, a colon, or an escaped line break.
+_PATH = re.compile(
+    r"(?P<before>(?<![\w./~-])(?:--?[A-Za-z][\w-]{0,30})?|file://|\\[nt])(?:~\w*|\.\.)?"
+    r"(?:/+[^\s/'\":,()]+)+(?P<name>/[^\s/'\":,()]+)"
+)
+_URL = re.compile(r"((?<!\w)(?!file)\w+://\S+)")
 
 
 def to_comment(results: Results, site: str, head: str | None, limit: int) -> str:
@@ -75,7 +80,9 @@ class _Writer:
 
     def _redacted(self, text: str) -> str:
         """Remove the site's folders and host names."""
-        return self._hosts.sub("(host)", _PATH.sub(r"…\1", text)).replace("\0", "")
+        parts = _URL.split(text)
+        parts[::2] = (_PATH.sub(r"\g<before>…\g<name>", part) for part in parts[::2])
+        return self._hosts.sub("(host)", "".join(parts)).replace("\0", "")
 
     def _code(self, text: str) -> str:
         return code(self._redacted(text[: 2 * _WIDTH])[:_WIDTH]) if text.strip() else ""

@@ -3,6 +3,7 @@
 import grp
 import json
 import os
+import re
 import shlex
 import signal
 import stat
@@ -168,10 +169,12 @@ def test_a_full_disk(lab, tmp_path):
     write_files(tmp_path, {"test_gated.py": test})
     report = shlex.join([*FP8BUILD, "report", "--format=json", "small/run"])
     script = f"""{small.format("small", "1m")}
-        if {command} small/run; then exit 1; fi
+        {command} small/run || test $? = 3
         if {report} > full.json; then exit 1; fi
         rm small/filler; {command} small/run --rerun-failed"""
-    assert "102 passed" in in_namespace(script, tmp_path)
+    said = in_namespace(script, tmp_path)
+    assert re.search(r"small/run/\S+: No space left on device", said)
+    assert "102 passed" in said
     assert (
         outcomes(json.loads((tmp_path / "full.json").read_text())["cells"][0])["test_first"]
         == "passed"

@@ -6,6 +6,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from fp8build.host.prefix import Prefix
+from fp8build.report.comment import to_comment
 from fp8build.report.markdown import to_markdown
 from fp8build.results import Results, load_results
 from fp8build.run.rundir import RunDir
@@ -140,3 +141,27 @@ def test_only_digests_that_two_cells_have_count_as_compared():
     report = to_markdown(judged(cell("passed", digest="1"), cell("passed")))
     assert "agree" not in report
     assert "no other confirms them" in report
+
+
+@pytest.mark.parametrize("depth", [40, 100_000])
+def test_results_that_are_nested_too_deep(tmp_path, depth):
+    text = f'{{"format": 1, "cells": [], "more": {"[" * depth}{"]" * depth}}}'
+    (tmp_path / "results.json").write_text(text)
+    with pytest.raises(BadInput, match=r"results\.json: .* limit of 32 levels"):
+        load_results(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("g++ -I/projects/x/include -isystem/projects/y/z", "g++ -I…/include -isystem…/z"),
+        ("PATH=/usr/lib:/projects/x/lib", "PATH=…/lib:…/lib"),
+        ("-Wl,-rpath,/projects/x/lib file:///projects/x/a.whl", "-Wl,-rpath,…/lib file://…/a.whl"),
+        ("../../projects/x/a.py:3 ~/projects/b.py", "…/a.py:3 …/b.py"),
+        (r"'in\n/projects/x/a.py'", r"'in\n…/a.py'"),
+        ("https://example.org/a/b tests/sub/test_a.py 1/2/3", None),
+    ],
+)
+def test_a_comment_leaves_out_the_site_s_folders(text, shown):
+    results = judged({"id": "a@n", "tests": [{"id": "t", "outcome": "failed", "message": text}]})
+    assert f"\n{shown or text}\n" in to_comment(results, "site", None, 10_000)
