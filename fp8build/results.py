@@ -6,8 +6,9 @@ import collections
 import contextlib
 import gc
 import json
+import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, Optional
@@ -31,7 +32,8 @@ FAILING: tuple[Outcome, ...] = ("failed", "timeout", "crashed", "flaky")
 _IF_SET = {
     *("audit", "prebuilt", "exclusions", "host", "job", "driver", "threads", "backends"),
     *("module_file", "module_root", "held_back", "failed_before", "log_tail"),
-    *("commit", "dirty", "pull", "site", "left_out", "bench", "deselected"),
+    *("commit", "dirty", "pull", "site", "left_out", "bench"),
+    *("deselected", "vanished", "unexpected_skips", "unconfirmed"),
 }
 EXIT_CODES: dict[Verdict, int] = {"passed": 0, "failed": 1, "incomplete": 3}
 
@@ -40,6 +42,10 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict:
     """Return the worst verdict, or "incomplete" if there is none."""
     order: list[Verdict] = ["passed", "incomplete", "failed"]
     return max(verdicts, key=order.index, default=order[1])
+
+
+def first_of(names: Sequence[str]) -> str:
+    return names[0] + (f" and {len(names) - 1} more" if len(names) > 1 else "")
 
 
 @dataclass(frozen=True)
@@ -123,7 +129,10 @@ class CellResult(_Record):
     module_file: Optional[str] = None  # that the module tool loaded
     module_root: Optional[str] = None
     held_back: Optional[str] = None  # why the tested build was not published
-    failed_before: list[str] = []  # tests that passed only under --rerun-failed
+    failed_before: list[str] = []  # tests that failed in an earlier run of this build
+    unconfirmed: list[str] = []  # digests that differed then, and that no other cell has now
+    vanished: list[str] = []  # tests that the last passing run had
+    unexpected_skips: dict[str, int] = {}  # on a declared GPU, counted by reason
     deselected: int = 0
     bench: Optional[BenchResult] = None  # if --bench asked for it
     tests: list[CaseResult] = []
@@ -135,6 +144,18 @@ class CellResult(_Record):
     @property
     def passing_backends(self) -> list[str]:
         return sorted({t.backend for t in self.tests if t.backend and t.outcome == "passed"})
+
+    @property
+    def digest_names(self) -> set[str]:
+        return {name for test in self.tests for name in test.digests}
+
+    @property
+    def still_failing(self) -> list[str]:
+        """The tests, or whole files, that failed before and have now neither passed nor failed."""
+        tests = self.tests if self.failed_before else ()
+        settled = {test.id for test in tests if test.outcome in ("passed", "excluded", *FAILING)}
+        settled |= {id[: end.start()] for id in settled for end in re.finditer("::|/", id)}
+        return [id for id in self.failed_before if id not in settled and not id.startswith("(")]
 
     @property
     def gpu_ran(self) -> bool:
@@ -153,7 +174,7 @@ class CellResult(_Record):
         counts = self.counts
         if failing := sum(counts[outcome] for outcome in FAILING):
             found.append(("failed", self._tally(failing)))
-        own = {name for test in self.tests for name in test.digests}
+        own = self.digest_names
         if differing := own.intersection(differing_digests):
             found.append(("failed", f"{len(differing)} of its {len(own)} digests differ."))
         if self.error or not self.ended:
@@ -162,6 +183,10 @@ class CellResult(_Record):
             found.append(("incomplete", f"{counts['not-run']} of its tests did not run."))
         if not counts["passed"] and not failing:
             found.append(("incomplete", "No test passed." if self.tests else "No test was found."))
+        if unsettled := [*self.still_failing, *(f"digest {name}" for name in self.unconfirmed)]:
+            cause = f"{first_of(unsettled)} failed earlier in this build, with no pass since."
+            advice = "Run that again, with every cell that it needs, or add an exclusion."
+            found.append(("incomplete", f"{cause}\n{advice}"))
         if self.bench and not self.bench.ratios:  # their values never change a verdict
             why = self.bench.error or "it did not start"
             found.append(("incomplete", f"The benchmark gave no ratios: {why}"))
@@ -184,6 +209,8 @@ class CellResult(_Record):
         if self.bench:
             self.bench.ratios = {clean(name): ratio for name, ratio in self.bench.ratios.items()}
         self.failed_before = list(map(clean, self.failed_before))
+        self.vanished = list(map(clean, self.vanished))
+        self.unexpected_skips = {clean(why): count for why, count in self.unexpected_skips.items()}
         for test in self.tests:  # setattr would take most of the time
             vars(test).update(id=clean(test.id), message=test.message and clean(test.message))
 
@@ -195,7 +222,13 @@ class CellResult(_Record):
             return f"but no GPU ran: {self.no_gpu or 'there was none'}."
         if self.gpu.capability != self.capability:
             return f"but its {self.gpu.name} has {self.gpu.capability}."
-        return None if self.gpu_ran else "but none of the tests that gpu_tests names passed."
+        if not self.gpu_ran:
+            return "but none of the tests that gpu_tests names passed."
+        if skips := self.unexpected_skips:
+            rule = f"expected_skips = {json.dumps(list(skips)[:5], ensure_ascii=False)}"
+            advice = f"Remove the causes, or if they are meant, write under [package]:\n{rule}"
+            return f"but {sum(skips.values())} tests skipped there unexpectedly.\n{advice}"
+        return None
 
 
 class ExclusionResult(_Record):
@@ -231,6 +264,11 @@ class Results(_Record):
                 for name, value in test.digests.items():
                     seen.setdefault(name, {}).setdefault(value, []).append(f"{cell.id} {test.id}")
         return seen
+
+    def shared_digests(self) -> set[str]:
+        """Return the names of the digests that more than one cell has."""
+        counts = collections.Counter(name for cell in self.cells for name in cell.digest_names)
+        return {name for name, count in counts.items() if count > 1}
 
     def differing_digests(self) -> dict[str, dict[str, list[str]]]:
         return {name: values for name, values in self.digests().items() if len(values) > 1}

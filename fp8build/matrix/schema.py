@@ -123,12 +123,28 @@ class LibraryTable(Table):
     source: Text = key('source = "kernels"')
 
 
+class ExpectedSkip(Table):
+    reason: Annotated[str, matching(r"[^\0]*", "a reason")] = key('reason = "needs two GPUs"')
+    tests: Text = key('tests = "*test_ring*"', "*")
+    capability: _Capabilities = key('capability = "8.0"', [])
+    pytorch: Optional[Range] = key('pytorch = "<2.4"', None)
+
+
+def _as_skips(value: object) -> object:
+    """Read a string in the list as a table with only a reason."""
+    items = value if isinstance(value, list) else [value]
+    return [{"reason": item} if isinstance(item, str) else item for item in items]
+
+
 class PackageTable(Table):
     name: Name = key('name = "fp8ext"')
     source: Text = key('source = "extension"')
     imports: Optional[_Imports] = key('imports = ["fp8ext"]', None, min_length=1)
     tests: Texts = key('tests = ["--pyargs", "fp8ext.testing"]', min_length=1)
     gpu_tests: Optional[Text] = key('gpu_tests = "*cuda*"', None)
+    expected_skips: Annotated[list[ExpectedSkip], BeforeValidator(_as_skips)] = key(
+        'expected_skips = ["needs two GPUs"]', [], max_length=MAX_EXCLUSIONS
+    )
     timeout: float = key("timeout = 300", 300, gt=0, allow_inf_nan=False)
     retries: int = key("retries = 1", 1, ge=0, le=100)
     sanity: Texts = key('sanity = ["python -m fp8ext"]', [])

@@ -35,13 +35,19 @@ def _add_suite(root: Element, cell: CellResult, problems: list[str]) -> None:
     """Add the cell's tests, and one more in error for any problem that no test shows."""
     own = CaseResult(id="(cell)", outcome="crashed", message="\n".join(problems))
     tests, name = [*cell.tests, *([own] if problems else [])], str(cell.id)
+    if gone := summary.vanished(cell):
+        tests.append(CaseResult(id="(vanished)", outcome="skipped", message=gone))
     kinds = [_ELEMENTS.get(test.outcome) for test in tests]
     suite = SubElement(root, "testsuite", name=name, tests=str(len(tests)))
     for key, kind in {"failures": "failure", "errors": "error", "skipped": "skipped"}.items():
         suite.set(key, str(kinds.count(kind)))
     suite.set("time", f"{sum(test.seconds for test in tests):.3f}")
     properties = SubElement(suite, "properties")
-    for key, value in [("Verdict", cell.verdict), *summary.hardware(cell)]:
+    for key, value in [
+        ("Verdict", cell.verdict),
+        ("Tests", summary.tally(cell)),
+        *summary.hardware(cell),
+    ]:
         SubElement(properties, "property", name=key, value=value)
     for test, tag in zip(tests, kinds):
         case = SubElement(suite, "testcase", classname=name, name=test.id, time=str(test.seconds))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fp8build.results import CellResult, ExclusionResult, Results
+from fp8build.results import CellResult, ExclusionResult, Results, first_of
 
 COLUMNS = ("Cell", "Verdict", "Tests", "GPU", "Built for")
 
@@ -22,7 +22,8 @@ def row(cell: CellResult) -> tuple[str, ...]:
 
 def _counted(cell: CellResult) -> str:
     counts = sorted(cell.counts.items(), key=lambda item: item[0] != "passed")
-    return ", ".join(f"{count} {outcome}" for outcome, count in counts)
+    absent = [("deselected", cell.deselected), ("vanished", len(cell.vanished))]
+    return ", ".join(f"{count} {outcome}" for outcome, count in [*counts, *absent] if count)
 
 
 def tally(cell: CellResult) -> str:
@@ -61,6 +62,7 @@ def remarks(results: Results) -> list[str]:
         passed = {test.id for test in cell.tests if test.outcome == "passed"}
         if count := len(passed.intersection(cell.failed_before)):
             notes.append(f"{count} tests of {cell.id} passed only when the run was repeated.")
+    notes += filter(None, map(vanished, results.cells))
     without = [cell for cell in results.cells if not cell.gpu_ran]
     unproven = "a GPU was there, but no test that gpu_tests names passed"
     reasons = dict.fromkeys(unproven if cell.gpu else cell.no_gpu for cell in without)
@@ -73,15 +75,22 @@ def remarks(results: Results) -> list[str]:
     if differing:
         notes.append(f"{len(differing)} of {len(digests)} digests differ.")
     elif digests:
-        per_cell = [{name for test in c.tests for name in test.digests} for c in results.cells]
-        compared = {name for name in digests if sum(name in own for own in per_cell) > 1}
-        cells, alone = sum(bool(own & compared) for own in per_cell), len(digests) - len(compared)
+        compared = results.shared_digests()
+        cells = sum(bool(cell.digest_names & compared) for cell in results.cells)
+        alone = len(digests) - len(compared)
         if compared:
             start = "" if alone else "All "
             notes.append(f"{start}{len(compared)} digests agree across {cells} cells.")
         if alone:
             notes.append(f"{alone} digests come from one cell each, so no other confirms them.")
     return notes
+
+
+def vanished(cell: CellResult) -> str | None:
+    if not cell.vanished:
+        return None
+    cause = f"{len(cell.vanished)} tests that {cell.id} had in its last passing run have vanished"
+    return f"{cause}: {first_of(cell.vanished)}."
 
 
 EXCLUSION_COLUMNS = ("Excluded", "Where", "Reason", "Expires", "Effect")

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from fp8build.host.naming import root_in
 from fp8build.host.tools import HostTools, loaded_environment
-from fp8build.matrix.globs import matcher
 from fp8build.results import CaseResult, CellResult, Gpu
 from fp8build.store.builds import BuildStore
+from fp8build.testing import evidence
 from fp8build.testing.bench import run_bench
 from fp8build.testing.spec import CellSpec
 from fp8build.testing.supervisor import PytestRun, Supervisor
@@ -77,9 +77,8 @@ def execute(
     finally:
         result.tests, result.deselected = supervisor.results, len(supervisor.deselected)
     result.backends = result.passing_backends
-    if result.gpu and spec.gpu_tests:
-        passed = [test.id for test in result.tests if test.outcome == "passed"]
-        result.gpu.tests_passed = len(list(filter(matcher(spec.gpu_tests), passed)))
+    evidence.count_gpu_tests(spec, result)
+    evidence.forget_retired_failures(spec, result, set(supervisor.deselected))
     if spec.bench:
         result.bench = run_bench(spec.bench, env, folder, spec.bench_timeout)
 

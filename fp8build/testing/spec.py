@@ -44,18 +44,20 @@ class CellSpec(BaseModel):
     timeout: float
     retries: int
     gpu_tests: Optional[str]
+    expected_skips: list[tuple[str, str]] = []  # globs on a test's id and on its reason
     exclusions: list[Exclusion]
     audit: bool
     node: list[str] = []  # checksums of the node's setup lines and scheduler options
     bench: Optional[str] = None  # a shell command for after the tests
     bench_timeout: float = 3600
+    has_new_tests: bool = False  # the test files have changed since those of `failed_before`
 
     def root(self, module: Module) -> Path:
         return next(item.root for item in self.installations if item.module == module)
 
     def tests_the_same_as(self, other: CellSpec) -> bool:
         """Return whether the other spec's results are also valid for this one."""
-        keys = "result", "timeout", "retries", "lmod", "bench_timeout"
+        keys = "result", "timeout", "retries", "lmod", "bench_timeout", "has_new_tests"
         ignored: dict[str, Any] = dict.fromkeys(keys, True)
         ignored["prefix"] = {"site_modules": True, "parent": {"site_modules"}}
         return self.model_dump(exclude=ignored) == other.model_dump(exclude=ignored)
@@ -94,6 +96,12 @@ def prepare(
         timeout=matrix.package.timeout,
         retries=matrix.package.retries,
         gpu_tests=matrix.package.gpu_tests,
+        expected_skips=[
+            (rule.tests, rule.reason)
+            for rule in matrix.package.expected_skips
+            if not rule.capability or cell.node.capability in rule.capability
+            if rule.pytorch is None or cell.entry.release in rule.pytorch
+        ],
         exclusions=[
             Exclusion(tests=e.tests, reason=e.reason, capabilities=list(map(str, e.capability)))
             for e in matrix.exclusions

@@ -70,6 +70,14 @@ def recipes_of(store):
     ]
 
 
+def without_new_keys(written, stored):
+    """Optional keys that are empty say nothing that the stored record does not."""
+    if not isinstance(written, dict):
+        return written
+    own = {key: value for key, value in written.items() if value or key in stored}
+    return {key: without_new_keys(value, stored.get(key, {})) for key, value in own.items()}
+
+
 @pytest.mark.parametrize("pattern", RECORDS)
 def test_each_record_opens_whole_and_is_written_the_same(site, pattern):
     paths = list(site.glob(pattern))
@@ -79,7 +87,7 @@ def test_each_record_opens_whole_and_is_written_the_same(site, pattern):
         if stored.pop("sbatch", None):  # a job's options, which its node in the matrix has
             stored["scheduler"] = "sbatch"
         write_record(site / "again.json", read_record(path, RECORDS[pattern]))
-        assert json.loads((site / "again.json").read_text()) == stored
+        assert without_new_keys(json.loads((site / "again.json").read_text()), stored) == stored
 
 
 def test_its_modules_are_current_and_survive_pruning(store):
