@@ -164,11 +164,13 @@ def fetch_command(**given: Any) -> int:
 
 @cli.command("build", cls=EbCommand)
 @shared_options
-def build_command(eb_args: list[str], **given: Any) -> int:
+@click.option("--force", is_flag=True, help="Publish a build although its tests have failed.")
+def build_command(eb_args: list[str], force: bool, **given: Any) -> int:
     """Build the modules that are missing or out of date. eb gets what follows "--"."""
     options = Options(**given)
     matrix, cells, tools = options.open()
-    builds = pipeline.build(matrix, cells, tools, RunDir(options.run_dir, tools.prefix), eb_args)
+    run_dir = RunDir(options.run_dir, tools.prefix)
+    builds = pipeline.build(matrix, cells, tools, run_dir, eb_args, force=force)
     rows = []
     for module, build in builds:
         code = "not compiled" if build.prebuilt else " ".join(build.architectures)

@@ -13,10 +13,11 @@ from fp8build.matrix import exclusions
 from fp8build.matrix.environment import line_checksum
 from fp8build.results import Results
 from fp8build.run.builds import PrefixBuilds, PrefixCells
+from fp8build.run.history import CellHistory, failed_earlier
 from fp8build.run.plan import Plan
 from fp8build.run.rerun import PreviousRun
 from fp8build.run.rundir import RunDir, collect
-from fp8build.store.publish import StagedBuild, publish
+from fp8build.store.publish import NOT_PASSED, StagedBuild, publish
 from fp8build.testing.spec import prepare
 from fp8build.util import progress
 from fp8build.util.errors import BadInput
@@ -34,6 +35,7 @@ class Coordinator:
         self._staged: dict[PrefixCells, dict[str, StagedBuild]] = {}
         self._dispatcher = Dispatcher()
         self._jobs: dict[JobDir, int] = {}  # for each cell that has not ended, its index
+        self._histories: dict[int, CellHistory] = {}  # by the index of each cell that is tested
         self._scrubber = Scrubber(plan.secrets())
         self.results = plan.blank_results()
         # Choosing fewer cells for a rerun must not make those that did not pass disappear.
@@ -56,6 +58,7 @@ class Coordinator:
                     else:
                         self._finish_cell(ending)
             with uninterrupted():
+                self._record_run()
                 self._publish()
                 self.results.ended = True
                 self._save()
@@ -65,6 +68,8 @@ class Coordinator:
                 for job, index in self._jobs.items():
                     self.results.cells[index] = collect(job.folder, self.results.cells[index])
                 self._save()
+                for index in self._histories.keys() & self._jobs.values():
+                    self._histories[index].record_failures(self.results.cells[index])
             raise
         return self.results
 
@@ -102,12 +107,16 @@ class Coordinator:
                 continue
             stack, audit = builds.stacks[cell.entry], plan.mode == "audit"
             environment = stack.environment
+            if not audit:
+                self._histories[index] = CellHistory(group.prefix, stack.matrix, cell, build)
             if not job.spec.exists():
                 spec = prepare(stack, group.prefix, build, cell, result, job.folder, audit=audit)
                 placement = self._dispatcher.schedulers[cell.node.scheduler].placement(cell.node)
                 spec.node = list(map(line_checksum, [*cell.node.setup, *placement]))
                 spec.bench = environment.bench if plan.bench else None
                 job.folder.mkdir(parents=True, exist_ok=True)
+                if not audit:
+                    self._histories[index].start(spec)
                 if self._previous:
                     self._previous.carry_over(spec, job)
                 job.create(spec, has_setup=bool(cell.node.setup))
@@ -122,23 +131,35 @@ class Coordinator:
         if not result.ended:
             result.error = result.error or ending.failure or "It left no result."
         result.ended = True
+        if history := self._histories.get(index):
+            result.scrub(self._scrubber.text)
+            history.note_vanished(result)
+            history.record_failures(result)
         self._save()
         progress.say(f"{result.id}" + f": {result.verdict}" * (self._plan.mode != "audit"))
+
+    def _record_run(self) -> None:
+        shared, differing = self.results.shared_digests(), set(self.results.differing_digests())
+        for index, history in self._histories.items():
+            history.record_digests(self.results.cells[index], shared, differing)
+        self.results.judge()
+        for index, history in self._histories.items():
+            history.record_pass(self.results.cells[index])
 
     def _publish(self) -> None:
         plan = self._plan
         if plan.mode != "run" or plan.pull or plan.matrix is None:
             return  # nobody loads from a pull request's scratch prefix
-        self.results.judge()
         by_id = {result.id: result for result in self.results.cells}
         for group, staged in self._staged.items():
             failed = {
-                cell.entry.id
+                cell.entry.id: NOT_PASSED
                 for cell in plan.matrix.cells
                 if cell.id in by_id and by_id[cell.id].verdict != "passed"
                 if plan.tools.prefix.for_node(cell.node.prefix).root == group.prefix.root
             }
-            held = publish(group.prefix, staged, failed)
+            refused = {**failed_earlier(group.prefix, plan.matrix, staged), **failed}
+            held = publish(group.prefix, staged, refused)
             for cell in group.cells:
                 by_id[cell.id].held_back = held.get(cell.entry.id)
 

@@ -17,6 +17,7 @@ from fp8build.results import BuildResult, Results
 from fp8build.run import attach, doctor
 from fp8build.run.builds import PrefixBuilds
 from fp8build.run.coordinator import Coordinator
+from fp8build.run.history import failed_earlier
 from fp8build.run.plan import Plan
 from fp8build.run.rerun import PreviousRun
 from fp8build.run.rundir import RunDir, RunState, live_holder_of
@@ -26,9 +27,15 @@ from fp8build.util.errors import BadInput, Error, Unavailable
 
 
 def build(
-    matrix: Matrix, cells: Sequence[Cell], tools: HostTools, run_dir: RunDir, eb_args: Sequence[str]
+    matrix: Matrix,
+    cells: Sequence[Cell],
+    tools: HostTools,
+    run_dir: RunDir,
+    eb_args: Sequence[str],
+    *,
+    force: bool = False,
 ) -> list[tuple[Module, BuildResult]]:
-    """Build in each install prefix, and publish what has built, without tests."""
+    """Build in each install prefix, and publish it untested, unless its tests have failed."""
     matrix.require_secrets(cells)
     _require_free(run_dir)
     builds = PrefixBuilds(matrix, cells, tools, run_dir, eb_args)
@@ -41,7 +48,8 @@ def build(
             for error in filter(None, dict.fromkeys(s.result.error for s in staged.values())):
                 progress.say(f"{group.name}: {error}", "red")
     for group, staged in done.items():
-        _publish_untested(group.prefix, staged)
+        refused = {} if force else failed_earlier(group.prefix, matrix, staged)
+        _publish_untested(group.prefix, staged, refused)
     return [
         (matrix.module_of(entry), staged[entry.id].result)
         for group, staged in done.items()
@@ -59,15 +67,20 @@ def build_hotfixes(
     _require_free(run_dir)
     hotfixes, results = builder.Builder(tools, run_dir.build_logs, ()), []
     for stack in stacks:
-        _publish_untested(tools.prefix, staged := hotfixes.stage([stack], hotfix_only=True))
+        _publish_untested(tools.prefix, staged := hotfixes.stage([stack], hotfix_only=True), {})
         results.append((str(stack.hotfix_module), staged[stack.entry.id].result))
     return results
 
 
-def _publish_untested(prefix: Prefix, staged: Mapping[str, StagedBuild]) -> None:
-    for entry, why in publish(prefix, staged).items():
-        staged[entry].result = BuildResult(status="not-run", error=f"Held back: {why}.")
-        progress.say(f"Users do not get the build for {entry}: {why}.", "yellow")
+def _publish_untested(
+    prefix: Prefix, staged: Mapping[str, StagedBuild], refused: Mapping[str, str]
+) -> None:
+    for entry, why in publish(prefix, staged, refused).items():
+        build = staged[entry]
+        has_failed = entry in refused or build.result.status == "failed"
+        build.result = BuildResult(status="failed" if has_failed else "not-run")
+        build.result.error = f"Held back: {why}."
+        progress.say(f"Users do not get this build of {build.target}: {why}.", "yellow")
 
 
 def _require_free(run_dir: RunDir) -> None:

@@ -40,13 +40,16 @@ class PreviousRun:
             return
         if (log := old_job.folder / "pytest.log").exists():
             shutil.copyfile(log, job.folder / log.name)
-        if cell.verdict == "passed":
+        unsettled = set(spec.result.failed_before)  # a later run than that one may have failed
+        if cell.verdict == "passed" and not unsettled:
             update = {"log": str(job.folder / log.name), "build": spec.result.build}
             write_record(job.result, cell.model_copy(update={**update, "held_back": None}))
             return
         failing = [test.id for test in cell.tests if test.outcome in FAILING]
-        spec.result.failed_before = list(dict.fromkeys([*cell.failed_before, *failing]))
+        known = [*cell.failed_before, *failing, *spec.result.failed_before]
+        spec.result.failed_before = list(dict.fromkeys(known))
         # Results prove nothing if the GPU was missing, or if pytest itself failed.
         if cell.had_its_gpu and not any(name.startswith("(") for name in failing):
-            passed = (test for test in cell.tests if test.outcome in ("passed", "xfailed"))
+            valid = (test for test in cell.tests if test.id not in unsettled)
+            passed = (test for test in valid if test.outcome in ("passed", "xfailed"))
             EventLog(job.folder).record(t for t in passed if self._differing.isdisjoint(t.digests))

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Optional
 
 from pydantic import BaseModel
 
+from fp8build.host import module_cache
 from fp8build.host.prefix import Prefix
+from fp8build.host.tools import HostTools
 from fp8build.results import BuildResult
 from fp8build.store.builds import BuildStore, Installation
 from fp8build.store.installed import warn_of_dependents
+from fp8build.util import progress
+
+NOT_PASSED = "not all of its cells passed"
 
 
 class StagedBuild(BaseModel):
@@ -23,9 +28,9 @@ class StagedBuild(BaseModel):
 
 
 def publish(
-    prefix: Prefix, staged: Mapping[str, StagedBuild], failed_tests: Collection[str] = ()
+    prefix: Prefix, staged: Mapping[str, StagedBuild], refused: Mapping[str, str]
 ) -> dict[str, str]:
-    """Publish each entry that built and has no failed tests. Return why any other is held back."""
+    """Publish each entry that built and is not `refused`. Return why any other is held back."""
     store = BuildStore(prefix)
 
     def unpublished(entry: str) -> list[Installation]:
@@ -35,9 +40,9 @@ def publish(
         return {}
     with prefix.publishing():
         held = {
-            entry: "not all of its cells passed"
+            entry: refused.get(entry, NOT_PASSED)
             for entry, build in staged.items()
-            if entry in failed_tests or build.result.verdict != "passed"
+            if entry in refused or build.result.verdict != "passed"
         }
         for entry in staged.keys() - held.keys():
             for new in unpublished(entry):
@@ -58,6 +63,10 @@ def publish(
             held.update(blocked)
         chosen = [new for entry in staged if entry not in held for new in unpublished(entry)]
         store.install_module_files(list(dict.fromkeys(chosen)))
+        tools = HostTools(prefix)
+        if chosen and not prefix.parent and (tool := tools.find(tools.module_tool)):
+            for why in module_cache.refresh(prefix, tool.program):
+                progress.say(f"warning: users may not see the new modules yet: {why}.", "yellow")
     for module in dict.fromkeys(new.module for new in chosen):
         if prefix.module_file(module).exists():
             warn_of_dependents(prefix, module)

@@ -34,12 +34,14 @@ def test_a_shared_library_is_replaced_only_if_all_on_it_pass(tmp_path):
             for name in ("a", "b")
         }
 
-    assert list(publish(prefix, stage(), ["b"])) == ["b"]  # users have no b that could suffer
-    assert publish(prefix, old := stage()) == {}
-    held = publish(prefix, stage(), ["b"])
+    assert list(publish(prefix, stage(), {"b": "failed"})) == [
+        "b"
+    ]  # users have no b that could suffer
+    assert publish(prefix, old := stage(), {}) == {}
+    held = publish(prefix, stage(), {"b": "failed"})
     assert held["a"] == "it would replace library/1 under b, which is held back"
 
-    publish(prefix, {"a": stage()["a"]})  # as under --pytorch
+    publish(prefix, {"a": stage()["a"]}, {})  # as under --pytorch
     store.prune(0)
     assert all(one.root.exists() for one in old["b"].installations)
     assert not old["a"].installations[1].root.exists()

@@ -1,0 +1,78 @@
+"""Carries what a run has found into its prefix's history, and back into later runs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from fp8build.host.prefix import Prefix
+from fp8build.matrix.cells import Cell, Matrix
+from fp8build.results import FAILING, CellResult
+from fp8build.store import history
+from fp8build.store.history import BuildHistory, Failures
+from fp8build.store.publish import StagedBuild
+from fp8build.testing.spec import CellSpec
+
+
+def _of_build(prefix: Prefix, matrix: Matrix, staged: StagedBuild) -> BuildHistory:
+    source = matrix.source
+    parts = [source.tar, *source.libraries.values()]
+    checksums = [*(tar.sha256 for tar in parts), *(patch.sha256 for patch, _ in source.patches)]
+    return BuildHistory(prefix, staged.installations, checksums)
+
+
+def failed_earlier(
+    prefix: Prefix, matrix: Matrix, staged: Mapping[str, StagedBuild]
+) -> dict[str, str]:
+    """Return why each entry must not be published whose build has a failure on record."""
+    histories = {e: _of_build(prefix, matrix, b) for e, b in staged.items() if b.installations}
+    return {entry: why for entry, own in histories.items() if (why := own.why_not_published())}
+
+
+@dataclass
+class CellHistory:
+    prefix: Prefix
+    matrix: Matrix
+    cell: Cell
+    staged: StagedBuild
+
+    def __post_init__(self) -> None:
+        self._build = _of_build(self.prefix, self.matrix, self.staged)
+        self._earlier, self._files = self._build.failures(self.cell.node.name), ""
+        self._key = self.prefix, self.matrix.module_of(self.cell.entry), self.cell.id
+
+    def start(self, spec: CellSpec) -> None:
+        """Tell the cell's job which tests must now pass."""
+        spec.result.failed_before = list(self._earlier.tests)
+        spec.has_new_tests = self._earlier.files not in ("", spec.files)
+        self._files = spec.files
+
+    def record_failures(self, result: CellResult) -> None:
+        """Record a cell that has ended, or that was interrupted."""
+        failing = [test.id for test in result.tests if test.outcome in FAILING]
+        has_run = result.ended and not result.error and result.tests
+        # What failed outside any test has passed once pytest has run to its end.
+        outside = [] if has_run else [id for id in self._earlier.tests if id.startswith("(")]
+        remembered = result.still_failing if result.tests else self._earlier.tests
+        tests = list(dict.fromkeys([*failing, *remembered, *outside]))
+        files = self._files if failing else self._earlier.files
+        self._earlier = Failures(tests=tests, digests=self._earlier.digests, files=files)
+        self._build.record(self.cell.node.name, self._earlier)
+
+    def note_vanished(self, result: CellResult) -> None:
+        if result.tests and not result.error:
+            present = {test.id for test in result.tests}
+            earlier = history.last_passing_tests(*self._key)
+            result.vanished = [id for id in earlier if id not in present]
+
+    def record_digests(self, result: CellResult, shared: set[str], differing: set[str]) -> None:
+        """Record the digests that differ. One that once did must now agree with another cell's."""
+        compared = result.digest_names & shared
+        result.unconfirmed = [name for name in self._earlier.digests if name not in compared]
+        own = sorted(result.digest_names & differing)
+        self._earlier.digests = list(dict.fromkeys([*own, *result.unconfirmed]))
+        self._build.record(self.cell.node.name, self._earlier)
+
+    def record_pass(self, result: CellResult) -> None:
+        if result.verdict == "passed":
+            history.record_passing_tests(*self._key, [test.id for test in result.tests])

@@ -1,0 +1,73 @@
+"""What a prefix remembers of its tests from one run to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from fp8build.host.module import Module
+from fp8build.host.prefix import Prefix
+from fp8build.results import CellId, first_of
+from fp8build.store.builds import Installation
+from fp8build.util.files import is_writable, read_text
+from fp8build.util.records import fingerprint, read_record, write_record
+
+
+class Failures(BaseModel):
+    """What has failed in a build on one node, and has not passed since."""
+
+    tests: list[str] = []
+    digests: list[str] = []  # that differed from another cell's
+    files: str = ""  # the checksum of the test files then
+
+
+class _PassingRun(BaseModel):
+    tests: list[str]
+
+
+class BuildHistory:
+    """The failures of a build. A rebuild from the same inputs has them too."""
+
+    def __init__(
+        self, prefix: Prefix, installations: Sequence[Installation], checksums: Iterable[str]
+    ) -> None:
+        """Open the history of the last installation, whose source has these `checksums`."""
+        files = (each.root / "easybuild" / each.module.recipe_path.name for each in installations)
+        key, module = fingerprint([*map(read_text, files), *checksums]), installations[-1].module
+        self._folder = _folder(prefix, module) / f"{module.stem}-{key[:16]}"
+
+    def failures(self, node: str) -> Failures:
+        return read_record(self._folder / f"{node}.json", Failures) or Failures()
+
+    def record(self, node: str, failures: Failures) -> None:
+        if is_writable(self._folder):  # any user may test
+            if failures.tests or failures.digests:
+                write_record(self._folder / f"{node}.json", failures)
+            else:
+                (self._folder / f"{node}.json").unlink(missing_ok=True)
+
+    def why_not_published(self) -> str | None:
+        for node in sorted(path.stem for path in self._folder.glob("*.json")):
+            failures = self.failures(node)
+            if names := [*failures.tests, *(f"digest {name}" for name in failures.digests)]:
+                cause = f"{first_of(names)} failed on node {node}, with no pass since"
+                return f"{cause}. Let a run pass there, or publish it with build --force"
+        return None
+
+
+def last_passing_tests(prefix: Prefix, package: Module, cell: CellId) -> list[str]:
+    """Return the ids of all tests in the cell's last passing run, of any version."""
+    files = (_folder(own, package) / f"{cell}.json" for own in (prefix, prefix.parent) if own)
+    runs = (read_record(file, _PassingRun) for file in files)
+    return next((run.tests for run in runs if run), [])
+
+
+def record_passing_tests(prefix: Prefix, package: Module, cell: CellId, tests: list[str]) -> None:
+    if is_writable(folder := _folder(prefix, package)):
+        write_record(folder / f"{cell}.json", _PassingRun(tests=tests))
+
+
+def _folder(prefix: Prefix, package: Module) -> Path:
+    return prefix.state / "tests" / package.name
