@@ -22,6 +22,7 @@ class Recorder:
         self._secrets = [os.environ[name] for name in job["secret"] if name in os.environ]
         self._pid = os.getpid()
         self._ids: dict[int, str] = {}
+        self._seen: collections.Counter[str] = collections.Counter()
         self._result: dict[str, Any] = {}
         self._skipped_subtest: str | None = None  # why one of the running test's has skipped
         self._roots = [os.getcwd(), *sorted(filter(None, sys.path), key=len, reverse=True)]
@@ -52,6 +53,11 @@ class Recorder:
         _, colons, name = str(node.nodeid).partition("::")
         return path[len(root) :].lstrip(os.sep) + colons + name
 
+    def _numbered(self, name: str) -> str:
+        """Return the id, with a number if it has been given out before."""
+        self._seen[name] += 1
+        return name if self._seen[name] == 1 else f"{name} ({self._seen[name]})"
+
     def _why_excluded(self, name: str) -> str | None:
         return next((why for glob, why in self._job["exclusions"] if re.match(glob, name)), None)
 
@@ -60,8 +66,9 @@ class Recorder:
         outcome: Any = yield
         report = outcome.get_result()
         if not report.passed:
-            message = _message(report)
-            self.emit("result", id=self._id(collector), outcome=report.outcome, message=message)
+            name = self._id(collector)
+            name = self._numbered(name) if report.skipped else name
+            self.emit("result", id=name, outcome=report.outcome, message=_message(report))
 
     def pytest_deselected(self, items: list[Any]) -> None:
         if not self._job["only"]:
@@ -69,12 +76,9 @@ class Recorder:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: Any) -> None:
-        seen: collections.Counter[str] = collections.Counter()
         items, reasons = session.items, {}
         for item in items:
-            name = self._masked(self._id(item))
-            seen[name] += 1
-            self._ids[id(item)] = name = name if seen[name] == 1 else f"{name} ({seen[name]})"
+            self._ids[id(item)] = name = self._numbered(self._masked(self._id(item)))
             if why := self._why_excluded(name) or self._why_excluded(self._id(item)):
                 reasons[name] = why
         # Ids can differ from one collection to the next, and a crash would then recur for ever.
