@@ -1,8 +1,9 @@
-"""Follows jobs through a batch system's queue. A job that may be alive never counts as ended."""
+"""Follows jobs through a batch system's queue. Every wait ends, by one of the node's timeouts."""
 
 from __future__ import annotations
 
 import abc
+import contextlib
 import time
 import uuid
 from collections.abc import Mapping, Sequence
@@ -16,8 +17,11 @@ from fp8build.util.errors import Unavailable
 from fp8build.util.files import read_text
 from fp8build.util.records import write_record
 
-# ending: over, but still in the queue. failed: by its script. aborted: by the scheduler.
-Phase = Literal["pending", "running", "ending", "completed", "failed", "aborted"]
+# stalled: begun, but not seen to run. ending: over, but still in the queue.
+# failed: by its script. aborted: by the scheduler.
+Phase = Literal["pending", "running", "stalled", "ending", "completed", "failed", "aborted"]
+# What keeps a pending job from ever starting. A busy or reserved node may look like a broken one.
+Obstacle = Literal["certain", "possible"]
 _LONGEST_PAUSE = 30  # seconds between two polls of the queue, which the whole cluster shares
 _LATE_FILE_SECONDS = 90  # a shared file system may show a finished job's result this late
 
@@ -31,12 +35,11 @@ class QueuedJob(NamedTuple):
     name: str
     phase: Phase
     text: str  # why it waits, its state while it runs, or how it ended
-    # For a pending job: it asks for more than any node has, or no node is up for it.
-    obstacle: Literal["too large", "no node"] | None = None
+    obstacle: Obstacle | None = None
 
     @property
     def is_live(self) -> bool:
-        return self.phase in ("pending", "running", "ending")
+        return self.phase in ("pending", "running", "stalled", "ending")
 
 
 class BatchScheduler(Scheduler):
@@ -68,6 +71,10 @@ class BatchScheduler(Scheduler):
     def why_never(self, node: Node) -> str | None:
         """Return why such a job would not start, however long it waited."""
 
+    def is_stuck(self, job: QueuedJob, node: Node) -> bool:
+        """Return whether a pending job would not start, however long it waited."""
+        return job.obstacle == "certain" or bool(job.obstacle and self.why_never(node))
+
     def cluster_of(self, node: Node) -> str | None:
         """Return the other cluster that the node's options name, if any."""
         return None
@@ -90,7 +97,7 @@ class BatchScheduler(Scheduler):
         return None
 
     def _update(self, jobs: Sequence[_BatchJob]) -> None:
-        queues = {}
+        queues: dict[str | None, list[QueuedJob]] = {}
         for cluster in {job.submission.cluster for job in jobs}:
             try:
                 queues[cluster] = self.queue(cluster)
@@ -157,13 +164,17 @@ class _BatchJob:
         name, id = self.submission.name, self.submission.id
         own = [job for job in queue or () if job.name == name or job.id == id]
         live = [job for job in own if job.is_live]
+        if queue is not None and all(job.phase in ("pending", "running") for job in live):
+            self._since.pop("silent", None)
         if self.folder.is_done:
             self.has_ended = not live or self._duration("done") > 5
+        elif queue is None and (id or (self.maybe_submitted and not self._refusal)):
+            self._bound_silence("The queue could not be read")
         elif id is None:
             self._submit(own, may_repeat=queue is not None)
         elif live:
             self._since.pop("gone", None)
-            self._watch(live[0])
+            self._watch(next((job for job in live if job.phase != "pending"), live[0]))
         elif queue is not None:
             self._handle_absence(own)
 
@@ -199,15 +210,28 @@ class _BatchJob:
     def _watch(self, job: QueuedJob) -> None:
         pending = job.phase == "pending"
         self.state = f"queued ({job.text})" if pending else job.text
-        # A scheduler may give the same reason for a node that is only busy.
-        too_large = job.obstacle == "too large"
-        stuck = too_large or (job.obstacle and self._scheduler.why_never(self._node))
+        stuck = self._scheduler.is_stuck(job, self._node)
         if not stuck:
             self._since.pop("stuck", None)
         if stuck and self._duration("stuck") > self._node.drain_timeout:
             self._give_up(f"No node can take job {job.id}: {job.text}.")
         elif pending and self._is_overdue:
             self._give_up(f"Job {job.id} did not start within queue_timeout: {job.text}.")
+        elif job.phase in ("stalled", "ending"):
+            self._bound_silence(f"Job {job.id} was {job.text}")
+
+    def _bound_silence(self, what: str) -> None:
+        """Give up once neither the queue nor the job's files have shown life for queue_timeout."""
+        limit = self._node.queue_timeout
+        if self._duration("silent") > limit and self._seconds_unchanged() > limit:
+            self._give_up(f"{what} for longer than queue_timeout, and the job wrote nothing.")
+
+    def _seconds_unchanged(self) -> float:
+        changed = self.submission.since
+        for path in self.folder.folder.glob("*"):
+            with contextlib.suppress(OSError):
+                changed = max(changed, path.stat().st_mtime)
+        return time.time() - changed
 
     def _handle_absence(self, own: Sequence[QueuedJob]) -> None:
         id = read_text(self.folder.started) or self.submission.id
@@ -221,8 +245,13 @@ class _BatchJob:
             self._fail(f"Job {id} {how} before it finished.{log}")
 
     def _give_up(self, why: str) -> None:
-        if self._scheduler.cancel_submitted(self.submission) or self.submission.id is None:
+        was_refused = self.submission.id is None and self._refusal
+        if self._scheduler.cancel_submitted(self.submission) or was_refused:
             self._fail(why)
+        elif self._duration("cancelling") > min(self._node.drain_timeout, self._node.queue_timeout):
+            # The failure is not saved, so no other run takes a folder that the job may write to.
+            by_hand = f"Cancel the job named {self.submission.name} by hand."
+            self.has_ended, self.submission.failure = True, f"{why}\n{by_hand}"
 
     def _fail(self, why: str) -> None:
         self.has_ended, self.submission.failure = True, why

@@ -1,4 +1,4 @@
-"""The one module that talks to Slurm. It needs sbatch, squeue and scancel, and no database."""
+"""Runs Slurm's commands. It needs sbatch, squeue and scancel, and no database."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from pathlib import Path
 
 from fp8build.host.cuda import Capability
 from fp8build.jobs.job import JobDir, Submission
+from fp8build.jobs.schedulers import slurm_codes
 from fp8build.jobs.schedulers.base import Allocation, GpuNodeType
-from fp8build.jobs.schedulers.batch import BatchScheduler, Phase, QueuedJob, TryAgain
+from fp8build.jobs.schedulers.batch import BatchScheduler, QueuedJob, TryAgain
 from fp8build.matrix.cells import Node
 from fp8build.util.errors import Unavailable
 from fp8build.util.process import DESCENDANT_MARK, capture, clean_environment, stderr_tail
@@ -20,25 +21,7 @@ from fp8build.util.process import DESCENDANT_MARK, capture, clean_environment, s
 # Any other variable could change a job, or hide one from squeue.
 _SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SBATCH_ACCOUNT", "SBATCH_QOS")
 _SECONDS = 90
-# A limit on one job's size gives the same message as one on their number, but is permanent.
-_LIMIT = re.compile(
-    r"\A(?!.*Max\w*PerJob).*(MaxSubmit|GrpSubmit|submit limit|job queue full|temporarily)",
-    re.IGNORECASE | re.DOTALL,
-)
-_TOO_LARGE = re.compile(r"Partition(TimeLimit|NodeLimit|Config)|Max\w*PerJob")
-_UNREACHABLE = re.compile(
-    r"timed out|Unable to contact|Zero Bytes|Communication|Connection|standby", re.IGNORECASE
-)
-_NO_NODE = re.compile(r"not available|DOWN|DRAIN|ReqNodeNotAvail|Partition(Down|Inactive)")
-# Any state that is in neither table counts as running.
-_PHASES: dict[str, Phase] = {"COMPLETING": "ending", "COMPLETED": "completed", "FAILED": "failed"}
-_ABORTED = {
-    "CANCELLED": "was cancelled",
-    "TIMEOUT": "reached its time limit",
-    "NODE_FAIL": "lost its node",
-    "OUT_OF_MEMORY": "ran out of memory",
-    **{state: f"ended as {state}" for state in ("BOOT_FAIL", "DEADLINE", "PREEMPTED", "REVOKED")},
-}
+_AFTER_RESERVATIONS = "--begin=now+104weeks"  # even an unlimited one lasts only a year
 
 
 class SlurmScheduler(BatchScheduler):
@@ -59,30 +42,49 @@ class SlurmScheduler(BatchScheduler):
         result = _run(*sbatch, *node.options, *own, job.script, extra_env=env)
         if match := re.search(r"^(\d+)(?:;(\S+))?$", result.stdout, re.MULTILINE):
             submission.id, submission.cluster = match[1], match[2]
-        elif _is_final_refusal(result, stderr_tail(result)):
+        elif _is_final_refusal(result):
             raise Unavailable(f"sbatch refused its job:\n{stderr_tail(result)}")
         else:
             raise TryAgain(stderr_tail(result))
 
     def why_never(self, node: Node) -> str | None:
-        result = _run("sbatch", "--test-only", *node.options, "--wrap=true")
-        message = stderr_tail(result, 1)
-        return message if _is_final_refusal(result, message) else None
+        test = ["sbatch", "--test-only", *node.options, "--wrap=true"]
+        if not _is_final_refusal(result := _run(*test)):
+            return None
+        if slurm_codes.lacks_nodes(result.stderr):
+            later = _run(*test, _AFTER_RESERVATIONS)
+            if not _is_final_refusal(later) or self._is_down_for_maintenance(node):
+                return None
+        return stderr_tail(result)
+
+    def is_stuck(self, job: QueuedJob, node: Node) -> bool:
+        if job.obstacle and "," in (_value_of(node, "--partition|-p") or ""):
+            job = job._replace(obstacle="possible")  # the reason is that of only one partition
+        return super().is_stuck(job, node)
+
+    def _is_down_for_maintenance(self, node: Node) -> bool:
+        """Return whether a node of the partition is down within a maintenance reservation."""
+        where = {"partition": _value_of(node, "--partition|-p"), "clusters": self.cluster_of(node)}
+        options = [f"--{name}={value}" for name, value in where.items() if value]
+        states = _run("sinfo", "--noheader", "--states=maint", "--format=|%T", *options).stdout
+        return any(state != "maint" for state in re.findall(r"\|(\S+)", states))
 
     def why_unusable(self, node: Node) -> str | None:
         if not self.is_installed():
             cause = f"nodes.{node.name} has sbatch options, but this host has no Slurm on PATH."
             return f"{cause}\nRun on a login node, or choose with --node."
         why, advice = self.why_never(node), "Check its sbatch options, and sinfo."
-        return why and f"nodes.{node.name}: Slurm would not start its jobs now: {why}\n{advice}"
+        return why and f"nodes.{node.name}: Slurm would not start its jobs:\n{why}\n{advice}"
 
     def queue(self, cluster: str | None) -> list[QueuedJob]:
         options = ["--noheader", "--all", "--states=all", *_user_options(cluster)]
+        options += [] if cluster else ["--federation", "--sibling"]
         result = _run("squeue", *options, "--format=%A|%T|%j|%r")
-        if result.returncode or "error" in result.stderr:
+        jobs = slurm_codes.queued_jobs(result.stdout)
+        # Every command also prints errors about slurm.conf, which do not affect its answer.
+        if result.returncode or (not jobs and slurm_codes.is_unanswered(result.stderr)):
             raise TryAgain(f"squeue: {stderr_tail(result, 1).removeprefix('squeue: ')}")
-        rows = (line.split("|", 3) for line in result.stdout.splitlines())
-        return [_queued_job(*row) for row in rows if len(row) == 4]
+        return jobs
 
     def cancel_submitted(self, submission: Submission) -> bool:
         """Cancel the job by name, which also works if its id is not known."""
@@ -90,8 +92,7 @@ class SlurmScheduler(BatchScheduler):
         return result.returncode == 0
 
     def cluster_of(self, node: Node) -> str | None:
-        match = re.search(r"(?:^|\n)(?:--clusters?[=\n]|-M\n?)(.+)", "\n".join(node.options))
-        return match[1] if match else None
+        return _value_of(node, "--clusters?|-M")
 
     def placement(self, node: Node) -> list[str]:
         return [option for option in node.options if not option.startswith("--time=")]
@@ -129,19 +130,15 @@ def _user_options(cluster: str | None) -> list[str]:
     return [f"--user={os.getuid()}", *([f"--clusters={cluster}"] if cluster else [])]
 
 
-def _is_final_refusal(result: subprocess.CompletedProcess[str], message: str) -> bool:
-    is_temporary = _LIMIT.search(result.stderr) or _UNREACHABLE.search(message)
-    return result.returncode not in (0, 127) and not is_temporary
+def _value_of(node: Node, names: str) -> str | None:
+    """Return the last value of an sbatch option. `names` is a pattern for its spellings."""
+    values = re.findall(rf"(?m)^(?:{names})(?:[=\n]|(?<=^-\w))(.+)", "\n".join(node.options))
+    return values[-1] if values else None
 
 
-def _queued_job(id: str, state: str, name: str, reason: str) -> QueuedJob:
-    if state == "PENDING":
-        job = QueuedJob(id, name, "pending", reason, "no node" if _NO_NODE.search(reason) else None)
-        return job._replace(obstacle="too large") if _TOO_LARGE.search(reason) else job
-    if state in _ABORTED:
-        return QueuedJob(id, name, "aborted", _ABORTED[state])
-    job = QueuedJob(id, name, _PHASES.get(state, "running"), state.lower())
-    return job if job.is_live else job._replace(text=f"ended as {state}")
+def _is_final_refusal(result: subprocess.CompletedProcess[str]) -> bool:
+    has_refused = result.returncode > 0 and result.returncode != 127  # not killed or timed out
+    return has_refused and not slurm_codes.is_temporary_refusal(result.stderr)
 
 
 def _gpus(partition: str, resources: str, features: str) -> Iterator[GpuNodeType]:
