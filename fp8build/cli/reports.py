@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -70,7 +71,10 @@ class ApiOptions:
         return [word for name, value in given.items() if value for word in (name, str(value))]
 
     def client(self, *, to_write: bool) -> GitHubClient:
-        invocation: Invocation = click.get_current_context().obj
+        read = functools.partial(self._token, click.get_current_context().obj, required=to_write)
+        return GitHubClient(self.api_url, read(), renew=read)
+
+    def _token(self, invocation: Invocation, *, required: bool) -> str:
         token = invocation.token
         if self.token_file:
             try:
@@ -80,11 +84,11 @@ class ApiOptions:
                 cause = getattr(error, "strerror", "it is not UTF-8")
                 advice = "Name a file with the token."
                 raise BadInput(f"{self.token_file}: {cause}.\n{advice}") from None
-        if (to_write and not token) or not re.fullmatch(r"[!-~]*", token):
+        if (required and not token) or not re.fullmatch(r"[!-~]*", token):
             advice = "Set GITHUB_TOKEN or --token-file."
             raise BadInput(f"There is no token, or it is not one word.\n{advice}")
         invocation.scope.enter_context(scrub.masking(token))
-        return GitHubClient(self.api_url, token)
+        return token
 
 
 def api_options(command: Function) -> Function:
@@ -120,7 +124,8 @@ class Posting:
             click.echo(post.dry_run(results, self.target, site or "USER"), nl=False)
         elif self.target and self._client:
             try:
-                post.Reporter(self._client, self.target, site or self._client.login).post(results)
+                site = site or self._client.default_site
+                post.Reporter(self._client, self.target, site).post(results)
             except Unavailable as error:
                 given = ["--pr", str(self.target), *self._options.as_arguments()]
                 later = shlex.join(["fp8build", "report", str(folder), *given])
@@ -190,9 +195,10 @@ def bot_command(
     """Run and report what /fp8-ci comments ask for. Makes one pass, for cron."""
     access, repo = ApiOptions.take(given), parse_repo(repo)
     options, client = Options(**given), access.client(to_write=True)
-    site = access.site or client.login
+    runs = (options.run_dir or runs_folder(options.open_prefix())).absolute()
+    client.connection.leave_rate_limits_to_next_call(runs)
+    site = access.site or client.default_site
     runner = pull_request_run(options, client, site, pr_matrix, eb_args)
     own = hashlib.sha256(f"{client.api} {repo.lower()} {site}".encode()).hexdigest()[:12]
-    folder = (options.run_dir or runs_folder(runner.prefix)).absolute() / f"bot-{own}"
     users = [name.strip().removeprefix("@") for names in allow for name in names.split(",")]
-    return Bot(runner, repo, users, folder, site).one_pass()
+    return Bot(runner, repo, users, runs / f"bot-{own}", site).one_pass()

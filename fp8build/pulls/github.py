@@ -1,33 +1,32 @@
-"""The one module that talks to GitHub, GitHub Enterprise or Gitea."""
+"""The calls that fp8build makes to GitHub, GitHub Enterprise or Gitea."""
 
 from __future__ import annotations
 
 import base64
 import datetime
 import functools
+import itertools
 import json
 import os
 import re
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Optional, TypeVar
+from typing import NamedTuple, Optional, TypeVar
 from urllib.parse import urlsplit
 
 import requests
-import tenacity
 from pydantic import BaseModel, ValidationError
 
-from fp8build.util import progress, scrub
-from fp8build.util.errors import BadInput, Error, Unavailable
+from fp8build.pulls.connection import Connection, Refused
+from fp8build.util import scrub
+from fp8build.util.errors import BadInput, Unavailable
 from fp8build.util.process import capture, stderr_tail
 
 GITHUB = "https://api.github.com"
 COMMENT_LIMIT = 65_536
 PAUSES = (1, 3, 9)  # seconds before each further try
-_LONGEST_WAIT = 120  # that a rate limit may ask for
-_SECONDS = 60
+_FIRST_COMMENTS = 1000
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -52,24 +51,6 @@ def parse_repo(text: str) -> str:
     return text
 
 
-class Refused(Unavailable):
-    """The server has refused the request, and would do so again."""
-
-    def __init__(self, message: str, status: int) -> None:
-        super().__init__(message)
-        self.status = status
-
-
-class Uncertain(Unavailable):
-    """The request failed, but may have had its effect all the same."""
-
-
-class RateLimited(Unavailable):
-    def __init__(self, message: str, seconds: float) -> None:
-        super().__init__(message)
-        self.seconds = seconds
-
-
 class User(BaseModel):
     login: str
 
@@ -81,6 +62,14 @@ class Comment(BaseModel):
     html_url: str
     created_at: datetime.datetime
     updated_at: datetime.datetime
+    issue_url: str = ""
+    pull_request_url: str = ""  # Gitea's, in place of issue_url
+
+    @property
+    def number(self) -> int:
+        """The number of its pull request or issue."""
+        last = (self.pull_request_url or self.issue_url).rpartition("/")[2]
+        return int(last) if last.isdigit() else 0
 
 
 class _Repo(BaseModel):
@@ -120,34 +109,43 @@ class _Event(BaseModel):
 class GitHubClient:
     api: str
     token: str | None
+    renew: Callable[[], str] | None = None  # reads the token again, once it has expired
 
     def __post_init__(self) -> None:
         self.api = self.api.rstrip("/")
         if not re.fullmatch(r"https?://[^/@\s]+(/\S*)?", self.api):
             message = "--api-url must be an http or https address without a password."
             raise BadInput(f"{message}\nWrite https://HOST/api/v3 for GitHub, /api/v1 for Gitea.")
-        self._session = requests.Session()
-        headers = {"Accept": "application/vnd.github+json", "User-Agent": "fp8build"}
-        self._session.headers.update(headers)
-        if self.token:
-            self._session.auth = self._sign  # and so no .netrc is read
-
-    def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        request.headers["Authorization"] = f"token {self.token}"
-        return request
+        self.connection = Connection(self.api, self.token, PAUSES, self.renew)
 
     @property
     def is_gitea(self) -> bool:
         return self.api.endswith("/api/v1")
 
     @functools.cached_property
-    def login(self) -> str:
+    def login(self) -> str | None:
+        """The token's user. It is None for a GitHub App whose name the server does not tell."""
         try:
             return self._get(User, "/user").login
         except Refused as refusal:
-            if refusal.status == 403 and os.environ.get("GITHUB_ACTIONS") and not self.is_gitea:
-                return "github-actions[bot]"  # a workflow's token has no user
-            raise
+            if refusal.status != 403 or self.is_gitea:
+                raise
+        # An App's token, such as a workflow's, has a user only in GraphQL.
+        path, query = "../graphql" if self.api.endswith("/v3") else "/graphql", "{viewer{login}}"
+        try:
+            answer = self.connection.json(self.connection.send("POST", path, json={"query": query}))
+            return f"{answer['data']['viewer']['login'].removesuffix('[bot]')}[bot]"
+        except (Refused, KeyError, TypeError):
+            return None
+
+    @property
+    def default_site(self) -> str:
+        return self.login or ("github-actions[bot]" if os.environ.get("GITHUB_ACTIONS") else "app")
+
+    def may_have_written(self, comment: Comment) -> bool:
+        """Return whether the comment is by the token's user, or by an App if that is not known."""
+        author = comment.user.login.lower() if comment.user else ""
+        return author == self.login.lower() if self.login else author.endswith("[bot]")
 
     def pull(self, target: PullRequestId) -> PullRequest:
         return self._get(PullRequest, f"/repos/{target.repo}/pulls/{target.number}")
@@ -162,21 +160,35 @@ class GitHubClient:
     def comments(self, target: PullRequestId) -> list[Comment]:
         return list(self._pages(Comment, f"/repos/{target.repo}/issues/{target.number}/comments"))
 
+    def comments_since(self, repo: str, since: datetime.datetime | None) -> list[Comment]:
+        """Return the repository's comments that were written or edited since then.
+
+        Without a time, GitHub gives only the newest, and Gitea, which has no rate limit, all.
+        """
+        query = (
+            {"since": f"{since.astimezone(datetime.timezone.utc):%Y-%m-%dT%H:%M:%SZ}"}
+            if since
+            else {}
+        )
+        order = {"page": "1"} if self.is_gitea else {"sort": "updated", "direction": "desc"}
+        comments = self._pages(Comment, f"/repos/{repo}/issues/comments", **query, **order)
+        return list(itertools.islice(comments, None if since or self.is_gitea else _FIRST_COMMENTS))
+
     def add_comment(self, target: PullRequestId, body: str) -> Comment:
         """Add a comment. Raise Uncertain instead of retrying, which could post it twice."""
         path = f"/repos/{target.repo}/issues/{target.number}/comments"
-        response = self._send("POST", path, json={"body": body}, idempotent=False)
+        response = self.connection.send("POST", path, json={"body": body}, idempotent=False)
         return self._read(Comment, response)
 
     def edit_comment(self, repo: str, id: int, body: str) -> Comment:
         path = f"/repos/{repo}/issues/comments/{id}"
-        return self._read(Comment, self._send("PATCH", path, json={"body": body}))
+        return self._read(Comment, self.connection.send("PATCH", path, json={"body": body}))
 
     def delete_comment(self, repo: str, id: int) -> None:
-        self._send("DELETE", f"/repos/{repo}/issues/comments/{id}")
+        self.connection.send("DELETE", f"/repos/{repo}/issues/comments/{id}")
 
     def set_status(self, repo: str, commit: str, status: dict[str, str]) -> None:
-        self._send("POST", f"/repos/{repo}/statuses/{commit}", json=status)
+        self.connection.send("POST", f"/repos/{repo}/statuses/{commit}", json=status)
 
     def head_precedes(self, target: PullRequestId, pull: PullRequest, comment: Comment) -> bool:
         """Return whether the server shows that the head was pushed before the comment was made."""
@@ -203,11 +215,12 @@ class GitHubClient:
         env = {n: v for n, v in os.environ.items() if not re.match("GIT_(?!SSL)", n)}
         env.update(GIT_TERMINAL_PROMPT="0", GIT_ALLOW_PROTOCOL="http:https")
         own = urlsplit(self.api)
-        basic = base64.b64encode(f"x-access-token:{self.token}".encode()).decode()
+        basic = base64.b64encode(f"x-access-token:{self.connection.token}".encode()).decode()
+        git = ["git", "-C", str(folder), "-c", "core.hooksPath=/dev/null"]
         if self.token and urlsplit(address)[:2] in (own[:2], (own[0], own[1].removeprefix("api."))):
             env.update(GIT_CONFIG_COUNT="1", GIT_CONFIG_KEY_0=f"http.{address}.extraHeader")
             env.update(GIT_CONFIG_VALUE_0=f"Authorization: Basic {basic}")
-        git = ["git", "-C", str(folder), "-c", "core.hooksPath=/dev/null"]
+            git += ["-c", "http.followRedirects=false"]  # git would take the header along
         fetch = ["fetch", "--quiet", "--depth=1", "--", address, f"refs/pull/{target.number}/head"]
         for step in (["init", "--quiet"], fetch, ["checkout", "--quiet", "--detach", "FETCH_HEAD"]):
             if (result := capture([*git, *step], env=env, timeout=3600)).returncode:
@@ -217,29 +230,16 @@ class GitHubClient:
             raise Unavailable(f"The head of {target} has just moved.\nAsk again.")
 
     def _get(self, model: type[Model], path: str) -> Model:
-        return self._read(model, self._send("GET", path))
+        return self._read(model, self.connection.send("GET", path))
 
     def _pages(self, model: type[Model], path: str, **query: str) -> Iterator[Model]:
         # Gitea gives all comments at once, and the first page of a timeline without a link.
         size = {"limit": "50"} if self.is_gitea else {"per_page": "100"}
-        response = self._send("GET", path, params={**query, **({} if "timeline" in path else size)})
-        while True:
-            items = self._json(response) or []
-            yield from (self._checked(model, item) for item in items)
-            following = response.links.get("next", {}).get("url")
-            if not following or not items:
-                return
-            # Only its query is taken, so that the token never goes to another address.
-            response = self._send("GET", f"{path}?{urlsplit(following).query}")
+        items = self.connection.items(path, **query, **({} if "timeline" in path else size))
+        return (self._checked(model, item) for item in items)
 
     def _read(self, model: type[Model], response: requests.Response) -> Model:
-        return self._checked(model, self._json(response))
-
-    def _json(self, response: requests.Response) -> Any:
-        try:
-            return response.json()
-        except ValueError:
-            raise Unavailable(f"{self.api} does not answer in JSON.\nCheck --api-url.") from None
+        return self._checked(model, self.connection.json(response))
 
     def _checked(self, model: type[Model], item: object) -> Model:
         try:
@@ -247,71 +247,3 @@ class GitHubClient:
         except ValidationError:
             message = f"{self.api} does not answer as GitHub or Gitea does.\nCheck --api-url."
             raise Unavailable(message) from None
-
-    def _send(
-        self, method: str, path: str, *, idempotent: bool = True, **options: Any
-    ) -> requests.Response:
-        """Send with retries. Unless `idempotent`, only a rate-limited request is retried."""
-        again = (RateLimited, Uncertain) if idempotent else RateLimited
-        return retrying(again, "Trying again.")(self._send_once, method, path, **options)
-
-    def _send_once(self, method: str, path: str, **options: Any) -> requests.Response:
-        what = f"{method} {self.api}{path.partition('?')[0]}"
-        options["allow_redirects"] = method == "GET"  # a POST would turn into a GET, and seem sent
-        try:
-            response = self._session.request(method, self.api + path, timeout=_SECONDS, **options)
-        except OSError as error:  # its text may hold the password of a proxy
-            raise Uncertain(f"{what}: no answer ({type(error).__name__}).") from None
-        if response.status_code < 300:
-            return response
-        problem = f"{what}: {response.status_code} {_reason(response)}"
-        if (seconds := _rate_limit(response)) is not None:
-            if seconds > _LONGEST_WAIT:
-                raise Unavailable(problem)
-            raise RateLimited(problem, seconds)
-        if response.status_code >= 500:
-            raise Uncertain(problem)
-        advice = "Check the token, its rights, and the name of the pull request."
-        raise Refused(f"{problem}\n{advice}", response.status_code)
-
-
-def retrying(errors: type[Error] | tuple[type[Error], ...], notice: str) -> tenacity.Retrying:
-    """Return a policy that retries after `errors`, and waits as long as a rate limit asks."""
-
-    def pause(state: tenacity.RetryCallState) -> float:
-        error = state.outcome and state.outcome.exception()
-        own = PAUSES[min(state.attempt_number, len(PAUSES)) - 1]
-        return max(own, error.seconds if isinstance(error, RateLimited) else 0)
-
-    def announce(state: tenacity.RetryCallState) -> None:
-        progress.say(f"{state.outcome and state.outcome.exception()} {notice}", "yellow")
-
-    return tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type(errors),
-        stop=tenacity.stop_after_attempt(len(PAUSES) + 1),
-        wait=pause,
-        before_sleep=announce,
-        reraise=True,
-    )
-
-
-def _reason(response: requests.Response) -> str:
-    try:
-        return f"{str(response.json()['message'])[:200].rstrip('.')}."
-    except (ValueError, KeyError, TypeError):
-        return f"{response.reason}."
-
-
-def _rate_limit(response: requests.Response) -> float | None:
-    """Return the seconds that a rate limit asks to wait. GitHub uses 403 as well as 429."""
-    headers = response.headers
-    if response.status_code not in (403, 429):
-        return None
-    if headers.get("Retry-After", "").isdigit():
-        return int(headers["Retry-After"])
-    reset = headers.get("X-RateLimit-Reset", "")
-    if headers.get("X-RateLimit-Remaining") == "0" and reset.isdigit():
-        return max(0, int(reset) - time.time())
-    if "rate limit" in response.text.lower():
-        return 60
-    return 0 if response.status_code == 429 else None

@@ -8,7 +8,7 @@ import re
 import textwrap
 from dataclasses import dataclass
 
-from fp8build.pulls import github
+from fp8build.pulls.connection import Refused, Uncertain
 from fp8build.pulls.github import COMMENT_LIMIT, Comment, GitHubClient, PullRequestId
 from fp8build.report import summary
 from fp8build.report.comment import to_comment
@@ -43,8 +43,8 @@ class Reporter:
         return [
             SiteComment(comment, mark[2], int(mark[3]), comment.body[mark.end() :])
             for comment in comments
-            if comment.user and comment.user.login.lower() == self.client.login.lower()
             if (mark := _MARK.match(comment.body)) and mark[1] == self.site
+            if self.client.may_have_written(comment)
         ]
 
     def _own_comments(self) -> list[SiteComment]:
@@ -66,7 +66,7 @@ class Reporter:
         try:
             status = {**status_of(results, self.site), "target_url": comment.html_url}
             self.client.set_status(self.target.repo, commit, status)
-        except github.Refused as refusal:
+        except Refused as refusal:
             progress.say(f"warning: no status is set. {str(refusal).splitlines()[0]}", "yellow")
 
     def decline(self, request: int, why: str) -> None:
@@ -79,7 +79,7 @@ class Reporter:
     def _write(self, own: list[SiteComment], text: str, commit: str, request: int) -> Comment:
         request = max([request, *(earlier.request for earlier in own)])
         body = body_of(self.site, commit, request, text)
-        retries = github.retrying(github.Uncertain, "Looking whether it arrived.")
+        retries = self.client.connection.retrying(Uncertain, "Looking whether it arrived.")
         for attempt in () if own else retries:
             with attempt:
                 if attempt.retry_state.attempt_number > 1 and (own := self._own_comments()):
