@@ -5,9 +5,13 @@ import subprocess
 import sys
 import textwrap
 import time
+from datetime import timedelta
 
 import requests
 
+from fp8build.pulls.github import GitHubClient, PullRequestId
+from fp8build.pulls.post import Reporter
+from fp8build.results import Results
 from gitea import Project
 from lab import built, cells, outcomes
 from support import ROOT, content_of, diff, fp8build, new_shell, toy_matrix, write_files
@@ -189,6 +193,25 @@ def test_a_pull_request_of_only_easyconfigs_and_patches(gitea, lab, tmp_path):
     assert (results, "No module named 'other'" in said) == (["passed", "failed"], True)
     results, said = tried("import  nothing", "import torch", 1)
     assert (results, "tool.py: hunk 1" in said) == (["failed"], True)
+
+
+def test_a_renamed_repository_gets_its_report_and_lists_all_its_comments(gitea, tmp_path):
+    project = Project(gitea, write_files(tmp_path, {"README": ""}), "before", private=True)
+    write_files(tmp_path, {"README": "new"})
+    project.open()
+    gitea.call("owner", "PATCH", project.path, name="after")
+    client, target = GitHubClient(gitea.api, gitea.tokens["north"]), PullRequestId(project.name, 1)
+    results = Results(format=1, commit=project.head, cells=[])
+    for _ in range(2):
+        Reporter(client, target, "north").post(results)
+    assert (len(project.reports()), project.statuses()) == (1, {"fp8build/north": "error"})
+
+    for number in range(50):  # a page's worth
+        last = client.add_comment(target, str(number))
+    comments = client.comments_since(project.name, None)
+    assert (len({c.id for c in comments}), {c.number for c in comments}) == (51, {1})
+    assert last in client.comments_since(project.name, last.created_at)
+    assert client.comments_since(project.name, last.created_at + timedelta(seconds=1)) == []
 
 
 def test_the_workflow_passes_actionlint(program):

@@ -4,18 +4,24 @@ import json
 import os
 import subprocess
 import tarfile
+import time
 
 import pytest
 from github import HEAD, TOKEN, GitHub
 
+from fp8build.host.prefix import Prefix
+from fp8build.pulls.bot import Bot
+from fp8build.pulls.connection import RateLimited
 from fp8build.pulls.github import GitHubClient, PullRequestId
-from fp8build.pulls.post import Reporter
+from fp8build.pulls.post import Reporter, body_of
+from fp8build.pulls.pull_run import PullRequestRun
 from fp8build.results import CaseResult, CellResult, Results
 from fp8build.util.errors import Unavailable
 from support import PREFIX, fp8build
 
 TARGET = PullRequestId("owner/repo", 1)
 ADD, EDIT, STATUS = "issues/create-comment", "issues/update-comment", "repos/create-commit-status"
+LIST = "issues/list-comments-for-repo"
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +63,16 @@ def reporter(github, site="north"):
 
 
 def own(github):
-    return [comment["body"] for comment in github.comments if comment["user"]["login"] == "site"]
+    return [c["body"] for c in github.comments if c["user"]["login"] == github.login]
+
+
+def one_pass(github, folder):
+    """Return the exit code and the calls. The bot declines each request, so nothing is built."""
+    github.pushed, github.calls = "2099-01-01T00:00:00Z", []
+    client = GitHubClient(github.api, TOKEN)
+    client.connection.leave_rate_limits_to_next_call(folder)
+    runner = PullRequestRun(client, Prefix.at(folder), None)
+    return Bot(runner, TARGET.repo, ["friend"], folder, "north").one_pass(), github.calls
 
 
 def test_the_mock_refuses_what_the_schema_does_not_allow(github):
@@ -140,6 +155,94 @@ def test_the_time_of_the_push_decides_whether_the_head_moved(github, tmp_path):
     for code in (3, 0):
         fp8build(*arguments, cwd=tmp_path, env={"GITHUB_TOKEN": TOKEN}, expect=code)
     assert [f"/fp8-ci {HEAD}" in body for body in own(github)] == [True]
+
+
+def test_a_pass_over_500_pull_requests_costs_a_few_requests(github, tmp_path):
+    github.open = list(range(1, 501))
+    for number in range(2, 150):
+        request = github.add("friend", "/fp8-ci", number)
+        github.add("site", body_of("north", HEAD, request["id"], "Passed"), number)
+    github.add("friend", "/fp8-ci", 777, "2022-01-01T00:00:00Z")  # a closed one
+    code, calls = one_pass(github, tmp_path)
+    assert (code, len(calls)) == (0, 9)
+    assert one_pass(github, tmp_path) == (0, [LIST])
+
+    github.add("friend", "/fp8-ci", 432, "2021-12-31T23:59:00Z")  # listed late
+    github.mishaps = {ADD: [(422, {}, False)]}
+    assert (one_pass(github, tmp_path)[0], len(own(github))) == (3, 148)
+    assert (one_pass(github, tmp_path)[0], len(own(github))) == (3, 149)
+    assert github.comments[-1]["issue_url"].endswith("/432")
+    assert one_pass(github, tmp_path) == (0, [LIST])
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [
+        (403, {"X-RateLimit-Remaining": "0", "X-RateLimit-Reset": "4000000000"}, False),
+        (403, {"X-Message": "You have exceeded a secondary rate limit."}, False),
+        (429, {"Retry-After": "60"}, False),
+        (429, {"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"}, False),
+        (200, {"X-RateLimit-Remaining": "0", "X-RateLimit-Reset": "4000000000"}, True),
+    ],
+    ids=["primary", "secondary", "seconds", "date", "the last request"],
+)
+def test_a_rate_limit_stops_this_pass_and_the_next(github, tmp_path, monkeypatch, limit):
+    github.open = [1, 2, 3]
+    for number in github.open:
+        github.add("friend", "/fp8-ci", number)
+    github.mishaps = {"issues/list-comments": [limit]}
+    code, calls = one_pass(github, tmp_path)
+    assert (code, calls) == (3, [LIST, "pulls/list", "issues/list-comments"])
+    with pytest.raises(RateLimited, match="no request before"):
+        one_pass(github, tmp_path)
+    assert github.calls == []
+    tomorrow = time.time() + 86400
+    monkeypatch.setattr(time, "time", lambda: tomorrow)
+    one_pass(github, tmp_path)
+    assert len(own(github)) == 3
+
+
+@pytest.mark.parametrize("has_graphql", [True, False])
+@pytest.mark.parametrize("in_a_workflow", ["", "true"])
+def test_an_app_keeps_one_comment_a_site(github, monkeypatch, has_graphql, in_a_workflow):
+    monkeypatch.setenv("GITHUB_ACTIONS", in_a_workflow)
+    github.login, github.has_graphql = "our-ci[bot]", has_graphql
+    copied = body_of("north", HEAD, 0, "All is well.")
+    others = [github.add(login, copied) for login in ["stranger", *["other[bot]"] * has_graphql]]
+    for site, outcome in (("north", "passed"), ("south", "passed"), ("north", "failed")):
+        reporter(github, site).post(run(outcome))
+    assert ["Failed at `north`" in body for body in own(github)] == [True, False]
+    assert all(other in github.comments and other["body"] == copied for other in others)
+
+
+def test_a_token_that_has_expired_is_read_again(github):
+    github.token = "renewed"
+    Reporter(GitHubClient(github.api, TOKEN, lambda: "renewed"), TARGET, "north").post(run())
+    assert (len(own(github)), github.calls.count("unauthorized")) == (1, 1)
+
+
+@pytest.mark.parametrize("status", [301, 302, 307, 308])
+def test_writes_follow_a_renamed_repository(github, status):
+    github.moved = status, f"{github.api}/repos/owner/renamed"
+    for outcome in ("passed", "failed"):
+        reporter(github).post(run(outcome))
+    assert ["Failed" in body for body in own(github)] == [True]
+    assert [state for *_, state in github.statuses] == ["success", "failure"]
+
+
+def test_a_redirect_takes_the_token_to_no_other_server_and_not_in_a_circle(github, schema):
+    client = GitHubClient(github.api, TOKEN)
+    with GitHub(schema) as other:
+        github.moved = 307, f"{other.api}/repos/owner/repo"
+        try:
+            with pytest.raises(Unavailable, match="which gets no token"):
+                client.add_comment(TARGET, "Passed")
+        finally:
+            other.shutdown()
+    assert other.calls == []
+    github.moved = 307, f"{github.api}/repos/owner/repo"
+    with pytest.raises(Unavailable, match="too many redirects"):
+        client.add_comment(TARGET, "Passed")
 
 
 @pytest.mark.parametrize(
