@@ -5,11 +5,13 @@ It runs in eb's own Python, which may be 3.6, and imports nothing of fp8build.
 
 import datetime
 import json
+import logging
 import os
 import re
 import runpy
 import subprocess
 from typing import Any
+from urllib.parse import unquote
 
 _BY_NAME = {"8.0": r"\bA(100|30|800)\b", "8.6": r"\bA(2|10G?|16|40)\b|RTX (30|A)\d"}
 _HERE = os.path.dirname(os.path.abspath(__file__))
@@ -17,7 +19,24 @@ with open(os.path.splitext(__file__)[0] + ".json", encoding="utf-8") as _file:
     _SETTINGS = json.load(_file)
 
 _SITE = runpy.run_path(_SETTINGS["site_hooks"]) if _SETTINGS["site_hooks"] else {}
+if "FP8BUILD_STOCK_EB" in os.environ:  # these hooks replace those of "fp8build env --eb"
+    _SITE = runpy.run_path(json.loads(os.environ["FP8BUILD_STOCK_EB"])["script"], {"SITE": _SITE})
 globals().update((name, hook) for name, hook in _SITE.items() if name.endswith("_hook"))
+
+
+def _mask_proxy_passwords() -> None:
+    """Keep them out of eb's logs, which it installs for all to read while it goes on building."""
+    proxies = [value for name, value in os.environ.items() if name.lower().endswith("_proxy")]
+    found = re.findall(r"(?m)^(?:\w+://)?[^:\n]*:(?!//)(.+)@", "\n".join(proxies))
+    passwords = [re.escape(form) for password in found for form in (password, unquote(password))]
+    # A short one would match ordinary words.
+    pattern = "|".join(word if len(word) > 5 else "(?<=:)" + word + "(?=@)" for word in passwords)
+    plain = logging.Handler.format
+    if pattern:
+        logging.Handler.format = lambda *args: re.sub(pattern, "***", plain(*args))  # type: ignore[method-assign]
+
+
+_mask_proxy_passwords()
 
 
 def _covers(intervals: "list[Any]", version: str) -> bool:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import os
 import re
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from fp8build.build import hooks
 from fp8build.build.log import BuildFailed, failure_in
 from fp8build.host import easybuild
 from fp8build.host.module import Module
+from fp8build.host.prefix import Prefix
 from fp8build.host.tools import HostTools
 from fp8build.matrix import exclusions
 from fp8build.patches.catalog import load_catalog
@@ -20,11 +20,37 @@ from fp8build.recipes.stacks.base import Stack
 from fp8build.store.builds import BuildStore
 from fp8build.util import progress
 from fp8build.util.errors import Unavailable
+from fp8build.util.files import read_text
 
 REBUILD_OPTIONS = ("--rebuild", "--force", "-f")
-_NETWORK = re.compile(r"(?i)(https?|ftp|no)_proxy|SSL_CERT_(FILE|DIR)|REQUESTS_CA_BUNDLE")
-# eb has no switch for this. Python gives up on such a proxy before it opens a socket.
-_NO_NETWORK = {f"{scheme}_proxy": "offline://offline" for scheme in ("http", "https", "ftp")}
+_CARGO = re.compile(r"""^easyblock = ['"]Cargo""", re.MULTILINE)
+_ALWAYS_DOWNLOADS = re.compile(
+    r"""^(name = ['"]Rust|easyblock = ['"]GoPackage)['"]""", re.MULTILINE
+)
+
+
+def _why_not_offline(recipes: Iterable[Path]) -> str | None:
+    """Name the easyconfigs that download while they build, which no fetch can do for them."""
+    names = [
+        recipe.name
+        for recipe in recipes
+        if _ALWAYS_DOWNLOADS.search(text := read_text(recipe))
+        or (_CARGO.search(text) and "\ncrates" not in text)
+    ]
+    cause = f"eb cannot build {', '.join(names)} offline, since that downloads while it builds."
+    return f"{cause}\nInstall it where there is a network or a proxy." if names else None
+
+
+def _module_path(prefix: Prefix) -> list[Path]:
+    roots = prefix.all_module_paths
+    return list(dict.fromkeys([*map(prefix.naming.entry, roots), *roots]))
+
+
+def why_not_offline(stack: Stack, tools: HostTools, modules: Sequence[Module]) -> str | None:
+    """Ask eb what it would build for the modules, and return why that needs a network."""
+    recipes, modules_cmd = stack.site_recipes(tools), tools.require(tools.module_tool).program
+    eb = easybuild.EbQuery(tools.prefix, recipes.robot_paths, modules_cmd, recipes.venv)
+    return _why_not_offline(eb.missing([*map(recipes.find, modules)], _module_path(tools.prefix)))
 
 
 class SiteBuilder:
@@ -38,27 +64,32 @@ class SiteBuilder:
 
     def fetch(self) -> None:
         """Fetch the sources of the missing modules, and of their missing dependencies."""
-        offline = self._tools.offline
-        network = {name: value for name, value in os.environ.items() if _NETWORK.fullmatch(name)}
-        options, env = ["--stop=fetch", "--ignore-osdeps"], _NO_NETWORK if offline else network
-        # eb's log lists the variables, and a proxy's may contain a password, so it is not kept.
+        if why := _why_not_offline(self._fetch()):
+            progress.say(f"warning: {why}", "yellow")
+
+    def _fetch(self) -> list[Path]:
+        """Fetch, and return the easyconfigs that eb will build."""
         with tempfile.TemporaryDirectory() as logs:
             try:
-                self._eb("Fetching sources for", Path(logs), options, env)
+                self._eb("Fetching sources for", Path(logs), ["--stop=fetch", "--ignore-osdeps"])
             except BuildFailed as error:
-                where = " where there is a network" if offline else ""
+                where = " where there is a network" if self._tools.offline else ""
                 advice = f"Put it into {self._prefix.sources}, or run fp8build fetch{where}."
                 message = f"eb lacks a source for {error.module}:\n{error.cause}\n{advice}"
                 raise Unavailable(message) from None
+            output = read_text(Path(logs, "eb.out"))
+        return list(map(Path, re.findall(r"processing EasyBuild easyconfig\s+(\S+)", output)))
 
     def build(self, logs: Path) -> None:
-        self.fetch()
+        recipes = self._fetch()
+        if self._tools.offline and (why := _why_not_offline(recipes)):
+            raise Unavailable(why)
         logs /= self._stack.site_recipes(self._tools).target.stem
-        self._eb("Building", logs, [], {})
+        self._eb("Building", logs, [])
         for module in self.missing():
             raise BuildFailed(module, "eb ended well, but did not install it.", logs / "eb.out")
 
-    def _eb(self, title: str, logs: Path, options: Sequence[str], env: Mapping[str, str]) -> None:
+    def _eb(self, title: str, logs: Path, options: Sequence[str]) -> None:
         stack, prefix, config = self._stack, self._prefix, easybuild.site_config()
         modules, recipes = self.missing(), stack.site_recipes(self._tools)
         if not modules:  # somebody else has installed them meanwhile
@@ -70,7 +101,6 @@ class SiteBuilder:
             exclusions.for_source_builds(stack.matrix),
         )
         *others, last = map(recipes.find, modules)
-        roots = prefix.all_module_paths
         site_chooses = "cuda-compute-capabilities" in config  # others will use this PyTorch too
         with progress.step(f"{title} {modules[-1]} and what it needs") as update:
             code = easybuild.build(
@@ -82,10 +112,10 @@ class SiteBuilder:
                 logs=logs,
                 extra=[*map(str, others), f"--hooks={own_hooks}", *options, *self._arguments],
                 on_step=update,
-                module_path=list(dict.fromkeys([*map(prefix.naming.entry, roots), *roots])),
+                module_path=_module_path(prefix),
                 kind="of site",
                 venv=recipes.venv,
-                variables=env,
+                offline=self._tools.offline,
             )
         if code:
             raise failure_in(logs, modules[-1], code, prefix.build)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
 import re
 import shutil
@@ -15,18 +16,22 @@ from importlib import metadata
 from pathlib import Path
 from typing import Literal
 
+from fp8build.host import network
 from fp8build.host.cuda import Capability
 from fp8build.host.naming import ModuleNaming
 from fp8build.host.prefix import Prefix
 from fp8build.util.errors import Failed, Unavailable
-from fp8build.util.files import read_text
+from fp8build.util.files import tail
 from fp8build.util.process import capture, clean_environment, started, stderr_tail
+from fp8build.util.scrub import private_logs
+from fp8build.util.secrets import credentials_in
 
 _OWN = [sys.executable, "-m", "easybuild.main"]
+STOCK_EB = "FP8BUILD_STOCK_EB"  # holds the settings of the hooks that "fp8build env --eb" names
 _PLAIN_OUTPUT = ["--disable-trace", "--output-style=no_color"]
 
-# EasyBuild settings for the generated easyconfigs, also under stock eb. Most of these undo a site's
-# setting that would change a module's content or place, or whether it is built here and now.
+# EasyBuild settings for every build, and then for the generated easyconfigs. Most of these undo a
+# site's setting that would change a module's content or place, or whether it is built here and now.
 _ALWAYS = {
     "suffix-modules-path": "all",
     "repository": "FileRepository",
@@ -69,14 +74,32 @@ def settings(
     return {**named, **_AS_ROOT}
 
 
+def own_build_options() -> dict[str, bool | str]:
+    """Return the settings for generated easyconfigs only, as eb's Python API names them."""
+    options: dict[str, bool | str] = {}
+    for key, value in {**_OWN_RECIPES, **_FROM_5}.items():
+        name = key.removeprefix("disable-").replace("-", "_")
+        options[name] = not key.startswith("disable-") if value == "1" else value
+    return options
+
+
 def is_before_5(version: str | None) -> bool:
     return bool(version and version.startswith("4."))
 
 
 def site_variables() -> dict[str, str]:
+    """Return the caller's environment variables that a job needs to run eb."""
+    return {**_configuration(), **network.variables()}
+
+
+def _configuration() -> dict[str, str]:
     """Return the caller's environment variables that configure eb."""
     site = ("EASYBUILD_", "EB_PYTHON", "XDG_CONFIG_", "LMOD_CMD", "MODULES_CMD")
     env = {name: value for name, value in os.environ.items() if name.startswith(site)}
+    stock = json.loads(os.environ.get(STOCK_EB, "{}"))
+    if stock and env.get("EASYBUILD_HOOKS") == stock["script"]:
+        del env["EASYBUILD_HOOKS"]
+        env.update({"EASYBUILD_HOOKS": stock["site_hooks"]} if stock["site_hooks"] else {})
     # An EasyBuild that is itself a module is found through this variable.
     folders = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     own = [folder for folder in folders if folder and Path(folder, "easybuild").is_dir()]
@@ -87,7 +110,7 @@ def site_variables() -> dict[str, str]:
 
 def _environment(software: Path | None = None) -> dict[str, str]:
     # eb's own Python may need the libraries.
-    return {**clean_environment(software, libraries=True), **site_variables(), **_AS_ROOT}
+    return {**clean_environment(software, libraries=True), **_configuration(), **_AS_ROOT}
 
 
 def _site_eb() -> str | None:
@@ -165,7 +188,7 @@ def _eb_command(
 
 @dataclass(frozen=True)
 class EbQuery:
-    """Asks eb about easyconfigs, as if nothing were installed."""
+    """Asks eb about easyconfigs, by default as if nothing were installed."""
 
     prefix: Prefix
     robot_paths: Sequence[Path]
@@ -177,13 +200,19 @@ class EbQuery:
         output = self._run("--dry-run", recipes)
         return re.findall(r"^ \* \[.\] (?:\S*/)?(\S+\.eb) ", output, re.MULTILINE)
 
+    def missing(self, recipes: Sequence[Path], module_path: Sequence[Path]) -> list[Path]:
+        """Return the easyconfigs that eb would build, given the modules on `module_path`."""
+        output = self._run("--dry-run", recipes, module_path)
+        return list(map(Path, re.findall(r"^ \* \[ \] (\S+\.eb) ", output, re.MULTILINE)))
+
     def check_contrib(self, recipes: Sequence[Path]) -> None:
         self._run("--check-contrib", recipes)
 
-    def _run(self, option: str, recipes: Sequence[Path]) -> str:
+    def _run(self, option: str, recipes: Sequence[Path], module_path: Sequence[Path] = ()) -> str:
         robot = os.pathsep.join(map(str, self.robot_paths))
         with tempfile.TemporaryDirectory() as name:
-            eb, env = _eb_command(self.prefix, self.modules_cmd, [Path(name)], "of site", self.venv)
+            path = module_path or [Path(name)]
+            eb, env = _eb_command(self.prefix, self.modules_cmd, path, "of site", self.venv)
             places = [f"--{key}={name}" for key in ("installpath", "installpath-modules", "tmpdir")]
             arguments = [*eb, *map(str, recipes), option, f"--robot={robot}", *places]
             result = capture([*arguments, *_PLAIN_OUTPUT], env=env, timeout=1800, cwd=Path(name))
@@ -208,25 +237,31 @@ def build(
     kind: Kind = "on host",
     venv: EasyBuildVenv | None = None,
     variables: Mapping[str, str] | None = None,
+    offline: bool = False,
 ) -> int:
     """Run eb on `recipe`, and return its exit code. A generated easyconfig is always rebuilt.
 
     eb's output and log go into `logs`. `install_paths` replaces the prefix's folders for software
-    and modules.
+    and modules. A site's easyconfig may download, through the caller's proxy, unless `offline`.
     """
     software, modules = install_paths or (prefix.software, prefix.modules)
     eb, env = _eb_command(prefix, modules_cmd, module_path, kind, venv)
     if capabilities:  # the site's setting would override the easyconfig's
         env["EASYBUILD_CUDA_COMPUTE_CAPABILITIES"] = ",".join(map(str, capabilities))
     env.update(PIP_CONFIG_FILE=os.devnull, PIP_NO_INDEX="1", PIP_NO_CACHE_DIR="1")
-    env.update(variables or {})
+    downloading = network.variables(offline=offline) if kind == "of site" else {}
+    env.update({**downloading, **(variables or {})})
     sources = [str(owner.sources) for owner in (prefix, prefix.parent) if owner]
     if kind == "of site":
         sources += filter(None, re.split(r"[:,] *", site_config().get("sourcepath", "")))
     logs.mkdir(parents=True, exist_ok=True)
     prefix.build.mkdir(parents=True, exist_ok=True)
     output = logs / "eb.out"
-    with tempfile.TemporaryDirectory(dir=prefix.build) as scratch, output.open("wb") as file:
+    with (
+        private_logs(logs, credentials_in(downloading)),
+        tempfile.TemporaryDirectory(dir=prefix.build) as scratch,
+        output.open("wb") as file,
+    ):
         paths = {
             "installpath": prefix.root,
             "installpath-software": software,
@@ -240,12 +275,13 @@ def build(
             "tmp-logdir": logs,
         }
         options = [f"--{name}={path}" for name, path in paths.items()]
-        options += [] if kind == "of site" else ["--rebuild"]
+        options += ["--test-report-env-filter=(?i)_proxy" if kind == "of site" else "--rebuild"]
         arguments = [*eb, str(recipe), *options, *_PLAIN_OUTPUT, *extra]
         with started(arguments, env=env, output=file, cwd=Path(scratch)) as child:
+            step = "starting"
             while True:
                 try:
                     return child.wait(timeout=0.5)
                 except subprocess.TimeoutExpired:
-                    steps = re.findall(r"^== (\w.*)\.\.\.$", read_text(output), re.MULTILINE)
-                    on_step(steps[-1] if steps else "starting")
+                    steps = re.findall(r"^== \s*(\w.*)\.\.\.$", tail(output), re.MULTILINE)
+                    on_step(step := steps[-1] if steps else step)

@@ -14,6 +14,7 @@ from typing import Literal
 from packaging.version import Version
 
 from fp8build.build import committed
+from fp8build.build.site_modules import why_not_offline
 from fp8build.host.cuda import Capability
 from fp8build.host.prefix import Prefix
 from fp8build.host.requirements import Gcc, ToolRequirement, why_not_compiling
@@ -65,7 +66,12 @@ def examine(matrix: Matrix, cells: Sequence[Cell], tools: HostTools) -> list[Fin
         *(finding for stack in locked for finding in _patches(stack, tools.prefix)),
     ]
     of_host = [
-        *(finding for prefix, own in groups for stack in own for finding in _site(stack, prefix)),
+        *(
+            f
+            for prefix, own in groups
+            for stack in own
+            for f in _site(stack, prefix, tools.offline)
+        ),
         *_system(locked),
         *(_tool(tools, requirement) for requirement in wanted),
         *_schedulers(cells),
@@ -93,12 +99,18 @@ def _matrix(matrix: Matrix, stacks: Iterable[Stack], prefix: Prefix) -> Iterator
         yield Finding("warning", f"The exclusion of {expired.tests} expired on {expired.expires}.")
 
 
-def _site(stack: Stack, prefix: Prefix) -> Iterator[Finding]:
+def _site(stack: Stack, prefix: Prefix, offline: bool) -> Iterator[Finding]:
     pytorch = [stack.entry.module] if stack.entry.module.of_site else []
     modules, store = site_modules(stack) if stack.is_locked else pytorch, BuildStore(prefix)
-    if missing := ", ".join(str(module) for module in modules if not store.published(module)):
-        text = f"The site lacks {missing}. eb will build that from source into {prefix.root}"
-        yield Finding("warning", f"{text}, which may take hours.")
+    if missing := [module for module in modules if not store.published(module)]:
+        text = f"The site lacks {', '.join(map(str, missing))}. eb will build that from source"
+        yield Finding("warning", f"{text} into {prefix.root}, which may take hours.")
+        try:
+            why = offline and why_not_offline(stack, HostTools(prefix, offline=True), missing)
+        except Error as error:
+            why = str(error)
+        if why:
+            yield Finding.of(Unavailable(f"{stack.entry.id}: {why}"))
     elif modules:
         yield Finding("ok", f"{stack.entry.id} depends on the site's {modules[-1]}")
 
@@ -199,9 +211,13 @@ def _disk(
             installs.append((prefix.software, size / 1e9))
     sources = [prefix.sources for prefix in (main, main.parent) if prefix]
     present = {path for path in downloads for folder in sources if (folder / path).exists()}
-    absent = (size for path, size in downloads.items() if path not in present)
+    absent = {path: size for path, size in downloads.items() if path not in present}
+    if absent and tools.offline:
+        names = ", ".join(sorted({path.parent.name for path in absent}))
+        cause = f"{main.sources} lacks {len(absent)} files for {names}."
+        yield Finding.of(Unavailable(f"{cause}\n{FETCH_FIRST}"))
     needed = [
-        (main.sources, sum(absent) / 1e9),
+        (main.sources, sum(absent.values()) / 1e9),
         *installs,
         (main.software, _UNLOCKED_GB * unlocked),
         (main.state, sum(tool.gigabytes for tool in wanted if not tools.find(tool))),

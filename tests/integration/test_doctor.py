@@ -60,6 +60,11 @@ def test_what_the_matrix_cannot_work_with(tmp_path, command, rest, package, caus
     assert not (tmp_path / "prefix").exists()
 
 
+def test_doctor_names_the_files_that_an_offline_build_lacks(tmp_path):
+    said = fp8build("doctor", "--offline", cwd=tmp_path, expect=3).stderr
+    assert "files for PyTorch, fp8build-tools." in said
+
+
 def test_a_broken_compiler(tmp_path):
     result = fp8build("doctor", cwd=tmp_path, env={"CXX": "false"}, expect=1)
     assert "The compiler CXX=false does not work" in result.stderr

@@ -145,6 +145,27 @@ def test_a_rebuild_stays_out_of_sight_until_it_passes(oldest, tools, tmp_path, t
 
 
 @pytest.mark.long
+def test_a_source_build_that_needs_rust_goes_through_the_proxy(oldest, tools, tmp_path):
+    site = ToySite(tmp_path, oldest, tools["Lmod"])
+    site._write("Rust", "1.78.0", [f"env | tee {tmp_path}/seen"], "lang")
+    site._pytorch["builddependencies"].append(("Rust", "1.78.0"))
+    site._write("PyTorch", "1.11.0", **site._pytorch)
+    with_the_tools_wheels(site.root, oldest.prefix)
+    project(tmp_path, f'from = "easyconfig"\neasyconfig = "{site.pytorch}"')
+    refusal = f"eb cannot build Rust-1.78.0-{site.toolchain}.eb offline"
+    assert refusal in run(site, tmp_path, expect=3).stdout
+    assert refusal in fp8build("fetch", cwd=tmp_path, env=site.env).stderr
+
+    env = {**site.env, "HTTPS_PROXY": "me:zq81hfk2@localhost:9", "SSL_CERT_DIR": "/site/ca"}
+    fp8build("build", "--run-dir", "run", cwd=tmp_path, env=env)
+
+    seen = (tmp_path / "seen").read_text()
+    assert all(f"{name}={env[name]}\n" in seen for name in ("HTTPS_PROXY", "SSL_CERT_DIR"))
+    files = {**content_of(site.root / "software/Rust"), **content_of(tmp_path / "run")}
+    assert [path for path, text in files.items() if b"zq81hfk2" in text] == []
+
+
+@pytest.mark.long
 def test_fp8ext_with_cuda_on_a_toolchain(oldest, tools, tmp_path):
     """From the templates that give the site matrix's recipes for foss."""
     site = ToySite(tmp_path, oldest, tools["Lmod"], cuda=True)
