@@ -1,15 +1,20 @@
-"""Writes the EasyBuild hooks that carry patches and exclusions into any source build of PyTorch."""
+"""Sets up EasyBuild's hooks: for any source build of PyTorch, and for stock eb."""
 
 from __future__ import annotations
 
+import itertools
 import json
+from collections.abc import Iterable
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from fp8build.host import easybuild
+from fp8build.host.cuda import Capability
 from fp8build.matrix.schema import ExclusionTable
 from fp8build.patches.catalog import CatalogPatch
+from fp8build.recipes.render import MARK
 from fp8build.util.errors import BadInput
 from fp8build.util.files import is_writable, write_atomically
 
@@ -58,6 +63,24 @@ def write(
     write_atomically(settings, json.dumps(document, indent=1) + "\n")
     write_atomically(script, Path(__file__).with_name("hooks_script.py").read_bytes())
     return script
+
+
+def for_stock_eb(capabilities: Iterable[Capability]) -> dict[str, str]:
+    """Return the variables that make eb use stock_eb_hooks.py, on top of the site's hooks."""
+    script = str(Path(__file__).with_name("stock_eb_hooks.py"))
+    site_hooks, toolkits = easybuild.site_config().get("hooks"), {}
+    for capability in sorted(capabilities):
+        releases = itertools.product(range(11, 20), range(10))
+        able = [release for release in releases if capability.builds_with("{}.{}".format(*release))]
+        toolkits[str(capability)] = able[0], able[-1]
+    settings = {
+        "script": script,
+        "site_hooks": site_hooks and str(Path(site_hooks).absolute()),
+        "mark": MARK,
+        "options": easybuild.own_build_options(),
+        "capabilities": toolkits,
+    }
+    return {"EASYBUILD_HOOKS": script, easybuild.STOCK_EB: json.dumps(settings)}
 
 
 def intervals(range: SpecifierSet) -> list[tuple[_Release, _Release]]:

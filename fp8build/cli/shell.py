@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from shlex import quote
 
+from fp8build.build import hooks
 from fp8build.host import easybuild
+from fp8build.host.cuda import DEFAULT_CAPABILITIES, Capability
 from fp8build.host.naming import hierarchy_levels
 from fp8build.host.prefix import Prefix
 from fp8build.host.requirements import Tool
+from fp8build.recipes.layout import is_generated
 from fp8build.sources.upstream import downloaded_easyconfigs
+from fp8build.util.files import read_text
 
 
 def _module_command(prefix: Prefix, tool: Tool) -> list[str]:
@@ -32,6 +37,13 @@ def for_modules(prefix: Prefix, tool: Tool) -> list[str]:
     return lines
 
 
+def _capabilities_in(folders: Sequence[Path]) -> set[Capability]:
+    """Return those that the generated easyconfigs are built for, and so their PyTorch must be."""
+    recipes = filter(is_generated, (path for folder in folders for path in folder.glob("*/*/*.eb")))
+    lines = re.findall(r"(?m)^cuda_compute_capabilities = .*", "".join(map(read_text, recipes)))
+    return set(map(Capability.parse, re.findall(r"\d+\.\d", "".join(lines))))
+
+
 def for_stock_eb(prefix: Prefix, tool: Tool, recipes: Sequence[Path]) -> list[str]:
     """Return lines for `eb --robot` into any prefix, with the sources and wrappers fetched here."""
     upstream = downloaded_easyconfigs(prefix, easybuild.version())
@@ -40,7 +52,8 @@ def for_stock_eb(prefix: Prefix, tool: Tool, recipes: Sequence[Path]) -> list[st
     variables = {
         "EASYBUILD_SOURCEPATH": str(prefix.sources),
         "EASYBUILD_ROBOT_PATHS": ":".join(map(str, dict.fromkeys(robot))),
-        **easybuild.settings(prefix.naming),
+        **easybuild.settings(prefix.naming, "of site"),
+        **hooks.for_stock_eb(_capabilities_in(recipes) or DEFAULT_CAPABILITIES),
     }
     lines = _module_command(prefix, tool)
     # eb builds no module that it can see.
