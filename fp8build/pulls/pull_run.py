@@ -23,7 +23,7 @@ from fp8build.results import BuildResult, CellId, CellResult, Results
 from fp8build.run import pipeline
 from fp8build.run.plan import Plan
 from fp8build.run.rundir import RunDir
-from fp8build.testing.easyconfig import EasyconfigSpec
+from fp8build.testing.easyconfig import TEST_SECONDS, EasyconfigSpec
 from fp8build.util import progress
 from fp8build.util.errors import BadInput, Error, Unavailable
 from fp8build.util.files import atomic_path, read_text, remove_tree
@@ -122,6 +122,8 @@ class PullRequestRun:
                     robot=roots,
                     capability=str(node.capability) if node.capability else None,
                     eb_arguments=[f"--hooks={script}", *self.eb_arguments],
+                    timeout=self._test_seconds(),
+                    offline=self.offline,
                 )
                 plan.easyconfigs.append((spec, node))
 
@@ -137,6 +139,12 @@ class PullRequestRun:
         ]
         site_hooks = easybuild.site_config().get("hooks") if easybuild.is_configured() else None
         return hooks.write(folder, [], Path(site_hooks) if site_hooks else None, excluded)
+
+    def _test_seconds(self) -> float:
+        package = parse(self.site_matrix).package if self.site_matrix else None
+        return (
+            package.timeout if package and "timeout" in package.model_fields_set else TEST_SECONDS
+        )
 
     def _nodes(self) -> list[Node]:
         nodes = load_nodes(self.site_matrix) if self.site_matrix else [Node("local")]
