@@ -147,7 +147,7 @@ def test_a_rebuild_stays_out_of_sight_until_it_passes(oldest, tools, tmp_path, t
 @pytest.mark.long
 def test_a_source_build_that_needs_rust_goes_through_the_proxy(oldest, tools, tmp_path):
     site = ToySite(tmp_path, oldest, tools["Lmod"])
-    site._write("Rust", "1.78.0", [f"env | tee {tmp_path}/seen"], "lang")
+    site._write("Rust", "1.78.0", ["touch rustc", f"env | tee {tmp_path}/seen"], "lang")
     site._pytorch["builddependencies"].append(("Rust", "1.78.0"))
     site._write("PyTorch", "1.11.0", **site._pytorch)
     with_the_tools_wheels(site.root, oldest.prefix)
