@@ -180,3 +180,10 @@ def test_a_bad_interpreter(tmp_path, python, cause):
 )
 def test_a_bad_command_line(words):
     assert fp8build(*words.split(), expect=2).stdout == ""
+
+
+def test_a_string_of_sbatch_options_is_split_as_a_shell_would(tmp_path):
+    toy_source(tmp_path)
+    node = """[nodes.gpu]\nsbatch = "--partition=gpu -t 5 --comment='a b'"\n"""
+    (cell,) = load_matrix(toy_matrix(tmp_path, WHEEL_ENTRY + node)).cells
+    assert cell.node.options == ("--partition=gpu", "-t", "5", "--comment=a b")
