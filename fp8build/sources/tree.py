@@ -47,6 +47,11 @@ class File:
         read = functools.partial(_read_unchanged, str(path), status.st_size, status.st_mtime_ns)
         return cls.streamed(read, status.st_size, bool(status.st_mode & stat.S_IXUSR), str(path))
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, File) or self.executable != other.executable:
+            return False
+        return checksum_of(self.blocks()) == checksum_of(other.blocks())
+
     def blocks(self) -> Iterable[bytes]:
         return self._read()
 
