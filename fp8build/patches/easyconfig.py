@@ -12,8 +12,13 @@ from typing import Any, Optional
 from pydantic import BaseModel
 
 from fp8build.patches.catalog import CatalogPatch, covering
+from fp8build.sources.diff import decode
 from fp8build.util.errors import BadInput
+from fp8build.util.files import read_bytes
 from fp8build.util.process import capture, stderr_tail
+from fp8build.util.records import read_json
+
+MAX_BYTES = 4 * 2**20  # of an easyconfig, and of a checksums.json
 
 
 class PatchItem(BaseModel):
@@ -50,6 +55,19 @@ class Easyconfig(BaseModel):
                 yield f"lacks {patch.name}: {patch.table.fixes}"
 
 
+def read_easyconfig_text(path: Path) -> str:
+    """Return the file's text, or "" if it does not exist."""
+    return decode(read_bytes(path, MAX_BYTES)) if path.is_file() else ""
+
+
+def read_checksums(path: Path) -> dict[str, Any]:
+    """Return the entries of a checksums.json, or none if it does not exist."""
+    try:
+        return dict(read_json(path)) if read_easyconfig_text(path) else {}
+    except (ValueError, TypeError) as error:
+        raise BadInput(f"{path}: {error}.\nCorrect the file, or delete it.") from None
+
+
 def find_easyconfig(path: Path, robot: Sequence[Path]) -> Easyconfig:
     """Read an easyconfig. A bare file name is looked up on the robot path, as eb does."""
     on_robot_path = (file for top in robot for file in sorted(top.glob("*/*/*.eb")))
@@ -63,6 +81,9 @@ def find_easyconfig(path: Path, robot: Sequence[Path]) -> Easyconfig:
 def read_easyconfigs(paths: Sequence[Path]) -> list[Easyconfig]:
     if not paths:
         return []
+    for path in paths:
+        read_easyconfig_text(path)  # to check their limits
+        read_checksums(path.with_name("checksums.json"))
     result = capture([sys.executable, "-m", __name__, *(path.absolute() for path in paths)])
     try:
         documents = json.loads(result.stdout.splitlines()[-1])
@@ -95,8 +116,7 @@ def _describe(path: str) -> dict[str, Any]:
         for key in ("patches", "postinstallpatches")
         for info in map(create_patch_info, resolved(key))
     ]
-    beside = Path(path).with_name("checksums.json")
-    checksums = json.loads(beside.read_text()) if beside.exists() else {}
+    checksums = read_checksums(Path(path).with_name("checksums.json"))
     for file, given in zip([*sources, *(item.name for item in patches)], resolved("checksums")):
         if isinstance(given, dict):  # eb refuses a table that lacks the file
             given = given.get(file, "0" * 64)

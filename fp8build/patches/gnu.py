@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fp8build.sources.diff import Patch
-from fp8build.sources.tree import File, SourceTree, write_tree
+from fp8build.sources.tree import MAX_CONTENT, File, SourceTree, write_tree
 from fp8build.util.errors import Unavailable
+from fp8build.util.files import TooLarge
 from fp8build.util.process import capture
 
 # With these, patch answers its own questions as under EasyBuild, and leaves no other files.
@@ -28,6 +29,9 @@ class Attempt:
 
 def attempt(patch: Patch, level: int, files: SourceTree, options: Sequence[str] = ()) -> Attempt:
     paths = patch.paths(level)
+    for file in (files[path] for path in paths if path in files):
+        if file.size > MAX_CONTENT:
+            raise TooLarge(f"{file.label}, which {patch.name} changes,", MAX_CONTENT)
     with tempfile.TemporaryDirectory(prefix="fp8build-patch") as scratch:
         root, copy = Path(scratch, "source"), Path(scratch, "patch")
         root.mkdir()
@@ -36,7 +40,7 @@ def attempt(patch: Patch, level: int, files: SourceTree, options: Sequence[str] 
         command = ["patch", *_OPTIONS, "--quoting-style=literal", f"--strip={level}", *options]
         result = capture([*command, "--directory", root, "--input", copy])
         after = {
-            name: File(path.read_bytes(), bool(path.stat().st_mode & 0o100))
+            name: File(File.at(path).content, bool(path.stat().st_mode & 0o100))
             for name in paths
             if (path := root / name).resolve().is_relative_to(root.resolve()) and path.is_file()
         }

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from fp8build.patches import levels
 from fp8build.patches.check import check
 from fp8build.patches.snapshot import of_tree
+from fp8build.sources.archive import in_memory, open_archive
 from fp8build.sources.diff import Patch, RecipePatch, read_for_recipe
 from fp8build.sources.package import PackageSource, SourceError, SourceTar
 from fp8build.sources.tree import File, SourceTree
@@ -88,9 +88,9 @@ def apply_series(series: Sequence[RecipePatch], files: SourceTree, label: str) -
 
 def check_wheels(series: Sequence[RecipePatch], wheels: Iterable[Path]) -> None:
     names = {name for patch, level in series for name in patch.paths(level)}
-    files = {}
+    files: dict[str, File] = {}
     for wheel in wheels:
-        with zipfile.ZipFile(wheel) as archive:
-            for name in names.intersection(archive.namelist()):
-                files[name] = File(archive.read(name), False)
+        with open_archive(wheel) as members:
+            for member in (member for member in members if member.name in names):
+                files[member.name] = in_memory(member, files.values())
     apply_series(series, files, "the wheels of the package's dependencies")

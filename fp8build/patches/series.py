@@ -19,7 +19,7 @@ from fp8build.patches.snapshot import Snapshot, open_source
 from fp8build.sources.diff import Patch, read_patch
 from fp8build.sources.tree import File
 from fp8build.util.errors import BadInput, Failed, Unavailable
-from fp8build.util.files import sha256
+from fp8build.util.files import TooLarge, blocks_of, sha256
 
 # The options that change how a hunk matches. Others could write anywhere.
 _SAFE_OPTION = re.compile(
@@ -75,6 +75,8 @@ class Series:
             return CheckResult("fails", [detail])
         try:
             return path if item.copy_to is not None else read_patch(path)
+        except TooLarge:
+            raise
         except BadInput as error:
             return CheckResult("fails", str(error).splitlines())
 
@@ -129,8 +131,13 @@ class Series:
 
 def _md5(path: Path, expected: Sequence[str]) -> str | None:
     """Return the file's MD5 if one is expected, as in old easyconfigs."""
-    wanted = any(len(checksum) == 32 for checksum in expected)
-    return hashlib.md5(path.read_bytes(), usedforsecurity=False).hexdigest() if wanted else None
+    if all(len(checksum) != 32 for checksum in expected):
+        return None
+    hashed = hashlib.md5(usedforsecurity=False)
+    with path.open("rb") as file:
+        for block in blocks_of(file):
+            hashed.update(block)
+    return hashed.hexdigest()
 
 
 def _folder(item: PatchItem) -> str:
@@ -145,5 +152,5 @@ def _copy(item: PatchItem, path: Path, snapshot: Snapshot) -> CheckResult:
     target = posixpath.normpath(item.copy_to or ".")
     is_folder = target in snapshot.folders or (item.copy_to or "/").endswith("/")
     name = posixpath.normpath(posixpath.join(target, path.name)) if is_folder else target
-    snapshot.files[name] = File(path.read_bytes(), False)
+    snapshot.files[name] = File.at(path)
     return CheckResult("applies", [f"copied to {name}"])

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import abc
-import lzma
 import os
 import re
-import tarfile
-import zipfile
-import zlib
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
+from fp8build.sources.archive import Member, in_memory, open_archive
 from fp8build.sources.diff import decode
 from fp8build.sources.tree import File, SourceTree
 from fp8build.util.errors import BadInput
@@ -20,7 +17,6 @@ from fp8build.util.errors import BadInput
 _VERSION_FILES = ("version.txt", "torch/version.py")
 _TORCH = "torch/__init__.py"
 _MARKER_FILES = (*_VERSION_FILES, _TORCH, ".gitmodules")  # they tell the kind of source
-_DAMAGED = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError)
 
 
 @dataclass
@@ -105,7 +101,7 @@ class Folder(Source):
         snapshot = Snapshot({})
         for name in {*paths, *_MARKER_FILES}:
             if os.path.isfile(path := self.path / name):
-                snapshot.files[name] = File(path.read_bytes(), bool(path.stat().st_mode & 0o100))
+                snapshot.files[name] = File.at(path)
         snapshot.folders = {name for name in _parents(paths) if os.path.isdir(self.path / name)}
         folders = snapshot.folders - {"."}
         snapshot.empty_submodules = {name for name in folders if not os.listdir(self.path / name)}
@@ -116,29 +112,21 @@ class Archive(Source):
     """A tar file, a zip file or a wheel. It is read in one pass."""
 
     def read(self, paths: Collection[str]) -> Snapshot:
-        try:
-            if not tarfile.is_tarfile(self.path):
-                with zipfile.ZipFile(self.path) as wheel:
-                    return read_zip(wheel, paths, self.path.name)
-            members = _Members(paths)
-            with tarfile.open(self.path) as archive:
-                for member in archive:
-                    wanted = members.add(member.name, member.isdir())
-                    if wanted and not member.issym() and (stream := archive.extractfile(member)):
-                        members.files[wanted] = File(stream.read(), bool(member.mode & 0o100))
-        except _DAMAGED:
-            message = f"{self.path} is not a whole tar or zip archive.\nFetch it again."
-            raise BadInput(message) from None
-        return members.snapshot(self.path.name)
+        with open_archive(self.path) as members:
+            return of_members(members, paths, self.path.name)
 
 
-def read_zip(archive: zipfile.ZipFile, paths: Collection[str], label: str) -> Snapshot:
-    members = _Members(paths)
-    for member in archive.infolist():
-        if wanted := members.add(member.filename, member.is_dir()):
-            executable = bool(member.external_attr >> 16 & 0o100)
-            members.files[wanted] = File(archive.read(member), executable)
-    return members.snapshot(label)
+def of_members(members: Iterable[Member], paths: Collection[str], label: str) -> Snapshot:
+    seen = _Members(paths)
+    for member in members:
+        wanted = seen.add(member.name, member.kind == "folder")
+        if wanted and member.kind == "file":
+            seen.files[wanted] = in_memory(member, seen.files.values())
+        elif wanted and member.kind == "hard link":
+            target = os.path.normpath(os.fsdecode(member.file.content))
+            if target in seen.files:
+                seen.files[wanted] = seen.files[target]
+    return seen.snapshot(label)
 
 
 class _Members:

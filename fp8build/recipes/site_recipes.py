@@ -15,11 +15,11 @@ from fp8build.host.module import Module
 from fp8build.host.naming import FLAT, HIERARCHICAL, root_in
 from fp8build.host.requirements import CMake
 from fp8build.host.tools import HostTools
+from fp8build.patches.easyconfig import read_easyconfig_text
 from fp8build.sources import upstream
 from fp8build.sources.locks import ToolchainLock
 from fp8build.util import progress
 from fp8build.util.errors import BadInput, Failed, Unavailable
-from fp8build.util.files import read_text
 
 
 @dataclass
@@ -98,7 +98,8 @@ class SiteRecipes:
         if toolkit and not cuda:
             raise Failed(f"{recipe.name} does not depend on CUDA {toolkit}.\nCorrect its name.")
         gcc, bundle = _newest(parts, "GCCcore"), _newest(parts, "SciPy-bundle")
-        numpy = bundle and re.search(r"\('numpy', '([\d.]+)'", read_text(self.find(bundle)))
+        listed = read_easyconfig_text(self.find(bundle)) if bundle else ""
+        numpy = re.search(r"\('numpy', '([\d.]+)'", listed)
         return ToolchainLock(
             format=1,
             python=python,

@@ -18,8 +18,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fp8build.util.errors import BadInput
-from fp8build.util.files import decompress
+from fp8build.util.files import open_unpacked, read_bytes, read_stream
 
+MAX_BYTES = 16 * 2**20  # packed or unpacked
 _HUNK = re.compile(r"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")
 _GIT_DETAIL = re.compile(r"(index|(old|new|deleted file|new file) mode|(dis)?similarity index) ")
 _QUOTED = r'"(?:[^"\\]|\\.)*"'
@@ -126,8 +127,9 @@ def strip(name: str, level: int) -> str | None:
 
 def read_patch(path: Path) -> Patch:
     try:
-        stored = path.read_bytes()
-        content = decompress(stored, path.suffix)
+        stored = read_bytes(path, MAX_BYTES)
+        with open_unpacked(path) as stream:
+            content = read_stream(stream, MAX_BYTES, f"{path}, once unpacked,")
     except (OSError, EOFError, ValueError, lzma.LZMAError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or error
         raise BadInput(f"{path}: {cause}.\nName a patch file.") from None

@@ -11,16 +11,17 @@ from pathlib import Path
 from typing import Annotated, Literal, Optional, TypeVar
 
 from packaging.version import Version
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field
 
 from fp8build.host import data
 from fp8build.host.module import Module
 from fp8build.host.torch_build import TorchBuild, read_torch_build
 from fp8build.util.errors import BadInput
-from fp8build.util.files import sha256
-from fp8build.util.records import describe
+from fp8build.util.files import TooLarge, sha256
+from fp8build.util.records import describe, read_json
 
 GLIBC_MINOR = 28  # a lock must also work on other hosts, down to RHEL 8
+MAX_BYTES = 4 * 2**20
 
 _Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
@@ -126,10 +127,12 @@ def lock_name(version: str, python: str) -> str:
 
 
 def read_lock(model: type[Model], path: Path) -> Model:
+    advice = "Restore the file, or delete it to lock anew."
+    if path.stat().st_size > MAX_BYTES:
+        raise TooLarge(path, MAX_BYTES, advice)
     try:
-        return model.model_validate_json(path.read_bytes())
-    except ValidationError as error:
-        advice = "Restore the file, or delete it to lock anew."
+        return model.model_validate(read_json(path))
+    except ValueError as error:
         raise BadInput(f"{path}: {describe(error)}.\n{advice}") from None
 
 

@@ -20,10 +20,10 @@ from fp8build.sources.download import Index, download, lacking
 from fp8build.sources.locks import PackageLock, Sdist, Wheel, lock_of
 from fp8build.sources.metadata import import_name
 from fp8build.sources.package import PackageSource
-from fp8build.sources.tree import SourceTree
+from fp8build.sources.tree import MAX_CONTENT, SourceTree
 from fp8build.util import progress
 from fp8build.util.errors import Failed
-from fp8build.util.files import sha256
+from fp8build.util.files import contains_all, read_stream, sha256
 
 
 def resolve(
@@ -69,7 +69,8 @@ def resolve(
 def _metadata(wheel: Path) -> Message:
     with zipfile.ZipFile(wheel) as archive:
         name = next(n for n in archive.namelist() if re.fullmatch(r"[^/]+-info/METADATA", n))
-        return email.message_from_bytes(archive.read(name))
+        with archive.open(name) as stream:
+            return email.message_from_bytes(read_stream(stream, MAX_CONTENT, f"{wheel}: {name}"))
 
 
 def _in_order(wheels: Mapping[NormalizedName, Path]) -> list[Path]:
@@ -89,8 +90,13 @@ def _in_order(wheels: Mapping[NormalizedName, Path]) -> list[Path]:
 
 def _device_code(wheel: Path) -> list[str]:
     with zipfile.ZipFile(wheel) as archive:
+
+        def has_any(name: str) -> bool:
+            with archive.open(name) as library:
+                return contains_all(library, [b".nv_fatbin\0"])
+
         libraries = [name for name in archive.namelist() if ".so" in Path(name).suffixes]
-        return [name for name in libraries if b".nv_fatbin\0" in archive.read(name)]
+        return list(filter(has_any, libraries))
 
 
 def _sdist_among(names: Iterable[str], project: str, version: str) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
 import tarfile
 from collections.abc import Callable, Sequence
@@ -61,7 +62,8 @@ def easyconfigs(prefix: Prefix, version: str, *, offline: bool) -> Path:
                 if inside and member.isfile() and (stream := tar.extractfile(member)):
                     path = folder.joinpath(*parts[3:])
                     path.parent.mkdir(parents=True, exist_ok=True)
-                    path.write_bytes(stream.read())
+                    with path.open("wb") as file:
+                        shutil.copyfileobj(stream, file)
 
     return _provide(prefix, f"easyconfigs-{version}", offline, unpack)
 

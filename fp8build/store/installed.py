@@ -17,7 +17,7 @@ from fp8build.host.prefix import Prefix
 from fp8build.recipes.render import MARK, Recipe
 from fp8build.store.builds import BuildStore, Installation
 from fp8build.util import progress
-from fp8build.util.files import decompress, read_text
+from fp8build.util.files import contains_all, open_unpacked, read_text
 
 Selection = Mapping[Module, Installation]
 
@@ -64,9 +64,12 @@ def is_built_from(recipe: Recipe, root: Path) -> bool:
     except (SyntaxError, ValueError):
         return False
     sums = [checksum.encode() for checksum in recipe.checksums.values()]  # beside the recipe
-    paths = root.glob("easybuild/easybuild-*.log*")  # a site may have eb compress them
-    logs = (decompress(path.read_bytes(), path.suffix) for path in paths)
-    return not sums or any(all(checksum in log for checksum in sums) for log in logs)
+    return not sums or any(_logs(path, sums) for path in root.glob("easybuild/easybuild-*.log*"))
+
+
+def _logs(path: Path, checksums: Sequence[bytes]) -> bool:
+    with open_unpacked(path) as log:  # a site may have eb compress it
+        return contains_all(log, checksums)
 
 
 def _archived(root: Path, recipe: Recipe) -> str:

@@ -12,7 +12,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from fp8build.util.errors import BadInput
 
@@ -87,10 +87,35 @@ def tail(path: Path, size: int = 32_000) -> str:
     return text.partition("\n")[2] if start else text
 
 
-def decompress(content: bytes, suffix: str) -> bytes:
-    """Unpack the content of a .gz, .bz2 or .xz file. Return any other as it is."""
-    module = {".gz": gzip, ".bz2": bz2, ".xz": lzma}.get(suffix)
-    return bytes(module.decompress(content)) if module else content
+def read_stream(stream: IO[bytes], limit: int, what: Path | str) -> bytes:
+    """Return the rest of the stream. Raise TooLarge if that is more than `limit` bytes."""
+    content = bytearray()
+    for block in blocks_of(stream):
+        content += block
+        if len(content) > limit:
+            raise TooLarge(what, limit)
+    return bytes(content)
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    with path.open("rb") as file:
+        return read_stream(file, limit, path)
+
+
+def open_unpacked(path: Path) -> IO[bytes]:
+    """Open a file for reading, and unpack it on the way if it ends with .gz, .bz2 or .xz."""
+    packer = {".gz": gzip, ".bz2": bz2, ".xz": lzma}.get(path.suffix)
+    return cast(IO[bytes], packer.open(path)) if packer else path.open("rb")
+
+
+def contains_all(stream: IO[bytes], texts: Iterable[bytes]) -> bool:
+    missing, end = set(texts), b""
+    for block in blocks_of(stream):
+        window = end + block
+        if not (missing := {text for text in missing if text not in window}):
+            break
+        end = window[-max(map(len, missing)) :]
+    return not missing
 
 
 def sha256(path: Path) -> str:

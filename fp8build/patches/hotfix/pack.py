@@ -65,7 +65,7 @@ def pack(
             result.require(patch.patch, f"PyTorch {module.full_version}").apply_to(snapshot.files)
             applied.append(patch)
     scripts = {
-        f"reproducers/{number}-{patch.reproducer.name}": File(patch.reproducer.read_bytes(), False)
+        f"reproducers/{number}-{patch.reproducer.name}": _script(patch.reproducer)
         for number, patch in enumerate(applied, start=1)
         if patch.reproducer
     }
@@ -74,6 +74,10 @@ def pack(
     series = tuple(patch.applied for patch in applied)
     tar = SourceTar(f"{module.name}-{module.version}", files, series)
     return tar, list(map(shlex.quote, scripts))
+
+
+def _script(path: Path) -> File:
+    return File(File.at(path).content, False)
 
 
 def _has_bug(patch: CatalogPatch, interpreter: Interpreter) -> bool:
