@@ -11,6 +11,7 @@ from fp8build.matrix.entries import load_entry
 from fp8build.matrix.schema import FORMAT, MAX_CELLS, SCHEDULER_KEYS, MatrixFile, NodeTable
 from fp8build.patches.package import patched, with_dependency_patches
 from fp8build.sources.kinds import open_source
+from fp8build.sources.metadata import Metadata
 from fp8build.sources.package import PackageSource, SourceError, SourceRequest
 from fp8build.util.errors import BadInput
 from fp8build.util.toml import key_error, read_toml
@@ -118,7 +119,8 @@ def _source(path: Path, file: MatrixFile) -> PackageSource:
         request = SourceRequest(package.name, package.source, package.version, libraries, path)
         source = open_source(request)
         source = patched(source, libraries, [path.parent / name for name in package.patches])
-        if package.dependency_patches and not (package.dependencies or source.remote):
+        has_any = Metadata(source.files).requirements or package.dependencies or source.remote
+        if package.dependency_patches and not has_any:
             message = "the package has no dependencies.\nList them, or use the key patches."
             raise SourceError(message, "dependency_patches")
         paths = [path.parent / name for name in package.dependency_patches]

@@ -102,7 +102,7 @@ class ToolchainLock(LockFile):
 class PackageLock(LockFile):
     """The archive of a package from an index, and the wheels that a package depends on."""
 
-    dependencies: tuple[str, ...]  # as the matrix had them
+    dependencies: tuple[str, ...]  # as the matrix and the source had them
     description: Optional[str]
     homepage: Optional[str]
     sdist: Optional[Sdist]

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from email.message import Message
 from pathlib import Path
 
-from packaging.requirements import Requirement
 from packaging.utils import NormalizedName, canonicalize_name, parse_sdist_filename
 from packaging.version import Version
 
@@ -18,8 +17,8 @@ from fp8build.sources import wheels
 from fp8build.sources.archive import DamagedArchive, read_archive
 from fp8build.sources.download import Index, download, lacking
 from fp8build.sources.locks import PackageLock, Sdist, Wheel, lock_of
-from fp8build.sources.metadata import import_name
-from fp8build.sources.package import PackageSource
+from fp8build.sources.metadata import Metadata, import_name
+from fp8build.sources.package import PackageSource, SourceError
 from fp8build.sources.tree import MAX_CONTENT, SourceTree
 from fp8build.util import progress
 from fp8build.util.errors import Failed
@@ -27,25 +26,28 @@ from fp8build.util.files import contains_all, read_stream, sha256
 
 
 def resolve(
-    source: PackageSource,
+    source: PackageSource | None,
     dependencies: Sequence[str],
     provided: Mapping[str, str],
     python: Path,
     folder: Path,
 ) -> PackageLock:
     """Download the wheels into `folder`, except the `provided` packages, and return the lock."""
-    remote, requirements = source.remote, list(dependencies)
+    remote, requirements = source.remote if source else None, list(dependencies)
     project = remote.project if remote else None
     sdist, metadata = None, Message()
     if remote and (path := remote.download(folder, None)):
         files = read(path)
+        declared = _declared_in(path, files)
         pkg_info = files["PKG-INFO"].content if "PKG-INFO" in files else b""
         metadata = email.message_from_bytes(pkg_info)
-        listed = map(Requirement, metadata.get_all("Requires-Dist", []))
-        requirements += [str(needed) for needed in listed if "extra" not in str(needed.marker)]
+        requirements += map(str, declared.requirements)
+        known = set(map(canonicalize_name, provided))
+        plugins = declared.version_plugins
+        requirements += [str(p) for p in plugins if canonicalize_name(p.name) not in known]
         imports = import_name(remote.project, files)
         sdist = Sdist(filename=path.name, sha256=sha256(path), imports=imports)
-    elif project:
+    elif source and project:
         requirements.append(f"{project}=={source.version}")
     what = f"what {project or 'the package'} needs"
     paths = wheels.download(what, requirements, python, folder, provided) if requirements else []
@@ -64,6 +66,13 @@ def resolve(
         wheels=tuple(lock_of([path]).wheels[0] for path in _in_order(found)),
         device_code=tuple(sorted(name for path in found.values() for name in _device_code(path))),
     )
+
+
+def _declared_in(path: Path, files: SourceTree) -> Metadata:
+    try:
+        return Metadata(files)
+    except SourceError as error:
+        raise Failed(f"{path}: {error}") from None
 
 
 def _metadata(wheel: Path) -> Message:

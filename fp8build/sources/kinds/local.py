@@ -9,7 +9,7 @@ from packaging.version import InvalidVersion, Version
 
 from fp8build.host import data
 from fp8build.sources.archive import DamagedArchive, read_archive
-from fp8build.sources.metadata import read_metadata
+from fp8build.sources.metadata import Metadata
 from fp8build.sources.package import PackageSource, SourceError, SourceRequest, SourceTar
 from fp8build.sources.tree import SourceTree, read_folder
 from fp8build.util.errors import BadInput
@@ -42,9 +42,9 @@ def from_files(request: SourceRequest, files: SourceTree) -> PackageSource:
     if "setup.py" not in files and "pyproject.toml" not in files:
         message = f"{source} has no setup.py or pyproject.toml.\nName the top of a Python project."
         raise SourceError(message, "source")
-    metadata = read_metadata(files)
+    metadata = Metadata(files)
     try:
-        version = str(Version(version or metadata.get("version", "")))
+        version = str(Version(version or metadata.version or ""))
     except InvalidVersion:
         message = f'{source} does not state its version.\nWrite, for example: version = "1.0"'
         raise SourceError(message, "version") from None
@@ -60,8 +60,8 @@ def from_files(request: SourceRequest, files: SourceTree) -> PackageSource:
         tars[library] = SourceTar(f"{library}-{version}", own)
     return PackageSource(
         version=version,
-        description=metadata.get("description") or f"{name}, an extension for PyTorch",
-        homepage=metadata.get("homepage") or "(none)",
+        description=metadata.description or f"{name}, an extension for PyTorch",
+        homepage=metadata.homepage or "(none)",
         files=files,
         tar=SourceTar(f"{name}-{version}", rest),
         libraries=tars,
