@@ -72,7 +72,8 @@ class Builder:
 
     def _stage(self, stack: Stack, target: Module, staged: StagedBuild) -> None:
         recipes = fetch.provide_recipes(stack, self._tools)
-        recipes = _needed_for([target, stack.test_tools], recipes)
+        for_tests = stack.test_modules if target == stack.module else [stack.test_tools]
+        recipes = _needed_for([target, *for_tests], recipes)
         site = SiteBuilder(stack, self._tools, self._eb_arguments)
         if missing := site.missing():
             site.build(self._logs())
@@ -194,7 +195,7 @@ def as_published(stack: Stack, tools: HostTools) -> StagedBuild:
             raise not_ready
         chosen = {wanted: tool for wanted in stack.host_tools if (tool := tools.as_built(wanted))}
         recipes = all_recipes(stack, chosen, Releases(prefix, offline=tools.offline))
-        recipes = _needed_for([module, stack.test_tools], recipes)
+        recipes = _needed_for([module, *stack.test_modules], recipes)
         modules = [*site_modules(stack), *(recipe.module for recipe in recipes)]
         selection = find_current(store, recipes)
         if any(selection.get(needed, False) != store.published(needed) for needed in modules):

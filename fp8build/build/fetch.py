@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
 
 from fp8build.build.site_modules import SiteBuilder
 from fp8build.host.prefix import Prefix
@@ -18,7 +21,7 @@ from fp8build.recipes.render import Recipe
 from fp8build.recipes.stacks.base import Stack
 from fp8build.sources import conda, pypi, wheels
 from fp8build.util import progress
-from fp8build.util.errors import Error
+from fp8build.util.errors import Error, Failed
 from fp8build.util.files import write_atomically
 
 
@@ -38,6 +41,8 @@ def fetch_sources(stack: Stack, recipes: Iterable[Recipe], prefix: Prefix, offli
     source = stack.matrix.source
     for recipe in recipes:
         folder = prefix.sources / recipe.module.folder
+        if recipe.module == stack.module:
+            _check_version(stack)
         if prefix.parent:
             _link_downloads(recipe, prefix.parent.sources / recipe.module.folder, folder)
         wheels.fetch(recipe.wheels, stack.python_minor, folder, offline=offline)
@@ -55,6 +60,15 @@ def fetch_sources(stack: Stack, recipes: Iterable[Recipe], prefix: Prefix, offli
             check_wheels(source.dependency_patches, paths)
         if recipe.module == stack.module and source.remote:
             gather_tests(stack.matrix, stack.fetched_files(prefix))
+
+
+def _check_version(stack: Stack) -> None:
+    """Refuse, before a long compile, a source that is certain to install another version."""
+    stated, version = stack.metadata.certain_version, Version(stack.module.version)
+    with contextlib.suppress(InvalidVersion):
+        if stated and version not in (Version(stated), Version(Version(stated).public)):
+            cause = f"The source is version {stated}, so it cannot be built as {stack.module}."
+            raise Failed(f'{cause}\nWrite version = "{stated}" in [package], or change the source.')
 
 
 def _link_downloads(recipe: Recipe, site: Path, folder: Path) -> None:

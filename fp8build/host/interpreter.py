@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from packaging.version import Version
+from packaging.version import InvalidVersion, Version
 
 from fp8build.host.torch_build import TorchBuild, read_torch_build, version_field
 from fp8build.util.files import read_text
@@ -57,6 +58,19 @@ class Interpreter:
             return path.read_bytes() if (path := self.torch / name).exists() else b""
 
         return read_torch_build(read)
+
+    def packages(self) -> dict[str, str]:
+        """Return the version of each installed package, also in folders that .pth files add."""
+        folders, versions = [], {}
+        for site in map(Path, self.sites):
+            lines = (line for pth in site.glob("*.pth") for line in read_text(pth).splitlines())
+            folders += [site, *(site / line.strip() for line in lines if line.strip())]
+        for folder in filter(os.path.isdir, reversed(folders)):  # the first one wins
+            for path in folder.glob("*-*.*-info"):
+                name, version = path.stem.split("-")[:2]
+                with contextlib.suppress(InvalidVersion):
+                    versions[name] = str(Version(version))
+        return versions
 
     def identity(self) -> str:
         """Return text that changes with the build of torch, even if its version does not."""

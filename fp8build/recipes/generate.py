@@ -31,7 +31,22 @@ def portable_recipes(stack: Stack) -> list[Recipe]:
         pip_check=stack.toolchain_lock is None,
     )
     libraries = [library_recipe(stack, module) for module in stack.libraries]
-    return [*libraries, test_tools, *stack.portable_pytorch_recipes(), package_recipe(stack)]
+    of_tests = [_test_dependencies_recipe(stack)] if stack.test_wheels else []
+    pytorch = stack.portable_pytorch_recipes()
+    return [*libraries, test_tools, *pytorch, *of_tests, package_recipe(stack)]
+
+
+def _test_dependencies_recipe(stack: Stack) -> Recipe:
+    return render(
+        "test_wheels",
+        stack.test_dependencies,
+        # PyTorch is loaded first, so that a pytest in its environment shadows none of these.
+        dependencies=[stack.python, stack.entry.module],
+        wheels=stack.test_wheels,
+        homepage="(none)",
+        description=f"What the tests of {stack.module.name} need, and its users do not",
+        before_5=is_before_5(stack.easybuild_version),
+    )
 
 
 def all_recipes(
@@ -78,6 +93,8 @@ def package_recipe(stack: Stack, *, export: bool = False) -> Recipe:
     builders += [] if stack.has_setuptools else [stack.test_tools]
     wheels = (wheel for recipe in stack.portable_pytorch_recipes() for wheel in recipe.wheels)
     has_nvidia = any(wheel.name.startswith("nvidia") for wheel in wheels)
+    named = archive.imports if archive else import_name(stack.module.name, source.files)
+    imports = stack.matrix.package.imports
     recipe = render(
         "bundle" if lock else "package",
         stack.module,
@@ -96,8 +113,9 @@ def package_recipe(stack: Stack, *, export: bool = False) -> Recipe:
         capabilities=() if stack.is_prebuilt else entry.capabilities,
         # A library of the package takes its CUDA from the toolkit alone.
         wheel_headers=bool(has_nvidia and stack.toolkit and not stack.libraries),
-        exports=_exports(stack.environment),
-        imports=archive.imports if archive else import_name(stack.module.name, source.files),
+        exports=[*_instead_of_git(stack), *_exports(stack.environment)],
+        imports=named if not imports or named in imports else None,
+        check=_check_arguments(stack, named),
         pip_check=stack.pip_check,
         sanity=stack.environment.sanity,
         before_5=is_before_5(stack.easybuild_version),
@@ -105,6 +123,25 @@ def package_recipe(stack: Stack, *, export: bool = False) -> Recipe:
     )
     patches, sdist = (*recipe.patches, *source.dependency_patches), lock.sdist if lock else None
     return replace(recipe, patches=patches, of_package=True, sdist=sdist, inline=bool(lock))
+
+
+def _check_arguments(stack: Stack, named: str | None) -> str | None:
+    """Return the arguments for check_package.py, unless eb's import of `named` proves as much."""
+    source, imports, metadata = stack.matrix.source, stack.matrix.package.imports, stack.metadata
+    is_certain = metadata.certain_version == source.version and named and metadata.is_only(named)
+    if is_certain and imports in (None, [named]):
+        return None
+    project = source.remote.project if source.remote else stack.module.name
+    return shlex.join([project, *(imports or ())])
+
+
+def _instead_of_git(stack: Stack) -> list[str]:
+    """Return the shell commands that tell a build what it would ask git, which a tar lacks."""
+    version, metadata = shlex.quote(stack.module.version), stack.metadata
+    commands = [f"export {name}={version} && " for name in metadata.version_variables]
+    if metadata.takes_data_from_git:
+        commands.append("echo >> MANIFEST.in && sed -i '1i graft .' MANIFEST.in && ")
+    return commands
 
 
 def _exports(environment: Environment) -> list[str]:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import abc
 import functools
 import platform
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +27,13 @@ from fp8build.patches.catalog import CatalogPatch, covering, load_catalog
 from fp8build.patches.package import apply_series
 from fp8build.patches.prove import UnpatchedTorch
 from fp8build.patches.releases import Releases
+from fp8build.recipes.dependencies import Dependencies
 from fp8build.recipes.locks import LockFolders, LockSpec
 from fp8build.recipes.render import Recipe
 from fp8build.recipes.site_recipes import SiteRecipes
 from fp8build.sources import pypi
-from fp8build.sources.locks import PackageLock, ToolchainLock
+from fp8build.sources.locks import PackageLock, ToolchainLock, Wheel
+from fp8build.sources.metadata import Metadata
 from fp8build.sources.tree import SourceTree
 from fp8build.util.errors import BadInput, Unavailable
 
@@ -93,10 +97,15 @@ class Stack(abc.ABC):
 
     # Locks.
 
-    def lock_specs(self) -> list[LockSpec[Any]]:
-        """Return the entry's locks, each after those that are needed to resolve it."""
-        specs = [self._toolchain_spec, *self.pytorch_locks(), self._package_spec]
-        return list(filter(None, specs))
+    def lock_specs(self) -> Iterator[LockSpec[Any]]:
+        """Yield the entry's locks. Some are known only once those before them have been made."""
+        first = list(filter(None, [self._toolchain_spec, *self.pytorch_locks()]))
+        yield from first
+        if all(map(self.locks.find, first)):
+            package = self._dependencies.of_package
+            yield from filter(None, [package])
+            if package is None or self.locks.find(package):
+                yield from filter(None, [self._tests_spec])
 
     @property
     def is_locked(self) -> bool:
@@ -113,7 +122,12 @@ class Stack(abc.ABC):
 
     @property
     def package_lock(self) -> PackageLock | None:
-        return self.locks.get(self._package_spec) if self._package_spec else None
+        spec = self._dependencies.of_package
+        return self.locks.get(spec) if spec else None
+
+    @property
+    def test_wheels(self) -> tuple[Wheel, ...]:
+        return self.locks.get(spec).wheels if (spec := self._tests_spec) else ()
 
     @property
     def _toolchain_spec(self) -> LockSpec[ToolchainLock] | None:
@@ -125,20 +139,22 @@ class Stack(abc.ABC):
         name = f"{self.toolchain}-Python-{self.entry.python}.json"
         return LockSpec(name, ToolchainLock, resolve, needs_network=False)
 
-    @property
-    def _package_spec(self) -> LockSpec[PackageLock] | None:
-        source, asked = self.matrix.source, tuple(self.matrix.package.dependencies)
-        if not (source.remote or asked):
-            return None
-
-        def resolve(tools: HostTools) -> PackageLock:
-            provided = {**self.provided, "torch": self.entry.version}
-            folder = tools.prefix.sources / self.module.folder
-            return pypi.resolve(source, asked, provided, self.python_program(tools), folder)
-
+    @functools.cached_property
+    def _dependencies(self) -> Dependencies:
         python = f"-cp{self.entry.python.replace('.', '')}" if self.entry.python else ""
-        name = f"{self.module.stem}{python}-{platform.machine()}.json"
-        return LockSpec(name, PackageLock, resolve, True, lambda lock: lock.dependencies == asked)
+        return Dependencies(
+            self.matrix,
+            self.metadata,
+            self.module,
+            self.python.version,
+            {**self.provided, "torch": self.entry.version},
+            self.python_program,
+            f"{python}-{platform.machine()}.json",
+        )
+
+    @functools.cached_property
+    def _tests_spec(self) -> LockSpec[PackageLock] | None:
+        return self._dependencies.of_tests(self.test_dependencies, self.package_lock)
 
     def site_recipes(self, tools: HostTools) -> SiteRecipes:
         assert self.toolchain
@@ -153,6 +169,10 @@ class Stack(abc.ABC):
     def patches(self) -> list[CatalogPatch]:
         """The patches whose range covers this PyTorch."""
         return covering(load_catalog(self.matrix.folder), self.entry.release)
+
+    @functools.cached_property
+    def metadata(self) -> Metadata:
+        return Metadata(self.matrix.source.files)
 
     @functools.cached_property
     def environment(self) -> Environment:
@@ -195,6 +215,16 @@ class Stack(abc.ABC):
         """The module with setuptools and pytest, for building and testing. Users never load it."""
         suffix = f"-Python-{self.python.version}{self.python.suffix}"
         return Module("fp8build-tools", "1", suffix, self.toolchain)
+
+    @property
+    def test_dependencies(self) -> Module:
+        """The module for the matrix's `test_dependencies`. Users never load it."""
+        return replace(self.module, name=f"{self.module.name}-tests")
+
+    @property
+    def test_modules(self) -> list[Module]:
+        """The modules that a cell loads before the package's. A later one shadows an earlier."""
+        return [self.test_tools, *([self.test_dependencies] if self.test_wheels else [])]
 
     @property
     def host_cuda(self) -> Cuda | None:

@@ -39,9 +39,7 @@ class InterpreterStack(Stack):
 
     @property
     def provided(self) -> dict[str, str]:
-        sites = map(Path, reversed(self._interpreter.sites))  # the first one wins
-        infos = (path.stem.partition("-") for site in sites for path in site.glob("*-*.dist-info"))
-        return {name: version for name, _, version in infos}
+        return self._interpreter.packages()
 
     @property
     def python(self) -> Module:

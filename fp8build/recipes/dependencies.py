@@ -1,0 +1,132 @@
+"""The wheels that a package and its tests need besides PyTorch's, and their locks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from fp8build.host.module import Module
+from fp8build.host.tools import HostTools
+from fp8build.matrix.cells import Matrix
+from fp8build.recipes.locks import LockSpec
+from fp8build.sources import pypi
+from fp8build.sources.locks import PackageLock, Wheel, tools_lock
+from fp8build.sources.metadata import Metadata
+from fp8build.util.errors import Failed, Unavailable
+
+Versions = Mapping[str, str]  # by canonical name
+
+
+@dataclass
+class Dependencies:
+    """The dependencies for one entry."""
+
+    matrix: Matrix
+    metadata: Metadata
+    module: Module
+    python: str  # its version
+    with_pytorch: Mapping[str, str]  # the versions of the packages that its PyTorch brings
+    python_program: Callable[[HostTools], Path]
+    lock_suffix: str
+
+    @functools.cached_property
+    def _provided(self) -> Versions:
+        provided: dict[str, str] = {canonicalize_name(n): v for n, v in self.with_pytorch.items()}
+        # A build has the pinned setuptools, and before 3.12 each Python module has one too.
+        has_one = self.metadata.version_plugins or Version(self.python) < Version("3.12")
+        if has_one and "setuptools" not in _names(self.matrix.package.dependencies):
+            provided.setdefault("setuptools", _versions(tools_lock().wheels)["setuptools"])
+        return provided
+
+    @functools.cached_property
+    def _declared(self) -> list[Requirement]:
+        """What the source declares and PyTorch's module does not provide."""
+        python = {"python_version": ".".join(self.python.split(".")[:2])}
+        python["python_full_version"] = self.python
+        listed, unmet = _names(self.matrix.package.dependencies), []
+        plugins = [Requirement(p.name) if _name(p) in self._provided else p for p in self._plugins]
+        for needed in [*self.metadata.requirements, *plugins]:
+            if needed.marker and not needed.marker.evaluate(python):
+                continue
+            if _is_met(needed, self._provided) or (needed.url and _name(needed) in listed):
+                continue
+            if needed.url:
+                cause = f"the source needs {needed.name} from an address, and a lock holds none."
+                advice = f'List a release on the index, as in dependencies = ["{needed.name}"].'
+                raise self.matrix.key_error(["package", "dependencies"], f"{cause}\n{advice}")
+            unmet.append(needed)
+        return unmet
+
+    @property
+    def _plugins(self) -> list[Requirement]:
+        listed = _names(self.matrix.package.dependencies)
+        return [plugin for plugin in self.metadata.version_plugins if _name(plugin) not in listed]
+
+    @functools.cached_property
+    def of_package(self) -> LockSpec[PackageLock] | None:
+        source, listed = self.matrix.source, tuple(self.matrix.package.dependencies)
+        asked = (*listed, *map(str, self._declared))
+        clashes = [needed for needed in self._declared if _name(needed) in self._provided]
+
+        def resolve(tools: HostTools) -> PackageLock:
+            for needed in clashes:
+                has = f"{needed.name} {self._provided[_name(needed)]}"
+                advice = "Use another entry, or change that requirement with package.patches."
+                raise Failed(f"The source needs {needed}, and this entry has {has}.\n{advice}")
+            python, folder = self.python_program(tools), tools.prefix.sources / self.module.folder
+            return pypi.resolve(source, asked, self._provided, python, folder)
+
+        def is_current(lock: PackageLock) -> bool:
+            has_all = all(_is_met(needed, _versions(lock.wheels)) for needed in self._declared)
+            return lock.dependencies == asked or (lock.dependencies == listed and has_all)
+
+        if not (source.remote or asked):
+            return None
+        name = f"{self.module.stem}{self.lock_suffix}"
+        return LockSpec(name, PackageLock, resolve, not clashes, is_current)
+
+    def of_tests(self, module: Module, package: PackageLock | None) -> LockSpec[PackageLock] | None:
+        """Return the lock of `module`, which has what the package's own wheels lack."""
+        listed, source = self.matrix.package.test_dependencies, self.matrix.source
+        own = {**_versions(package.wheels if package else ())}
+        asked = (*listed, *(f"{name}=={version}" for name, version in own.items()))
+        project = source.remote.project if source.remote else self.metadata.name
+        own[canonicalize_name(project or self.module.name)] = source.version
+
+        def resolve(tools: HostTools) -> PackageLock:
+            python, folder = self.python_program(tools), tools.prefix.sources / module.folder
+            pinned, fixed = _versions(tools_lock().wheels), {**self._provided, **own}
+            try:
+                return pypi.resolve(None, asked, {**pinned, **fixed}, python, folder)
+            except Unavailable:  # they may need another pytest
+                of_pytest = {"pytest", "pluggy", "iniconfig"}.difference(own)
+                others = {name: v for name, v in fixed.items() if name not in of_pytest}
+                return pypi.resolve(None, asked, others, python, folder)
+
+        if not listed:
+            return None
+        name = f"{module.stem}{self.lock_suffix}"
+        return LockSpec(name, PackageLock, resolve, True, lambda lock: lock.dependencies == asked)
+
+
+def _name(requirement: Requirement) -> str:
+    return canonicalize_name(requirement.name)
+
+
+def _names(requirements: Sequence[str]) -> set[str]:
+    return {_name(Requirement(text)) for text in requirements}
+
+
+def _versions(wheels: Sequence[Wheel]) -> Versions:
+    return {canonicalize_name(wheel.name): wheel.version for wheel in wheels}
+
+
+def _is_met(needed: Requirement, versions: Versions) -> bool:
+    version = versions.get(_name(needed))
+    return version is not None and needed.specifier.contains(version, prereleases=True)
