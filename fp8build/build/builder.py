@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,28 +12,26 @@ from typing import Literal, Optional
 from pydantic import BaseModel
 
 from fp8build.build import binaries, fetch
-from fp8build.build.log import BuildFailed, failure_in
+from fp8build.build.installer import Installer
+from fp8build.build.log import BuildFailed
 from fp8build.build.site_modules import REBUILD_OPTIONS, SiteBuilder
-from fp8build.host import easybuild
 from fp8build.host.module import Module
 from fp8build.host.prefix import Prefix
 from fp8build.host.site_prefix import adopt_permissions
 from fp8build.host.tools import HostTools
 from fp8build.matrix.load import load_matrix
 from fp8build.patches.releases import Releases
-from fp8build.recipes import layout
 from fp8build.recipes.generate import all_recipes, site_modules
 from fp8build.recipes.render import Recipe
 from fp8build.recipes.stacks import stacks_of
 from fp8build.recipes.stacks.base import Stack
 from fp8build.results import BuildResult
-from fp8build.store.builds import Build, BuildStore, Installation
-from fp8build.store.installed import Selection, find_current, is_built_from, is_foreign
+from fp8build.store.builds import BuildStore, Installation
+from fp8build.store.installed import Selection, find_current, is_foreign
 from fp8build.store.publish import StagedBuild
 from fp8build.util import progress
 from fp8build.util.errors import Error, Failed, Unavailable
 from fp8build.util.files import tail
-from fp8build.util.scrub import mask_files, private_logs
 
 
 class Builder:
@@ -45,6 +42,7 @@ class Builder:
         self._tools, self._prefix, self._store = tools, tools.prefix, BuildStore(tools.prefix)
         self._logs, self._eb_arguments = logs, eb_arguments
         self._forced = any(option in eb_arguments for option in REBUILD_OPTIONS)
+        self._installer = Installer(tools, logs, eb_arguments)
         self._built: set[Installation] = set()
         self._failed: dict[Module, BuildFailed] = {}
 
@@ -90,7 +88,8 @@ class Builder:
         fetch.fetch_sources(stack, todo, self._prefix, self._tools.offline)
         for recipe in todo:
             try:
-                selection[recipe.module] = self._install(stack, recipe, selection)
+                selection[recipe.module] = self._installer.install(stack, recipe, selection)
+                self._built.add(selection[recipe.module])
             except BuildFailed as failure:
                 self._failed[recipe.module] = failure
                 raise
@@ -121,67 +120,6 @@ class Builder:
                 raise Failed(f"{file} did not come from fp8build.\n{advice}")
         if not self._forced and (why := stack.why_not_replaced(self._prefix)):
             raise Failed(why)
-
-    def _install(self, stack: Stack, recipe: Recipe, selection: Selection) -> Installation:
-        module = recipe.module
-        build = self._store.begin(module, [selection[needed] for needed in recipe.dependencies])
-        try:
-            output, record = self._run_eb(stack, recipe, selection, build), build.record
-            made = build.installation
-            if made is None or not is_built_from(recipe, record.root):
-                raise BuildFailed(module, "eb ended well, but did not install it.", output)
-            with_it, tools = {**selection, module: made}, self._tools
-            try:
-                if recipe.is_compiled:
-                    record.architectures = binaries.architectures(stack, tools, module, with_it)
-            except Failed as error:
-                raise BuildFailed(module, str(error), output) from None
-            root = record.root.stat()
-            # eb sets no permissions on its log and its test report.
-            for log in record.root.glob("easybuild/easybuild-*"):
-                with contextlib.suppress(PermissionError):
-                    log.chmod(root.st_mode & 0o666)
-                    os.chown(log, -1, root.st_gid)
-            record.finished = True
-            build.save()
-        except BaseException:
-            self._store.discard(build)
-            raise
-        self._built.add(made)
-        return made
-
-    def _run_eb(self, stack: Stack, recipe: Recipe, selection: Selection, build: Build) -> Path:
-        """Build one recipe, and return the file with eb's output."""
-        module, prefix, logs = recipe.module, self._prefix, self._logs() / recipe.module.stem
-        portable = prefix.state / "recipes"
-        folder = prefix.host_recipes if recipe.of_host else portable
-        layout.write(layout.files_for([recipe], folder))
-        on_site = any(needed.of_site for needed in recipe.dependencies)
-        robot, venv = stack.site_recipes(self._tools).download() if on_site else ([], None)
-        installations = list(selection.values())
-        kept = [site.root / "easybuild" for site in installations if site.module.of_site]
-        secrets = stack.environment.secrets if module == stack.module else {}
-        masked = stack.environment.masked_in_logs if secrets else set()
-        with progress.step(f"Building {module}") as update, private_logs(logs, masked):
-            code = easybuild.build(
-                folder / module.recipe_path,
-                prefix,
-                robot_paths=[portable, prefix.host_recipes, *robot, *kept],
-                capabilities=stack.entry.capabilities,
-                modules_cmd=self._tools.require(self._tools.module_tool).program,
-                logs=logs,
-                extra=[*self._eb_arguments, *(["--zip-logs="] if masked else [])],
-                on_step=update,
-                install_paths=(build.record.root.parent.parent, build.modules),
-                module_path=self._store.module_path(installations),
-                kind="on site" if on_site else "on host",
-                venv=venv,
-                variables=secrets,
-            )
-            mask_files(build.record.root.glob("easybuild/**/*"), masked)
-        if code:
-            raise failure_in(logs, module, code, prefix.build)
-        return logs / "eb.out"
 
 
 def as_published(stack: Stack, tools: HostTools) -> StagedBuild:
