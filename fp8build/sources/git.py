@@ -6,7 +6,7 @@ import os
 import shutil
 import subprocess
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from fp8build.util.errors import BadInput
 from fp8build.util.process import clean_environment
@@ -57,7 +57,7 @@ def _list(top: Path, folder: Path, *options: str) -> frozenset[str]:
         raise BadInput(f"{cause}\nRepair the checkout, or name an archive as the source.")
     paths: set[str] = set()
     for name in filter(None, os.fsdecode(result.stdout).split("\0")):
-        path = PurePosixPath(folder, name)
+        path = folder / name
         while str(path) not in paths and path != folder:
             paths.add(str(path))
             path = path.parent

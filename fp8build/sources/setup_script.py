@@ -35,7 +35,7 @@ class SetupScript:
 
     def value(self, key: str) -> Any:
         """Return the argument if it is a literal, or a variable that is given one literal."""
-        node = self._arguments.get(key)
+        node: ast.AST | None = self._arguments.get(key)
         if isinstance(node, ast.Name) and len(given := self._definitions(node.id)) == 1:
             node = given[0]
         return None if node is None else _literal(node)
@@ -43,7 +43,8 @@ class SetupScript:
     def strings_behind(self, key: str) -> set[str]:
         """Return the strings in the argument, and in the variables and functions that it uses."""
         todo: list[ast.AST] = [self._arguments[key]] if self.has(key) else []
-        strings, seen = set(), set()
+        strings: set[str] = set()
+        seen: set[str] = set()
         while todo and len(seen) < 100:
             for node in ast.walk(todo.pop()):
                 if isinstance(node, ast.Constant) and isinstance(node.value, str):

@@ -40,6 +40,7 @@ def test_the_committed_recipes_pass_check_contrib(prefix, tmp_path):
 
 def test_long_text_still_passes_check_contrib(prefix, tmp_path):
     toy_source(tmp_path, files={"setup.cfg": "[metadata]\ndescription = " + "Très long. " * 30})
+    write_files(tmp_path / "src", {"second.py": ""})  # so that the recipe checks the package
     rest = f'[package.env]\nFLAGS = "{"-Wall " * 40}"\n{WHEEL_ENTRY}'
     toy_matrix(tmp_path, rest, sanity=["echo " + "'quoted' " * 30])
     fp8build("recipes", cwd=tmp_path)
