@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,10 +13,12 @@ from fp8build.matrix.cells import Cell, Matrix
 from fp8build.patches.catalog import load_catalog
 from fp8build.patches.easyconfig import read_easyconfigs
 from fp8build.recipes import layout
+from fp8build.recipes.folder import RecipeFolder
 from fp8build.recipes.generate import library_recipe, package_recipe, portable_recipes
 from fp8build.recipes.stacks import stacks_of
 from fp8build.recipes.stacks.base import Stack
 from fp8build.recipes.stacks.easyconfig import OLDEST_GENERATION
+from fp8build.sources.locks import LockFile, read_lock
 from fp8build.util import progress
 from fp8build.util.errors import BadInput
 from fp8build.util.files import is_writable, write_atomically
@@ -27,25 +28,31 @@ def folder(matrix: Matrix) -> Path:
     return matrix.folder / "easyconfigs"
 
 
-def _files(matrix: Matrix, stacks: Sequence[Stack]) -> dict[Path, str]:
+def _recipe_folder(matrix: Matrix, stacks: Sequence[Stack], prefix: Prefix) -> RecipeFolder:
     recipes = [recipe for stack in stacks for recipe in portable_recipes(stack)]
-    files = layout.files_for(recipes, folder(matrix))
+    return RecipeFolder(folder(matrix), recipes, prefix.state / "recipes")
+
+
+def _changed_locks(matrix: Matrix, stacks: Sequence[Stack]) -> dict[Path, LockFile]:
+    locks = {}
     for stack in stacks:
         for spec in stack.lock_specs():
-            path = matrix.folder / "locks" / spec.filename
+            path, lock = matrix.folder / "locks" / spec.filename, stack.locks.get(spec)
             shipped = data.LOCKS.parent in path.parents and (data.LOCKS / spec.filename).exists()
-            if spec.is_current or not (path.exists() or shipped):
-                files[path] = stack.locks.get(spec).text()
-    return files
+            if read_lock(spec.model, path) != lock if path.exists() else not shipped:
+                locks[path] = lock
+    return locks
 
 
 def check(matrix: Matrix, prefix: Prefix) -> dict[Path, str]:
     """Return what `update` would change. Nothing is written or downloaded."""
     stacks = stacks_of(matrix, prefix)
     missing = [spec for s in stacks for spec in s.lock_specs() if not s.locks.find(spec)]
-    files = _files(matrix, [stack for stack in stacks if stack.is_locked])
-    locks = {matrix.folder / "locks" / spec.filename: "missing" for spec in missing}
-    return {**locks, **layout.differences(files, folder(matrix))}
+    locked = [stack for stack in stacks if stack.is_locked]
+    paths = [matrix.folder / "locks" / spec.filename for spec in missing]
+    paths += _changed_locks(matrix, locked)
+    locks = {path: "stale" if path.exists() else "missing" for path in paths}
+    return {**locks, **_recipe_folder(matrix, locked, prefix).differences()}
 
 
 def lacking_patches(matrix: Matrix, *, generated: bool = True) -> list[str]:
@@ -66,14 +73,11 @@ def update(matrix: Matrix, tools: HostTools) -> dict[Path, str]:
         if not stack.is_locked:
             with tools.prefix.locked():
                 stack.lock(tools)
-    files = _files(matrix, stacks)
-    changes = layout.differences(files, folder(matrix))
-    layout.write(files)
-    for path in layout.leftovers(files, folder(matrix)):
-        path.unlink()
-        with contextlib.suppress(OSError):  # the folder may have other files
-            path.parent.rmdir()
-    return {path: "wrote" if path in files else "removed" for path in changes}
+    changes = _recipe_folder(matrix, stacks, tools.prefix).update()
+    for path, lock in _changed_locks(matrix, stacks).items():
+        write_atomically(path, lock.text())
+        changes[path] = "wrote"
+    return changes
 
 
 def export(matrix: Matrix, cells: Sequence[Cell], tools: HostTools, target: Path) -> list[Path]:
@@ -82,7 +86,7 @@ def export(matrix: Matrix, cells: Sequence[Cell], tools: HostTools, target: Path
         raise BadInput(f"{target}: cannot write there.\nChoose another folder for --export.")
     if target.resolve() == folder(matrix).resolve():
         raise BadInput(f"{target} holds the generated recipes.\nChoose another for --export.")
-    files: dict[Path, str | bytes] = {}
+    recipes = []
     for stack in stacks_of(matrix, tools.prefix, cells):
         if stack.entry.module.of_site and not stack.is_locked:
             with tools.prefix.locked():
@@ -90,14 +94,9 @@ def export(matrix: Matrix, cells: Sequence[Cell], tools: HostTools, target: Path
         if why := stack.why_not_exported():
             progress.say(f"{stack.entry.id} is left out: {why}.", "yellow")
             continue
-        libraries = [library_recipe(stack, module, export=True) for module in stack.libraries]
-        for recipe in [*libraries, package_recipe(stack, export=True)]:
-            path = target / recipe.module.recipe_path
-            files[path] = recipe.text
-            files.update({path.with_name(patch.name): patch.stored for patch, _ in recipe.patches})
-    if not files:
+        recipes += [library_recipe(stack, module, export=True) for module in stack.libraries]
+        recipes.append(package_recipe(stack, export=True))
+    if not recipes:
         advice = f'Add one with from = "easyconfig", on a toolchain from {OLDEST_GENERATION} on.'
         raise BadInput(f"{matrix.path}: no entry is one for upstream.\n{advice}")
-    for path, content in files.items():
-        write_atomically(path, content)
-    return list(files)
+    return RecipeFolder(target, recipes).export()

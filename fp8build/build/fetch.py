@@ -32,7 +32,7 @@ def provide_recipes(stack: Stack, tools: HostTools) -> list[Recipe]:
     chosen = {wanted: tools.provide(wanted) for wanted in stack.host_tools}
     recipes = all_recipes(stack, chosen, Releases(tools.prefix, offline=tools.offline))
     wrappers = [recipe for recipe in recipes if recipe.of_host]
-    layout.write(layout.files_for(wrappers, tools.prefix.host_recipes))
+    layout.write(wrappers, tools.prefix.host_recipes)
     return recipes
 
 

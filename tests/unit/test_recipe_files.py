@@ -10,7 +10,13 @@ import pytest
 from easybuild.framework.easyconfig.easyconfig import resolve_template
 from easybuild.framework.easyconfig.parser import EasyConfigParser
 
+from fp8build.build import committed
+from fp8build.host.prefix import Prefix
+from fp8build.host.tools import HostTools
+from fp8build.matrix.load import load_matrix
+from fp8build.recipes import seal
 from fp8build.recipes.render import literal
+from fp8build.util.errors import BadInput
 from support import (
     OLD_ENTRY,
     ROOT,
@@ -92,6 +98,78 @@ def test_a_site_s_own_files_are_kept(tmp_path):
     (tmp_path / PACKAGE).write_text("# by hand")
     assert "was not written by fp8build" in fp8build("recipes", cwd=tmp_path, expect=2).stderr
     assert (tmp_path / PACKAGE).read_text() == "# by hand"
+
+
+def update(folder, **package):
+    matrix = load_matrix(toy_matrix(folder, **package))
+    return committed.update(matrix, HostTools(Prefix.at(folder / "prefix"), offline=True))
+
+
+def unseal(folder):
+    """Leave the recipes as 9047ba8 wrote them."""
+    for path in folder.rglob("*.eb"):
+        text = seal.body_of(path.read_text()).partition("\n# Checks the installed")
+        path.write_text(text[0] + (text[1] and "\nmoduleclass = 'ai'\n"))
+
+
+@pytest.mark.parametrize("is_sealed", [True, False])
+def test_an_edited_recipe_is_neither_replaced_nor_removed(tmp_path, is_sealed):
+    toy_source(tmp_path)
+    update(tmp_path)
+    if not is_sealed:
+        unseal(tmp_path)
+    recipe = tmp_path / PACKAGE
+    text, sums = recipe.read_text(), recipe.with_name("checksums.json")
+    copies = {
+        recipe.with_name("toy-1.1-PyTorch-2.14.1-whl.eb"): text.replace("'1.0'", "'1.1'"),
+        recipe.with_name("toy-1.0-PyTorch-2.14.1-whl-debug.eb"): text,
+    }
+    for path, copy in copies.items():
+        path.write_text(copy)
+    sums.write_text(json.dumps({**json.loads(sums.read_text()), "mine.patch": "ab"}))
+    recipe.write_text(text.replace("(none)", "ours"))
+    before = content_of(tmp_path / "easyconfigs")
+
+    with pytest.raises(BadInput, match=f"{PACKAGE} was not written by fp8build as it is now"):
+        update(tmp_path, sanity=["true"])
+    assert content_of(tmp_path / "easyconfigs") == before
+    recipe.write_text(text)
+    assert update(tmp_path) == {}
+    assert update(tmp_path, sanity=["true"]) == {recipe: "wrote"}
+    assert {path: path.read_text() for path in copies} == copies
+    assert "mine.patch" in sums.read_text()
+
+
+def test_unedited_recipes_of_the_first_release_are_updated(tmp_path):
+    toy_source(tmp_path, files={"second.py": ""})
+    update(tmp_path)
+    unseal(tmp_path)
+    assert update(tmp_path) == {tmp_path / PACKAGE: "wrote"}
+    unseal(tmp_path)
+    assert update(tmp_path, version="2.0")[tmp_path / PACKAGE] == "removed"
+
+
+def test_an_edited_export_is_not_replaced(tmp_path):
+    def export(value):
+        patch = diff("toy/__init__.py", "VALUE = 1\n", f"VALUE = {value}\n")
+        matrix = load_matrix(write_files(tmp_path, {"a.patch": patch}) / "matrix.toml")
+        tools = HostTools(Prefix.at(tmp_path / "prefix"), offline=True)
+        return committed.export(matrix, matrix.cells, tools, tmp_path / "out")
+
+    toy_source(tmp_path)
+    shutil.copytree(SITE / "locks", tmp_path / "locks")
+    entry = 'from = "easyconfig"\neasyconfig = "PyTorch-2.7.1-foss-2024a-CUDA-12.6.0.eb"'
+    toy_matrix(tmp_path, f"[[pytorch]]\n{entry}", patches=["a.patch"])
+    export(2)
+    for path in export(3):
+        text = path.read_text()
+        path.write_text(f"# by hand\n{text}")
+        before = content_of(tmp_path / "out")
+        with pytest.raises(BadInput, match=f"{path.name} was not written by fp8build"):
+            export(4)
+        assert content_of(tmp_path / "out") == before
+        path.write_text(text)
+    assert "VALUE = 3" in text
 
 
 def test_a_matrix_inside_its_source_settles(tmp_path):
