@@ -42,7 +42,6 @@ class Builder:
         self._tools, self._prefix, self._store = tools, tools.prefix, BuildStore(tools.prefix)
         self._logs, self._eb_arguments = logs, eb_arguments
         self._forced = any(option in eb_arguments for option in REBUILD_OPTIONS)
-        self._installer = Installer(tools, logs, eb_arguments)
         self._built: set[Installation] = set()
         self._failed: dict[Module, BuildFailed] = {}
 
@@ -87,8 +86,10 @@ class Builder:
         todo = [recipe for recipe in recipes if recipe.module not in selection]
         fetch.fetch_sources(stack, todo, self._prefix, self._tools.offline)
         for recipe in todo:
+            logs = self._logs() / recipe.module.stem
+            installer = Installer(self._tools, stack, recipe, selection, logs, self._eb_arguments)
             try:
-                selection[recipe.module] = self._installer.install(stack, recipe, selection)
+                selection[recipe.module] = installer.install(forced=self._forced)
                 self._built.add(selection[recipe.module])
             except BuildFailed as failure:
                 self._failed[recipe.module] = failure

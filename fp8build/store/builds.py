@@ -27,6 +27,7 @@ from fp8build.util.records import read_record, write_record
 
 KEEP_DAYS = 30  # longer than any job that may have loaded it
 _RECORD = "build.json"
+SANITY_RECORD = "sanity.json"
 
 
 @dataclass(frozen=True)
@@ -176,10 +177,12 @@ class BuildStore:
             build.save()
 
     def prune(self, days: float = KEEP_DAYS) -> list[Build]:
-        """Remove unfinished builds, and those unused for `days`. The prefix must be locked."""
+        """Remove builds that did not compile, or are unused for `days`. Lock the prefix first."""
         builds, limit = list(self.builds()), time.time() - days * 86400
         finished = (build for build in builds if build.record.finished)
         kept = [b for b in finished if b.record.used > limit or self._is_published(b)]
+        compiled = (b for b in builds if b not in kept and (b.folder / SANITY_RECORD).exists())
+        kept += [build for build in compiled if build.record.used > limit]
         for build in kept:  # and what those were built against, which their RPATHs name
             kept += [b for b in builds if b not in kept and b.installation in build.record.against]
         expired = [build for build in builds if build not in kept]

@@ -6,7 +6,6 @@ leaves in an installation, so it also works for modules that stock eb built.
 
 from __future__ import annotations
 
-import ast
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -15,7 +14,8 @@ from fp8build.host.module import Module
 from fp8build.host.naming import hierarchy_levels
 from fp8build.host.prefix import Prefix
 from fp8build.recipes.render import MARK, Recipe
-from fp8build.store.builds import BuildStore, Installation
+from fp8build.store.builds import Build, BuildStore, Installation
+from fp8build.store.sanity import SanityRecord, checksum_of, inputs_of
 from fp8build.util import progress
 from fp8build.util.files import contains_all, open_unpacked, read_text
 
@@ -53,15 +53,33 @@ def _is_current(store: BuildStore, recipe: Recipe, selection: Selection) -> bool
         same_dependencies = build.record.against == dependencies
     else:  # stock eb built it, so only the times can tell
         same_dependencies = all(dependency.built <= own.built for dependency in dependencies)
-    return same_dependencies and is_built_from(recipe, own.root)
+    if not (same_dependencies and is_compiled_from(recipe, own.root)):
+        return False
+    passed = [checksum_of(_archived(own.root, recipe))]
+    return checksum_of(recipe.text) in passed + (SanityRecord.of(build).passed if build else [])
 
 
-def is_built_from(recipe: Recipe, root: Path) -> bool:
-    """Return whether eb built `root` from this recipe, source and patches, ignoring comments."""
-    try:
-        if ast.dump(ast.parse(_archived(root, recipe))) != ast.dump(ast.parse(recipe.text)):
-            return False
-    except (SyntaxError, ValueError):
+def find_compiled(store: BuildStore, recipe: Recipe, selection: Selection) -> Build | None:
+    """Return a build that lacks nothing but the recipe's sanity check, preferring the published."""
+    against, published = [selection[m] for m in recipe.dependencies], store.published(recipe.module)
+    for build in sorted(store.builds(recipe.module), key=lambda b: b.installation != published):
+        if build.record.against != against or not build.record.root.exists():
+            continue
+        if build.record.finished and build.installation:
+            if is_compiled_from(recipe, build.record.root):
+                return build
+        elif SanityRecord.of(build).compiled == inputs_of(recipe):
+            return build
+    return None
+
+
+def is_compiled_from(recipe: Recipe, root: Path) -> bool:
+    """Return whether eb built `root` from this recipe, source and patches.
+
+    Comments and the sanity check may differ.
+    """
+    texts = _archived(root, recipe), recipe.text
+    if len({checksum_of(text, with_check=False) for text in texts}) > 1:
         return False
     sums = [checksum.encode() for checksum in recipe.checksums.values()]  # beside the recipe
     return not sums or any(_logs(path, sums) for path in root.glob("easybuild/easybuild-*.log*"))

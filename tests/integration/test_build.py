@@ -1,6 +1,7 @@
 """Real eb and Lmod on a toy package, for an environment that has a real torch."""
 
 import json
+import os
 import shlex
 import shutil
 import textwrap
@@ -9,7 +10,16 @@ from pathlib import Path
 from fp8build.host.module import Module
 from fp8build.host.prefix import Prefix
 from lab import built, cells
-from support import FP8BUILD, diff, fp8build, new_shell, toy_matrix, toy_source, write_files
+from support import (
+    FP8BUILD,
+    diff,
+    fp8build,
+    mock_program,
+    new_shell,
+    toy_matrix,
+    toy_source,
+    write_files,
+)
 
 
 def extension(name, code, link=()):
@@ -177,10 +187,38 @@ def test_a_declared_gpu_that_did_not_run_is_not_green(lab, tmp_path):
     assert "declares capability 9.0, but no GPU ran" in result.stdout
 
 
-def test_a_failing_sanity_command_fails_the_build(lab, tmp_path):
-    lab.project(tmp_path, "insane", sanity=["echo wrong bytes; false"])
-    assert "wrong bytes" in lab.run(tmp_path, "build", expect=1).stderr
+def test_a_sanity_check_is_repeated_without_compiling(lab, tmp_path):
+    """The build also looks for nvcc and a GPU, as torchsort's does, and the entry has no cuda."""
+    setup = f"""
+        import os, setuptools, shutil, sys
+        assert not shutil.which("nvcc") and os.environ["CUDA_VISIBLE_DEVICES"] == ""
+        assert shutil.which("beside-nvcc")
+        if "bdist_wheel" in sys.argv:
+            print("once", file=open("{tmp_path}/compiled", "a"))
+        setuptools.setup(name="insane", version="1.0", packages=["insane"])
+        """
+    for name in ("nvcc", "beside-nvcc"):
+        mock_program(tmp_path / "bin", name, "true")
+    env = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "EASYBUILD_READ_ONLY_INSTALLDIR": "1"}
+    sanity = f"echo wrong bytes; test -e {tmp_path}/mended"
+
+    def build(sanity, expect=0):
+        lab.project(tmp_path, "insane", {"setup.py": setup}, sanity=sanity)
+        return lab.run(tmp_path, "build", env=env, expect=expect).stderr
+
+    assert "wrong bytes" in build([sanity], expect=1)
     assert not list(lab.prefix.glob("*/**/insane/1.0*.lua"))
+    assert "is not built" in lab.run(tmp_path, "test", expect=3).stdout
+    (tmp_path / "mended").touch()
+    build([sanity])
+    assert lab.value("insane") == "1"
+    assert not (lab.prefix / "software/insane/1.0-PyTorch-1.11.0-lab/lib").stat().st_mode & 0o222
+
+    assert "another fault" in build(["echo another fault; false"], expect=1)
+    assert "is out of date" in lab.run(tmp_path, "test", expect=3).stdout
+    assert "Checking insane" in build(["true"])
+    assert "Checking" not in build(["true"])
+    assert (tmp_path / "compiled").read_text() == "once\n"
 
 
 def test_stubs_in_an_rpath_fail_the_build(lab, tmp_path):
@@ -235,6 +273,18 @@ def test_stock_eb_builds_what_fetch_prepared(lab, tmp_path):
     tar.write_bytes(tar.read_bytes().replace(b"VALUE = 1", b"VALUE = 2"))
     error = new_shell(f"{setup}\n! {eb} --rebuild 2>&1", cwd=tmp_path)
     assert f"Checksum verification for {tar}" in " ".join(error.split())
+
+
+def test_a_package_that_cannot_be_imported_fails_under_stock_eb(lab, tmp_path):
+    setup = "import setuptools\nsetuptools.setup(name='alias', version='1.0', packages=['real'])"
+    lab.project(tmp_path, "alias", {"setup.py": setup, "real/__init__.py": "import forgotten"})
+    shutil.rmtree(tmp_path / "src/alias")
+    lab.run(tmp_path, "recipes")
+    lab.run(tmp_path, "fetch")
+    setup = lab.run(tmp_path, "env", "--eb").stdout
+    eb = f"eb --robot --prefix {lab.prefix} easyconfigs/a/alias/*.eb"
+    said = " ".join(new_shell(f"{setup}\n! {eb} 2>&1", cwd=tmp_path).split())
+    assert "real cannot be imported (ModuleNotFoundError: No module named 'forgotten')" in said
 
 
 def test_missing_sources_offline_are_exit_3(lab, tmp_path):
