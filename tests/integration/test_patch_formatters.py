@@ -110,8 +110,9 @@ def test_port_overwrites_neither_the_patch_nor_the_source(real, tmp_path):
     source = write_files(tmp_path / "source", {PREPACK: "\n" + real[PREPACK]})
     patch = Path(shutil.copy(FP16, tmp_path))
     (tmp_path / "link").symlink_to(patch)
+    other = Path(shutil.copy(HOPPER, tmp_path))
     before = content_of(tmp_path)
-    for output in (patch, tmp_path / "link", source / PREPACK, source):
+    for output in (patch, other, tmp_path / "link", source / PREPACK, source):
         fp8build("patches", "port", patch, "--onto", source, "--output", output, expect=2)
     assert content_of(tmp_path) == before
 

@@ -11,9 +11,9 @@ from fp8build.patches.port.splice import PortError, splice
 from fp8build.patches.port.tokens import Code, language_of
 from fp8build.patches.snapshot import Snapshot, open_source
 from fp8build.sources.diff import Patch, Section, decode, encode, lines_of, parse_patch, strip
-from fp8build.sources.tree import SourceTree
+from fp8build.sources.tree import SourceTree, checksum_of
 from fp8build.util.errors import BadInput, Failed, Unavailable
-from fp8build.util.files import is_writable, write_atomically
+from fp8build.util.files import is_writable, sha256, write_atomically
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ def port_file(patch: Patch, onto: Path, output: Path) -> Ported:
             raise BadInput(f"{output} belongs to {what}.\nName a new file with --output.")
     snapshot = source.read(levels.candidates(patch))
     ported = port(patch, snapshot, levels.guess(patch, snapshot))
+    if output.exists() and sha256(output) != checksum_of([ported.patch.content]):
+        raise BadInput(f"{output} holds another patch.\nMove it away, or name a new file.")
     write_atomically(output, ported.patch.content)
     return ported
 
