@@ -86,7 +86,7 @@ def prepare(
         installations=installations,
         python=stack.python,
         # What is loaded last is found first, so the tools shadow nothing that users get.
-        load=[*([toolchain.module] if toolchain else []), stack.test_tools, stack.module],
+        load=[*([toolchain.module] if toolchain else []), *stack.test_modules, stack.module],
         arguments=work.arguments,
         files=tree_checksum(suite.files),
         installed=work.installed,
