@@ -32,7 +32,8 @@ _LEFTOVERS = _any_of(
 _LEFTOVERS_AT_TOP = ("build", "dist")
 _CREDENTIALS = _any_of(
     """.env .env.* .envrc .netrc .pypirc .npmrc .ssh .aws .azure .kube .docker .gnupg .config
-    .huggingface .*credential* .*secret* .*token .*_history"""
+    .huggingface .*credential* .*secret* .*token .*_history credentials.json id_rsa id_ecdsa
+    id_ed25519 secrets.env secrets.json secrets.toml secrets.yaml secrets.yml"""
 )
 _HIDDEN_AT_TOP = _any_of(".pytest.* .coveragerc .git_archival.txt")
 _BUILD_FILES = ("setup.py", "setup.cfg", "pyproject.toml", "MANIFEST.in", "PKG-INFO")

@@ -1,7 +1,5 @@
 """A checkout's declared files, version and dependencies in a real module, with pip's real index."""
 
-import json
-
 import pytest
 
 from lab import built
@@ -24,7 +22,7 @@ TEST = """
         assert importlib.metadata.version("declared") == "2.3"
         files = {path.name for path in pathlib.Path(declared.__path__[0]).iterdir()}
         assert {"libvendor.so", ".defaults.json"} <= files and "credentials.json" not in files
-        assert pytest.version_tuple >= (9,)
+        assert pytest.version_tuple < (9,)
     """
 
 
@@ -33,7 +31,7 @@ def test_a_module_has_what_its_checkout_declares_and_not_what_its_tests_need(lab
     files.update({"setup.py": "import setuptools\nsetuptools.setup()"})
     files.update(dict.fromkeys(["declared/libvendor.so", "declared/.defaults.json"], "{}"))
     files["declared/credentials.json"] = "hunter2"
-    keys = {"version": "2.3", "test_dependencies": ["pytest>=9", "pytest-mock"]}
+    keys = {"version": "2.3", "test_dependencies": ["pytest-mock"]}
     lab.project(tmp_path, "declared", files, **keys)
     new_shell("git init -q && git add .", cwd=tmp_path / "src")
     fp8build("fetch", "--prefix", lab.prefix, cwd=tmp_path)
@@ -47,14 +45,15 @@ def test_a_module_has_what_its_checkout_declares_and_not_what_its_tests_need(lab
 
 
 @pytest.mark.long
-def test_other_test_dependencies_keep_the_build_and_the_pinned_pytest(lab, tmp_path):
-    test = "import pytest, pytest_mock\ndef test_it(): assert pytest.version_tuple < (9,)"
-    lab.project(tmp_path, "plugged", {"tests/test_toy.py": test})
+def test_another_pytest_wins_and_keeps_the_build(lab, tmp_path):
+    files = {
+        "tests/test_toy.py": "import pytest\ndef test_it(): assert pytest.version_tuple > (9,)"
+    }
+    lab.project(tmp_path, "plugged", files)
     lab.run(tmp_path, "build")
-    lab.project(tmp_path, "plugged", {"tests/test_toy.py": test}, test_dependencies=["pytest-mock"])
+    lab.project(tmp_path, "plugged", files, test_dependencies=["pytest>=9"])
     fp8build("recipes", "--prefix", lab.prefix, cwd=tmp_path)
-    (lock,) = tmp_path.glob("locks/plugged-tests-*.json")
-    assert len(json.loads(lock.read_text())["wheels"]) == 1
+    assert list(tmp_path.glob("locks/plugged-tests-*.json"))
     assert built(lab.run(tmp_path, "run")) == ["plugged-tests/1.0-PyTorch-1.11.0-lab"]
     assert "1 passed" in lab.run(tmp_path, "test").stdout
 

@@ -36,9 +36,9 @@ def test_in_a_checkout_git_says_what_belongs(tmp_path):
     commit(tmp_path / "vendor", {"lib.c": "", ".gitignore": "key.pem"})
     tracked = ["toy/libvendor.so", "toy/_ops.so", "toy/.defaults.json", "build/tool.py", ".data"]
     write_files(source, dict.fromkeys([*tracked, ".clang-format"], ""))
-    commit(source.parent, {".gitignore": "credentials.json\nruns/"})
+    commit(source.parent, {".gitignore": "account.json\nruns/"})
     git(source, "submodule", "add", tmp_path / "vendor")
-    local = ["credentials.json", "runs/a.pt", "vendor/key.pem", ".env", "toy/a.pyc", "build/a.o"]
+    local = ["account.json", "runs/a.pt", "vendor/key.pem", ".env", "toy/a.pyc", "build/a.o"]
     write_files(source, dict.fromkeys([*local, "toy/new.py"], ""))
     (source / "runs/dead").symlink_to("nowhere")
     vendor = ["vendor/lib.c", "vendor/.gitignore"]
@@ -53,14 +53,21 @@ def test_a_folder_that_its_checkout_ignores_is_whole(tmp_path):
 
 def test_outside_a_checkout_leftovers_and_private_files_stay_out(tmp_path, capsys):
     kept = ["toy/libvendor.so", "toy/.defaults.json", "tests/.data/a", ".pytest.ini", ".named"]
-    others = [".env", "toy/.env", ".mine", "toy/c.cpython-311-x86_64-linux-gnu.so", "keys/a"]
-    source = toy_source(tmp_path, files=dict.fromkeys([*kept, *others, "credentials.json"], ""))
+    others = [
+        ".env",
+        "toy/.env",
+        ".mine",
+        "credentials.json",
+        "toy/c.cpython-311-x86_64-linux-gnu.so",
+        "keys/a",
+    ]
+    source = toy_source(tmp_path, files=dict.fromkeys([*kept, *others, "account.json"], ""))
     write_files(source, {"MANIFEST.in": "include .named\nexclude .env"})
-    (source / "credentials.json").chmod(0o600)
+    (source / "account.json").chmod(0o600)
     (source / "keys").chmod(0o700)
-    (source / "linked.json").symlink_to("credentials.json")
+    (source / "linked.json").symlink_to("account.json")
     assert more_than_the_toy(tmp_path) == {*kept, "MANIFEST.in"}
-    assert "credentials.json" in capsys.readouterr().err
+    assert "account.json" in capsys.readouterr().err
 
     (source / "toy/.defaults.json").chmod(0o600)
     with pytest.raises(BadInput, match=r"(?s)only its owner may read .*defaults\.json.*chmod"):
