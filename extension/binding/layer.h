@@ -46,8 +46,8 @@ class LayerPass {
     float* const row = state_ ? state_ + role * state_width_ : nullptr;
 
     fp8k_quantize_args args = quantize_args(x, q.format, layout);
-    args.given_scale = row ? row + FP8K_STATE_SCALE : nullptr;
-    args.delayed = row != nullptr;
+    args.delayed = row && settings.delayed;
+    args.given_scale = args.delayed ? row + FP8K_STATE_SCALE : nullptr;
     args.margin = settings.margin;
     args.power_of_two = settings.power_of_two;
     args.data = q.data.defined() ? q.data.data_ptr<uint8_t>() : nullptr;

@@ -21,6 +21,7 @@ struct LayerSettings {
   fp8k_format gradient_format;
   int32_t margin;
   bool power_of_two;
+  bool delayed;              // scales come from the amax history, and not from the tensors
   bool fast_accumulation;    // in the forward pass
   bool cublaslt;             // else the operands are decoded for torch's GEMM
   bool cublaslt_row_scales;  // else such scales are applied to its result
@@ -45,6 +46,7 @@ Tensor layer_settings(int64_t in_axis, std::string scaling, int64_t gradient_for
                       bool cublaslt_row_scales, bool decode_to_bfloat16) {
   LayerSettings settings = {};
   settings.in_axis = in_axis != 0;
+  settings.delayed = scaling == "delayed";
   if (scaling == "rowwise") settings.scaling = settings.weight_scaling = FP8K_PER_ROW;
   if (scaling == "blockwise") {
     settings.scaling = FP8K_PER_1X128;

@@ -61,7 +61,7 @@ class Shard:
         self._amax: tuple[Tensor, int] | None = None  # with the version that it is of
         self._scales: QuantizedTensor | None = None
         self._data: Tensor | None = None
-        self._is_used = False  # the amax, by a gather
+        self._is_used = self._is_for_training = False  # the amax
 
     def can_reduce_over(self, groups: Sequence[ProcessGroup]) -> bool:
         """Return whether an all-reduce over `groups` can carry the weight's amax."""
@@ -73,25 +73,35 @@ class Shard:
     def local_amax(self) -> Tensor:
         return amax(self.parameter._local_tensor)
 
-    def set_amax(self, whole: Tensor) -> None:
+    def set_amax(self, whole: Tensor, *, for_training: bool = False) -> None:
+        """Take the whole weight's amax. One `for_training` was reduced ahead, as the step ended."""
         self.invalidate()
         self._amax = whole, self.version
+        self._is_for_training = for_training
 
-    def needs_amax(self, *, has_stepped: bool) -> bool:
-        # Where no step ever ends, as in an averaged copy, nothing would tell of a foreach write.
-        doubtful = self._is_used and not has_stepped and not compat.is_in_backward()
-        return self._amax is None or self._amax[1] != self.version or doubtful
+    def needs_amax(self, *, has_stepped: bool, training: bool) -> bool:
+        """Return whether the amax must be reduced again.
 
-    def quantize(self, x: Tensor, state: ScalingState) -> tuple[Tensor, QuantizedTensor]:
+        Nothing tells of a write through `.data`, so only the training passes of a step share one.
+        """
+        if self._amax is None or self._amax[1] != self.version:
+            return True
+        is_new = not (self._is_used or self._is_for_training)
+        is_within_step = has_stepped and training and self._is_for_training
+        return not (is_new or is_within_step or compat.is_in_backward())
+
+    def quantize(
+        self, x: Tensor, state: ScalingState, *, training: bool
+    ) -> tuple[Tensor, QuantizedTensor]:
         """Return the FP8 data of the local part `x` under the whole weight's scale, and that."""
         assert self._amax is not None
-        self._is_used = True
+        self._is_used, self._is_for_training = True, training
         if self.known_version is None:
             self.known_version = self.version
         if self._scales is None:
             # One number with the weight's amax gets the weight's scale, under any recipe.
             # Rounding keeps the order of numbers, so the amax may be rounded after the reduction.
-            delayed = self.known_version == self.version
+            delayed = training and self.known_version == self.version
             config = (state.weight_configs if delayed else state.current_configs)[state.in_axis]
             self._scales = cast(self._amax[0].to(x.device, x.dtype), config)
         data = self._data
@@ -142,7 +152,7 @@ class ShardedWeight(Tensor):
         shard, scales = state and state.shard, None
         # Otherwise the layer was reverted, or tied to one that needs high precision.
         if state and shard and shard.all_gather:
-            sent, scales = state.quantize_shard(sent, mesh)
+            sent, scales = state.quantize_shard(sent, mesh, training=module.training)
         if missing := max(math.ceil(size[0] / mesh.size()) - len(sent), 0):
             sent = torch.cat([sent.view(len(sent), size[1]), sent.new_zeros(missing, size[1])])
         return (sent,), (size, shard, scales)

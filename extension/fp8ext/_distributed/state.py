@@ -79,14 +79,16 @@ class DistributedScalingState(ScalingState):
         if self.group:
             self.group.ran_backward, self.group.has_stepped = False, True
 
-    def quantize_shard(self, x: torch.Tensor, mesh: Any) -> tuple[torch.Tensor, QuantizedTensor]:
+    def quantize_shard(
+        self, x: torch.Tensor, mesh: Any, *, training: bool
+    ) -> tuple[torch.Tensor, QuantizedTensor]:
         """Return this rank's part `x` of the weight as FP8 data, and the whole weight's scales."""
         assert self.shard is not None
         assert self.group is not None
         self.move_to(x.device)
-        if self.shard.needs_amax(has_stepped=self.group.has_stepped):
+        if self.shard.needs_amax(has_stepped=self.group.has_stepped, training=training):
             _reduce_weight_amaxes(self.group, self.shard, mesh, x.device)
-        return self.shard.quantize(x, self)
+        return self.shard.quantize(x, self, training=training)
 
 
 def _reduce_weight_amaxes(
@@ -132,7 +134,7 @@ def reduce_amaxes(states: Iterable[DistributedScalingState]) -> None:
         reduced = collectives.all_reduce_max_each(local, whole, groups)
         compat.copy_each(pending, reduced[: len(pending)])
         for shard, amax in zip(shards, reduced[len(pending) :]):
-            shard.set_amax(amax)
+            shard.set_amax(amax, for_training=True)
             shard.has_common_history = True
         for state in bucket:
             state.is_synced = True

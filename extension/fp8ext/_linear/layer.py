@@ -58,10 +58,10 @@ class Fp8Layer(Converted):
                 "Cast one of them, or use torch.autocast."
             )
         if input.dim() == 2:
-            return linear(passes, input, weight, self.bias, dtype or input.dtype)
+            return linear(passes, input, weight, self.bias, dtype or input.dtype, self.training)
         leading = list(input.shape[:-1])
         tokens = input.reshape(math.prod(leading), features)
-        out = linear(passes, tokens, weight, self.bias, dtype or input.dtype)
+        out = linear(passes, tokens, weight, self.bias, dtype or input.dtype, self.training)
         return out.view(*leading, out.shape[1])
 
     def extra_repr(self) -> str:

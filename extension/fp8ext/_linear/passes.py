@@ -87,15 +87,18 @@ class LinearPasses:
         dtype: torch.dtype,
         record_amax: bool,
         keep_input: bool,
+        training: bool,
     ) -> tuple[Tensor, SavedInput]:
-        """Return the output, and what `backward` needs of the input."""
+        """Return the output, and what `backward` needs of the input.
+
+        Outside `training`, no scale comes from the history: no step would correct one that is off.
+        """
         state = self.scaling
-        settings, cublaslt = self._prepare(weight, dtype)
-        delayed = state.history_applies(weight, record_amax)
+        delayed = state.history_applies(weight, record_amax) and training
+        settings, cublaslt = self._prepare(weight, dtype, delayed)
         operands = self._weight(weight, state.in_axis, cublaslt, delayed, record_amax)
-        history = state.history if delayed else None
         out, data, scale_inv, backend = _FORWARD_PASS(
-            x, *operands, bias, history, state.stats, settings, dtype, record_amax, keep_input
+            x, *operands, bias, state.history, state.stats, settings, dtype, record_amax, keep_input
         )
         self.backend = backends.checked_name(backend, cublaslt) or self.backend
         return out, SavedInput(data, scale_inv, cublaslt)
@@ -107,33 +110,38 @@ class LinearPasses:
         weight: Tensor,
         dtypes: Sequence[torch.dtype],
         wanted: Sequence[bool],
+        training: bool,
     ) -> Sequence[Tensor | None]:
         """Return the `wanted` gradients of input, weight and bias. `dtypes` has the first two's."""
         state = self.scaling
-        settings, cublaslt = self._prepare(weight, grad.dtype)
+        settings, cublaslt = self._prepare(weight, grad.dtype, training)
         if state.group:
             state.group.ran_backward = True
         axis = 1 - state.in_axis
-        operands = self._weight(weight, axis, cublaslt) if wanted[0] else (weight, None, None)
+        operands = (
+            self._weight(weight, axis, cublaslt, training) if wanted[0] else (weight, None, None)
+        )
         *gradients, backend = _BACKWARD_PASS(
             grad, *saved, *operands, state.history, state.stats, settings, *dtypes, *wanted[:3]
         )
         backends.checked_name(backend, cublaslt)
         return tuple(gradients)
 
-    def _prepare(self, weight: Tensor, dtype: torch.dtype) -> tuple[Tensor, bool]:
+    def _prepare(self, weight: Tensor, dtype: torch.dtype, delayed: bool) -> tuple[Tensor, bool]:
         """Bring the state up to date. Return the binding's settings, and if they use cuBLASLt."""
         state, recipe = self.scaling, self.scaling.recipe
         state.move_to(weight.device)
         if state.is_stateful:
             steps.mark_run(state)
             state.follow_merges()
-        key = state.device, dtype, backends.switches()
+        key = state.device, dtype, delayed, backends.switches()
         if (found := self._settings.get(key)) is None:
             choice = backends.choose(state.device, dtype, recipe)
             settings = ops.layer_settings(
                 in_axis=state.in_axis,
-                scaling=recipe.scaling,
+                scaling="current"
+                if recipe.scaling == "delayed" and not delayed
+                else recipe.scaling,
                 gradient_format=format_number(recipe.format_of(Role.GRADIENT)),
                 margin=recipe.margin,
                 power_of_two=recipe.power_of_two,
@@ -144,7 +152,7 @@ class LinearPasses:
         return found
 
     def _weight(
-        self, weight: Tensor, axis: int, cublaslt: bool, delayed: bool = True, record: bool = False
+        self, weight: Tensor, axis: int, cublaslt: bool, delayed: bool, record: bool = False
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Return the weight for the binding to quantize, or its FP8 data, transpose and scales."""
         state, data_t = self.scaling, None

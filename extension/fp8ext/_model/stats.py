@@ -73,7 +73,7 @@ def stats(model: nn.Module) -> Stats:
         weight = state.shard.parameter._local_tensor if state.shard else None
         weight = weight if state.is_fsdp_managed else layer.weight
         if weight is not None and weight.device.type != "meta":
-            state.sample_weight(weight)
+            state.sample_weight(weight, training=layer.training)
         tensors = [TensorStats(*row) if row[1] else None for row in state.stats.tolist()]
         backend = layer._fp8.backend or "not run"
         layers.append(LayerStats(site.name, state.recipe.scaling, backend, *tensors))

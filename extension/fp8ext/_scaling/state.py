@@ -119,12 +119,12 @@ class ScalingState:
     def record_weight_amax(self, weight: torch.Tensor, q: QuantizedTensor) -> None:
         _observe(weight, q, self.pending[Role.WEIGHT], None)
 
-    def sample_weight(self, weight: torch.Tensor) -> None:
+    def sample_weight(self, weight: torch.Tensor, *, training: bool) -> None:
         """Quantize `weight` as a pass would now, only to update its row of `stats`."""
         self.move_to(weight.device)
         self.follow_merges()
         weight = weight.detach().contiguous()
-        q = cast(weight, self.weight_configs[self.in_axis])
+        q = cast(weight, (self.weight_configs if training else self.current_configs)[self.in_axis])
         _observe(weight, q, None, self.stats[Role.WEIGHT])
 
 

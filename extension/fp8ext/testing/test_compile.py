@@ -32,6 +32,16 @@ def test_compiled_training_equals_eager(device_type, scaling, cache_weights):
     assert_trains_as_eager(device_type, scaling, cache_weights, backend="aot_eager")
 
 
+def test_a_compiled_model_follows_eval_mode(device_type):
+    model, x = mlp("delayed", device_type), 100 * batch([24, 32], device_type).requires_grad_()
+    train(model, sgd(model), range(1))
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    for training in (True, False):
+        outputs = [compiled.train(training)(x), model(x)]
+        assert torch.equal(*outputs)
+        assert torch.equal(*(torch.autograd.grad(out.sum(), x)[0] for out in outputs))
+
+
 @pytest.mark.usefixtures("triton")
 @pytest.mark.parametrize(
     ("device_type", "mode"),
@@ -100,9 +110,9 @@ def test_opcheck_on_the_casts(device_type):
 def test_opcheck_on_the_layer(device_type, scaling):
     layer, x = mlp(scaling, device_type)[0], batch([130, 32], device_type).requires_grad_()
     handle, ops = layer._fp8.handle, torch.ops.fp8ext
-    arguments = (x, layer.weight, layer.bias, handle, x.dtype, True, True, 1, scaling)
+    arguments = (x, layer.weight, layer.bias, handle, x.dtype, True, True, True, 1, scaling)
     torch.library.opcheck(ops.linear.default, arguments)
     out, *saved = (tensor.detach() for tensor in ops.linear(*arguments))
     for wanted in ([True, True, True], [True, False, False]):
-        arguments = (out, saved, layer.weight.detach(), handle, x.dtype, x.dtype, wanted, 1)
+        arguments = (out, saved, layer.weight.detach(), handle, x.dtype, x.dtype, wanted, True, 1)
         torch.library.opcheck(ops.linear_backward.default, arguments)

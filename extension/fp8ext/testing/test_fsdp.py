@@ -306,6 +306,26 @@ def test_an_averaged_copy_that_no_step_ends(few_ranks):
     few_ranks.run(on_rank_average, few_ranks.device)
 
 
+def on_rank_eval_mode(device, scaling):
+    def run(all_gather):
+        model = shard(network(device, scaling, all_gather, cache_weights=True), mesh_of(device))
+        losses = train(model, range(1))
+        for _ in range(2):  # as averaged weights are swapped in
+            model[2].weight.to_local().data.mul_(3)
+            with transfers() as seen:
+                losses.append(evaluate(model.eval()))
+            assert [transfer.name for transfer in seen].count("all_reduce") == all_gather
+        model[2].weight.to_local().data.mul_(1.5)
+        return losses + train(model.train(), range(2, 3))
+
+    assert run(True) == run(False)
+
+
+@GATHERED
+def test_eval_mode_gathers_the_weights_as_they_are(few_ranks, scaling):
+    few_ranks.run(on_rank_eval_mode, few_ranks.device, scaling)
+
+
 class Tied(nn.Module):
     def __init__(self):
         super().__init__()

@@ -121,6 +121,30 @@ def test_a_frozen_base_in_eval_still_follows_its_inputs(device_type, monkeypatch
     assert base.fp8_state[:, RING : RING + 2].all()
 
 
+@pytest.mark.parametrize("cache_weights", [False, True])
+def test_eval_mode_scales_each_tensor_by_its_own_amax(device_type, cache_weights):
+    model = mlp("delayed", device_type, cache_weights=cache_weights)
+    train(model, sgd(model), range(2))
+    model[0].weight.data.mul_(8)  # as a running average is updated
+    current = fp8ext.convert(copy.deepcopy(model), fp8ext.Recipe())
+    x = (40 * batch([24, 32], device_type)).requires_grad_()
+
+    def results(net, run=None):
+        x.grad = None
+        net.zero_grad()
+        out = (run or net)(x)
+        out.sum().backward()
+        return digest(out, x.grad, net[0].weight.grad)
+
+    in_training = results(model)
+    assert in_training != results(current) == results(model.eval())
+    assert results(model, lambda x: checkpoint(model, x, use_reentrant=True)) == results(current)
+    with torch.no_grad():
+        assert torch.equal(model(x), current(x))
+    assert fp8ext.stats(model).layers[0].weight.saturated == 0
+    assert results(model.train()) == in_training
+
+
 def test_a_grad_scaler_skips_the_overflowed_step(device_type, scaling):
     model = mlp(scaling, device_type)
     optimizer, x = sgd(model), batch([24, 32], device_type)
