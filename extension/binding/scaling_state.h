@@ -1,4 +1,4 @@
-// The ops on a layer's amax history and statistics. torch.compile never traces them.
+// The ops on a layer's amax history, statistics and cached weight. torch.compile never traces them.
 #pragma once
 
 #include "context.h"
@@ -36,12 +36,30 @@ void update_histories(at::TensorList states, at::IntArrayRef settings) {
   Context(states[0].device()).call(fp8k_update_histories, &args);
 }
 
+int64_t checksum_count(int64_t bytes) {
+  return (bytes + FP8K_CHECKSUM_CHUNK - 1) / FP8K_CHECKSUM_CHUNK;
+}
+
+// Replaces the checksums of `input` in `sums`, and zeroes `unchanged` if they differ.
+void update_checksums(const Tensor& input, const Tensor& sums, const Tensor& unchanged) {
+  const Context context(input.device());
+  const Tensor x = input.contiguous();
+  fp8k_checksum_args args = {x.data_ptr(), int64_t(x.nbytes())};
+  args.sums =
+      static_cast<uint64_t*>(checked("sums", sums, at::kLong, checksum_count(args.bytes), x));
+  args.unchanged = floats("unchanged", unchanged, 1, x);
+  context.call(fp8k_checksum, &args);
+}
+
 void define_scaling_state_ops(torch::Library& m) {
   define(m,
          "observe(Tensor x, int format, int[] block, Tensor scale, Tensor amax, Tensor(a!)? "
          "pending, Tensor(b!)? survey) -> ()",
          observe);
   define(m, "update_histories(Tensor(a!)[] states, int[] settings) -> ()", update_histories);
+  m.def("checksum_count", checksum_count);
+  define(m, "update_checksums(Tensor x, Tensor(a!) sums, Tensor(b!) unchanged) -> ()",
+         update_checksums);
 }
 
 }  // namespace

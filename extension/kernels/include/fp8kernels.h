@@ -167,6 +167,17 @@ typedef struct {
   int64_t count;
 } fp8k_update_histories_args;
 
+/* The bytes that share a checksum. */
+#define FP8K_CHECKSUM_CHUNK 4096
+
+/* Tells whether memory has changed since the last call, by replacing its checksums. */
+typedef struct {
+  const void* x;    /* aligned to 2 bytes */
+  int64_t bytes;    /* even */
+  uint64_t* sums;   /* one for each chunk; the last chunk is padded with zeros */
+  float* unchanged; /* becomes 0 if any sum differs from the one that it replaces */
+} fp8k_checksum_args;
+
 /* out = x * transpose(weight) + bias, summed in float32. The weight is E4M3, and is decoded as it
  * is read, so this is for a few tokens. On a GPU, k and block.cols must be multiples of 16, and
  * `x` and `data` aligned to 16 bytes. */
@@ -196,6 +207,7 @@ typedef struct {
   OP(rescale)          \
   OP(observe)          \
   OP(update_histories) \
+  OP(checksum)         \
   OP(linear)
 
 #define FP8K_DECLARE_OP(name) \
