@@ -60,7 +60,6 @@ class Shard:
     def invalidate(self) -> None:
         self._amax: tuple[Tensor, int] | None = None  # with the version that it is of
         self._scales: QuantizedTensor | None = None
-        self._data: Tensor | None = None
         self._is_used = self._is_for_training = False  # the amax
 
     def can_reduce_over(self, groups: Sequence[ProcessGroup]) -> bool:
@@ -104,11 +103,7 @@ class Shard:
             delayed = training and self.known_version == self.version
             config = (state.weight_configs if delayed else state.current_configs)[state.in_axis]
             self._scales = cast(self._amax[0].to(x.device, x.dtype), config)
-        data = self._data
-        if data is None:
-            data = cast(x, CastConfig("e4m3", TENSOR, 0, False, self._scales.scale)).codes
-        if state.recipe.cache_weights:
-            self._data = data
+        data = cast(x, CastConfig("e4m3", TENSOR, 0, False, self._scales.scale)).codes
         return data, self._scales
 
 

@@ -166,7 +166,8 @@ class LinearPasses:
             configs = state.weight_configs if delayed else state.current_configs
             # Tensor cores read the transpose in the GEMM that contracts the rows.
             transposed = cublaslt and configs[axis].block == configs[0].block
-            q = state.cache.get(weight, configs[axis], transposed=transposed)
+            verify = axis == state.in_axis or configs[0].block != configs[1].block
+            q = state.cache.get(weight, configs[axis], transposed=transposed, verify=verify)
             data, data_t = q.codes, q.transposed().codes if transposed and axis == 0 else None
         if record and state.pending:
             state.record_weight_amax(weight, q)

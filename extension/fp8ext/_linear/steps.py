@@ -1,4 +1,4 @@
-"""When a step ends, and for which layers. Delayed scales then change, and caches go stale."""
+"""When a step ends, and for which layers. Delayed scales then change."""
 
 from __future__ import annotations
 

@@ -154,9 +154,9 @@ def step(model: nn.Module) -> None:
 
 
 def invalidate(model: nn.Module) -> None:
-    """Drop the cached weights, and under FP8 all-gather their amaxes. All ranks call it.
+    """Drop the weights' amaxes that FP8 all-gather keeps within a step. All ranks call it.
 
-    It is needed after a write through `.data` or `to_local()`.
+    It is needed after a write through `.data` or `to_local()` between a step's training passes.
     """
     for layer in Fp8Layer.all_in(checked_model(model)):
         layer._fp8.scaling.invalidate()

@@ -29,7 +29,7 @@ class Recipe:
             contracted axis, and "blockwise" one for each 1 x 128 (in weights, 128 x 128).
         margin: Binades of headroom in every scale.
         history: The steps that delayed scaling remembers.
-        cache_weights: Reuse a quantized weight until the step ends.
+        cache_weights: Reuse a quantized weight until the weight or its scale changes.
         format: "hybrid" (E5M2 for gradients) or "e4m3". By default the first with one scale for a
             tensor, else the second.
         power_of_two: Round scales down to a power of two. By default for rows and blocks.

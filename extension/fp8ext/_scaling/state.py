@@ -53,17 +53,17 @@ class ScalingState:
                 self.history = self.history.to(device)
                 weight_scale = self.history[Role.WEIGHT, amax_history.SCALE]
                 self.pending = self.history[:, amax_history.PENDING].unbind()
-            if self.recipe.cache_weights and not self.is_fsdp_managed:
-                blocks = {self.recipe.block_of(Role.WEIGHT, axis) for axis in (0, 1)}
-                self.cache = WeightCache(blocks, device)
         # How to cast the weight for a GEMM along each axis: by the history, if any, and without.
         self.weight_configs, self.current_configs = (
             [CastConfig.for_weight(self.recipe, axis, scale) for axis in (0, 1)]
             for scale in (weight_scale, None)
         )
+        if self.recipe.cache_weights and not self.is_fsdp_managed:
+            with torch.inference_mode(False):
+                self.cache = WeightCache([*self.weight_configs, *self.current_configs], device)
 
     def mark_fsdp_managed(self) -> None:
-        """Turn the weight cache off: FSDP reuses this storage without changing its version."""
+        """Turn the weight cache off: it would hold the whole weight that FSDP has sharded."""
         self.is_fsdp_managed, self.cache = True, None
 
     def weight_version(self, weight: torch.Tensor) -> int:
@@ -93,7 +93,7 @@ class ScalingState:
         return bool(restored[:, amax_history.PENDING].any())
 
     def invalidate(self) -> None:
-        """Drop what was derived from the weight's values."""
+        """Drop what was derived from the delayed scale, or from the weight's amax."""
         if self.cache:
             self.cache.invalidate()
 
@@ -104,7 +104,7 @@ class ScalingState:
             self._known_version = None  # a step may change the weight
 
     def follow_merges(self) -> None:
-        """Forget the weight's cache and history if PEFT has merged, which it does by `.data`."""
+        """Forget the weight's history if PEFT has merged, which it does by `.data`."""
         if self.adapter is None:
             return
         adapter = self.adapter()

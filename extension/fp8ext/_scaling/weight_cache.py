@@ -1,68 +1,88 @@
-"""A quantized weight, kept from one micro-batch to the next."""
+"""A quantized weight, kept for as long as the weight's bytes stay the same."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import torch
 
-from fp8ext._native.compat import version_of
-from fp8ext._native.library import is_capturing
+from fp8ext._native import compat
+from fp8ext._native.library import is_capturing, ops
 from fp8ext._quant.casts import CastConfig, cast, cast_into
-from fp8ext._quant.granularity import Block
 from fp8ext._quant.tensor import QuantizedTensor
+
+_UPDATE_CHECKSUMS = compat.direct(ops.update_checksums)
 
 
 class _Entry:
     def __init__(self, device: torch.device) -> None:
         self.q: QuantizedTensor | None = None
-        self.valid = False
-        self.flag = torch.zeros((), dtype=torch.float32, device=device)  # `valid`, for the device
+        self.layout: tuple[torch.Size, torch.dtype] | None = None  # of the weight
+        self.checksums = torch.empty(0, dtype=torch.int64, device=device)
+        self.is_fresh = torch.zeros((), dtype=torch.float32, device=device)
+
+    def clear(self) -> None:
+        if self.layout is not None:
+            self.q = self.layout = None
+            self.is_fresh.zero_()
 
 
 class WeightCache:
-    """Holds a weight's FP8 form for each block shape that its GEMMs need.
+    """Holds a weight's FP8 form for each way in which its GEMMs need it cast.
 
-    The host decides what to cast again, until a CUDA graph has captured the layer. From then on,
-    replays can end a step unseen by the host. So every cast is launched, and a flag on the device
-    turns those that are not needed into no-ops.
+    A version counter misses writes through `.data`, by fused optimizers and by CUDA graphs, so the
+    weight's checksums tell whether it has changed. The host never waits for a GPU's answer: every
+    cast is launched, and a flag on the device turns those that are not needed into no-ops.
     """
 
-    def __init__(self, blocks: set[Block], device: torch.device) -> None:
-        self.casts = 0  # that the host has launched
-        self.captured = False
-        self._entries = {block: _Entry(device) for block in blocks}
-        self._source: object = None
-        self._held: torch.Tensor | None = None  # so that no other weight can get its address
+    def __init__(self, configs: Iterable[CastConfig], device: torch.device) -> None:
+        self._entries = {(config.block, config.delayed): _Entry(device) for config in configs}
+        self._is_captured = False  # a CUDA graph has the entries' addresses
 
     @property
     def flags(self) -> list[torch.Tensor]:
-        return [entry.flag for entry in self._entries.values()]
+        """The tensors that `invalidate` writes to."""
+        return [entry.is_fresh for (_, delayed), entry in self._entries.items() if delayed]
 
-    def get(self, weight: torch.Tensor, config: CastConfig, *, transposed: bool) -> QuantizedTensor:
-        """Return the quantized weight. With `transposed`, a GEMM may ask for its transpose."""
-        source = (weight.data_ptr(), version_of(weight), weight.dtype, weight.stride())
-        if source != self._source:
-            self.invalidate()
-            self._source, self._held = source, weight.detach()
-        self.captured |= is_capturing(weight.device)
-        entry = self._entries[config.block]
-        if entry.q is not None and entry.valid and not self.captured:
+    def get(
+        self, weight: torch.Tensor, config: CastConfig, *, transposed: bool, verify: bool
+    ) -> QuantizedTensor:
+        """Return the quantized weight.
+
+        Args:
+            transposed: A GEMM may ask for its transpose. That is then written from the start, so
+                that one flag covers both, in every CUDA graph.
+            verify: False in a backward pass whose forward pass got the same entry.
+        """
+        entry = self._entries[config.block, config.delayed]
+        self._is_captured |= is_capturing(weight.device)
+        if entry.q is not None and not verify:
             return entry.q
-        config = config._replace(skip=entry.flag if self.captured else None)
-        # A graph must write the transpose from the start, as another graph may come to read it.
-        transposed &= self.captured
+        if entry.layout != (weight.shape, weight.dtype):
+            self._prepare(entry, weight, config)
+        _UPDATE_CHECKSUMS(weight, entry.checksums, entry.is_fresh)
+        if entry.q is not None and not weight.is_cuda and entry.is_fresh.item():
+            return entry.q
         with torch.inference_mode(False), torch.no_grad():
-            if entry.q is None or entry.q.shape != weight.shape:
+            if entry.q is None:
                 entry.q = cast(weight, config, transpose=transposed)
             else:
+                config = config._replace(skip=entry.is_fresh)
                 cast_into(entry.q, weight, config, transpose=transposed)
-            if self.captured:
-                entry.flag.fill_(1)
-        entry.valid = True
-        self.casts += 1
+            entry.is_fresh.fill_(1)
         return entry.q
 
+    def _prepare(self, entry: _Entry, weight: torch.Tensor, config: CastConfig) -> None:
+        """Fit `entry` to the weight, and free those of the other mode: training, or eval."""
+        for (_, delayed), other in self._entries.items():
+            if other is entry or (delayed != config.delayed and not self._is_captured):
+                other.clear()
+        count = ops.checksum_count(weight.numel() * weight.element_size())
+        with torch.inference_mode(False):
+            entry.checksums = torch.empty(count, dtype=torch.int64, device=weight.device)
+        entry.layout = weight.shape, weight.dtype
+
     def invalidate(self) -> None:
-        for entry in self._entries.values():
-            entry.valid = False
-            if self.captured:
-                entry.flag.zero_()
+        """Drop what was cast with a delayed scale, which is about to change."""
+        for flag in self.flags:
+            flag.zero_()

@@ -60,10 +60,12 @@ def test_a_micro_batch_replays_with_cached_weights(gpu, scaling):
     graph = warm_graph(lambda: out.copy_(layer(x)))
     graph.replay()
     first = out.clone()
-    layer.weight.data.mul_(0.5)
+    for entry in layer._fp8.scaling.cache._entries.values():
+        if entry.q is not None:
+            entry.q.scale_inv.mul_(2)
     graph.replay()
-    assert torch.equal(out, first)  # the cast was a no-op
-    fp8ext.invalidate(layer)
+    assert torch.equal(out, first * 2)  # the cast was a no-op
+    layer.weight.data.mul_(0.5)
     graph.replay()
     assert torch.equal(out, first * 0.5)
 

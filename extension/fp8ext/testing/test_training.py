@@ -3,13 +3,14 @@
 import copy
 import inspect
 import math
+from unittest import mock
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import fp8ext
-from fp8ext._scaling import amax_history
+from fp8ext._scaling import amax_history, weight_cache
 from fp8ext._scaling.amax_history import PENDING, RING, SCALE
 from fp8ext.testing import assert_layer_matches, digest, models, reference
 from fp8ext.testing.models import assert_same_state, batch, mlp, plain_mlp, sgd, train
@@ -179,7 +180,6 @@ def adamw(model):
     return torch.optim.AdamW(model.parameters(), lr=0.01, **({"fused": True} if fused else {}))
 
 
-# Once a graph has captured a layer, a flag on the device decides which casts are needed.
 CAPTURED = pytest.mark.parametrize(
     ("device_type", "captured"),
     [("cpu", False), ("cuda", False), ("cuda", True)],
@@ -198,34 +198,66 @@ def test_cached_weights_change_no_result(device_type, captured, scaling):
     assert_same_state(plain, cached)
 
 
-def test_five_micro_batches_cast_the_weight_once(device_type, scaling):
-    model = mlp(scaling, device_type, cache_weights=True)
-    train(model, adamw(model), range(2), micro_batches=5)
+def test_five_micro_batches_cast_the_weight_once(scaling, monkeypatch):
+    layer, casts = mlp(scaling, cache_weights=True)[0], []
+    for name in ("cast", "cast_into"):
+        casts.append(mock.Mock(wraps=getattr(weight_cache, name)))
+        monkeypatch.setattr(weight_cache, name, casts[-1])
+    train(layer, adamw(layer), range(2), micro_batches=5)
     # Row scales differ between the two GEMMs that read the weight.
-    assert model[0]._fp8.scaling.cache.casts == 2 * (2 if scaling == "rowwise" else 1)
+    assert sum(cast.call_count for cast in casts) == 2 * (2 if scaling == "rowwise" else 1)
 
 
 @CAPTURED
-def test_what_drops_a_cached_weight(device_type, captured):
-    layer = fp8ext.Linear(32, 16, False, device_type, recipe=fp8ext.Recipe(cache_weights=True))
-    x = batch([16, 32], device_type)
+def test_a_cached_weight_follows_every_write(device_type, captured, scaling):
+    recipe, x = fp8ext.Recipe(scaling, cache_weights=True), batch([16, 64], device_type)
+    layer = fp8ext.Linear(64, 48, False, device_type, recipe=recipe)
+    plain = fp8ext.Linear(64, 48, False, device_type, recipe=fp8ext.Recipe(scaling))
     with torch.inference_mode():
-        first = layer(x).clone()
+        layer(x)
     if captured:
         models.warm_graph(lambda: layer(x)).replay()
-    layer.weight.data.mul_(2)
-    assert torch.equal(layer(x), first)
-    changes = [
-        lambda: fp8ext.invalidate(layer),
-        lambda: (layer.weight.data.mul_(2), fp8ext.step(layer)),
-        lambda: layer.weight.detach().mul_(2),
-        lambda: setattr(layer.weight, "data", layer.weight.data * 2),
-        lambda: setattr(layer, "weight", torch.nn.Parameter(layer.weight * 2)),
-        lambda: layer.load_state_dict({"weight": layer.weight * 2}),
+    alias = layer.weight.data
+    writes = [
+        lambda: alias.mul_(2),
+        lambda: alias.neg_(),
+        lambda: alias.copy_(alias.flip(0)),
+        lambda: alias.copy_(alias.flip(1)),
+        lambda: alias[-1, -1].mul_(-1),
+        lambda: setattr(layer.weight, "data", alias.t().contiguous().t() * 2),
+        lambda: layer.weight.data[3].zero_(),
+        lambda: setattr(layer, "weight", torch.nn.Parameter(alias * 3)),
+        lambda: layer.load_state_dict({"weight": alias * 5}),
     ]
-    for power, change in enumerate(changes, start=1):
-        change()
-        assert torch.equal(layer(x), first * 2**power)
+
+    def results(net):
+        out = net(x.requires_grad_())
+        return digest(out, *torch.autograd.grad(out.square().sum(), x))
+
+    for write in writes:
+        before = results(layer)
+        write()
+        plain.weight.data.copy_(layer.weight)
+        assert before != results(layer) == results(plain)
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_checksums_notice_any_one_bit(device_type, offset):
+    words = torch.zeros(offset + 2 * 2048 + 5, dtype=torch.int16, device=device_type)[offset:]
+    sums = torch.zeros(3, dtype=torch.int64, device=device_type)
+
+    def is_unchanged():
+        flag = torch.ones((), device=device_type)
+        torch.ops.fp8ext.update_checksums(words, sums, flag)
+        return bool(flag)
+
+    assert [is_unchanged(), is_unchanged()] == [False, True]
+    for bit, index in enumerate([*range(0, len(words), 293), len(words) - 1]):
+        words[index] = 1 << bit if bit < 15 else -(1 << bit)
+        assert [is_unchanged(), is_unchanged()] == [False, True]
+    on_cpu = torch.zeros(3, dtype=torch.int64)
+    torch.ops.fp8ext.update_checksums(words.cpu(), on_cpu, torch.ones(()))
+    assert sums.tolist() == on_cpu.tolist()
 
 
 def test_a_copy_trains_on_its_own(device_type):

@@ -46,3 +46,16 @@ def test_fast_accumulation_loses_what_an_h100_does_and_the_bound_is_close(k, lea
     layer.register_forward_hook(lambda _, __, out: out + (out - exact) / 2)
     with pytest.raises(AssertionError, match="the output is off"):
         assert_layer_matches(layer, x, grad)
+
+
+def test_a_cached_weight_is_read_once_and_not_written():
+    recipe = fp8ext.Recipe(cache_weights=True)
+    layer = fp8ext.Linear(512, 512, False, "cuda", torch.bfloat16, recipe=recipe)
+    x = torch.ones(16, 512, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    for _ in range(2):
+        with simulated_gpu.counting() as counts:
+            torch.autograd.grad(layer(x), x, torch.ones_like(x))
+    size = 2 * layer.weight.numel()
+    assert counts.waits == 0
+    assert size < counts.bytes_read < 2 * size
+    assert counts.bytes_written < size / 4
