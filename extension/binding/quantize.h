@@ -104,6 +104,16 @@ Tensor transpose(const Tensor& data) {
   return transpose_as(context, data.contiguous(), data.size(0), data.size(1));
 }
 
+void transpose_into(const Tensor& input, const Tensor& out) {
+  check_fp8_data(input);
+  check_matrix(input);
+  const Context context(input.device());
+  const Tensor data = input.contiguous();
+  const fp8k_transpose_args args = {data.data_ptr<uint8_t>(), data.size(0), data.size(1),
+                                    bytes("the transposed FP8 data", out, data)};
+  context.call(fp8k_transpose, &args);
+}
+
 void define_quantize_ops(torch::Library& m) {
   const std::string quantize_prefix =
       "(Tensor x, int format, int[] block, int margin, bool power_of_two, Tensor? scale,"
@@ -116,6 +126,7 @@ void define_quantize_ops(torch::Library& m) {
          " -> Tensor",
          dequantize);
   define(m, "transpose(Tensor data) -> Tensor", transpose);
+  define(m, "transpose_into(Tensor data, Tensor(a!) out) -> ()", transpose_into);
 }
 
 }  // namespace

@@ -168,7 +168,7 @@ class LinearPasses:
             transposed = cublaslt and configs[axis].block == configs[0].block
             verify = axis == state.in_axis or configs[0].block != configs[1].block
             q = state.cache.get(weight, configs[axis], transposed=transposed, verify=verify)
-            data, data_t = q.codes, q.transposed().codes if transposed and axis == 0 else None
+            data, data_t = q._data, q._transposed_data() if transposed and axis == 0 else None
         if record and state.pending:
             state.record_weight_amax(weight, q)
         return data, data_t, q.scale_inv

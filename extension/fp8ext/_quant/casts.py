@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fp8ext._native.compat import CAN_COMPILE, bump_version, is_compiling
-from fp8ext._native.library import ops
+from fp8ext._native.library import is_capturing, ops
 from fp8ext._quant.formats import format_number
 from fp8ext._quant.granularity import TENSOR, Block, Granularity, block_of, granularity_of
 from fp8ext._quant.recipe import Recipe, Role
@@ -81,10 +81,15 @@ def quantize(
     config = CastConfig(format, block, margin, power_of_two, given, False, skip)
     if out is not None:
         _check_out(out, x, config)
-        return cast_into(out, x, config, transpose=transpose)
-    if skip is not None:
+        q = cast_into(out, x, config, transpose=transpose)
+    elif skip is not None:
         raise ValueError("skip needs out, which holds the result while the cast is skipped")
-    return cast(x, config, transpose=transpose)
+    else:
+        q = cast(x, config, transpose=transpose)
+    # A graph repeats this write unseen, and leaves out a transpose that is made later.
+    if q._is_exposed or is_compiling() or (is_capturing(x.device) and not q._kept_transpose()):
+        q._expose()
+    return q
 
 
 def cast(x: Tensor, config: CastConfig, *, transpose: bool = False) -> QuantizedTensor:
@@ -92,8 +97,9 @@ def cast(x: Tensor, config: CastConfig, *, transpose: bool = False) -> Quantized
     data, data_t, scale, scale_inv, amax = ops.quantize(x, *config.arguments(), transpose)
     shared = granularity_of(config.block)
     result = QuantizedTensor(data, scale, scale_inv, config.format, amax=amax, granularity=shared)
+    result._is_exposed = False
     if transpose:
-        result._cache_transpose(data_t)
+        result._keep_transpose(data_t)
     return result
 
 
@@ -101,17 +107,18 @@ def cast_into(
     out: QuantizedTensor, x: Tensor, config: CastConfig, *, transpose: bool = False
 ) -> QuantizedTensor:
     """Quantize `x` into `out` and its cached transpose, without the checks of `quantize`."""
-    data_t = out.transposed().codes if transpose else out._cached_transpose()
+    kept = out._kept_transpose()
+    data_t = kept.data_t if kept else out._transposed_data() if transpose else None
     if out.amax is None:
         out.amax = torch.zeros_like(out.scale)
-    transposed = out.codes.new_empty(0) if data_t is None else data_t
-    tensors = [out.codes, transposed, out.scale, out.scale_inv, out.amax]
+    transposed = out._data.new_empty(0) if data_t is None else data_t
+    tensors = [out._data, transposed, out.scale, out.scale_inv, out.amax]
     ops.quantize_into(x, *config.arguments(), tensors)
     if not is_compiling():
         for tensor in tensors:
             bump_version(tensor)
     if data_t is not None:
-        out._cache_transpose(data_t)
+        out._keep_transpose(data_t)
     return out
 
 

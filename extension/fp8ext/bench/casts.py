@@ -96,7 +96,8 @@ def cases(settings: Settings) -> Iterator[Case]:
     def ours(*fields: str, passes: int = 1, **options: Any) -> Side:
         def work() -> list[Tensor]:
             result = fp8ext.quantize(x, **options)
-            return [result.transposed().codes if f == "t" else getattr(result, f) for f in fields]
+            data_t = result.transposed().codes if "t" in fields else x
+            return [data_t if f == "t" else getattr(result, f) for f in fields]
 
         return Side(work, count * (passes * width + 1 + ("t" in fields)))
 

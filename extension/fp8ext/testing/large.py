@@ -20,8 +20,8 @@ def assert_marker_survives(zeros: torch.Tensor) -> None:
         assert torch.stack([part.count_nonzero() for part in data.split(4096)]).sum() == 2
 
     q = fp8ext.quantize(zeros, "e4m3", transpose=True)
-    check(q.codes, (-1, 0))
     check(q.transposed().codes, (0, -1))
+    check(q.codes, (-1, 0))
     del q
     q = fp8ext.quantize(zeros, "e4m3", scale=64.0)
     check(q.codes, (-1, 0))

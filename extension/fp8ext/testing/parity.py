@@ -66,10 +66,12 @@ def assert_quantize_matches(x: Tensor, format: str, **options: Any) -> fp8ext.Qu
 
     scales = array("d", [wanted[block][1] for block in blocks]).tobytes()
     data = _reference_data(array("d", values).tobytes(), scales, format)[where].reshape(x.shape)
+    # First, since reading `codes` would have the transpose made anew.
+    data_t = q.transposed().codes.cpu() if options.get("transpose") else None
     _assert_kind("codes", q.codes, torch.uint8, x.shape, x.device)
     _assert_equal(f"{format} bytes", q.codes.cpu(), data, x)
-    if options.get("transpose"):
-        _assert_equal("transposed bytes", q.transposed().codes.cpu(), data.t(), x.t())
+    if data_t is not None:
+        _assert_equal("transposed bytes", data_t, data.t(), x.t())
     return q
 
 

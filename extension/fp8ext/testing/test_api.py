@@ -16,12 +16,34 @@ def x():
     return mixed_values([20, 30], torch.float32)
 
 
-def test_the_transpose_is_cached_until_the_data_changes(x):
-    q = fp8ext.quantize(x)
-    assert q.transposed().codes is q.transposed().codes
-    assert q.transposed().transposed().codes is q.codes
-    q.codes.zero_()
-    assert not q.transposed().codes.any()
+def test_the_transpose_is_made_once_while_nothing_can_change_it(x, monkeypatch):
+    q, wanted = fp8ext.quantize(x, transpose=True), fp8ext.quantize(-x).dequantize().t()
+    for name in ("transpose", "transpose_into"):
+        monkeypatch.setattr(torch.ops.fp8ext, name, None)
+    assert torch.equal(q.transposed().dequantize(), -wanted)
+    assert torch.equal(fp8ext.quantize(-x, out=q).transposed().dequantize(), wanted)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("transpose", [False, True])
+def test_the_transpose_is_never_stale(device_type, x, mode, transpose):
+    x = x.to(device_type)
+    for write in [
+        lambda q: q.codes.zero_(),
+        lambda q: q.codes.data[3].zero_(),
+        lambda q: setattr(q.codes, "data", q.codes.flip(0)),
+        lambda q: setattr(q, "codes", q.codes.flip(0)),
+        lambda q: q.transposed().codes.data.zero_(),
+        lambda q: fp8ext.quantize(-x.t(), out=q.transposed()),
+        lambda q: copy.copy(q).codes.data.zero_(),
+    ]:
+        with mode():
+            q = fp8ext.quantize(x, transpose=transpose)
+            if not transpose:
+                q.transposed()
+            write(q)
+            assert torch.equal(q.transposed().codes, q.codes.t())
+            assert q.transposed().codes is q.transposed().codes
 
 
 def test_the_result_does_not_alias_a_given_scale(x):

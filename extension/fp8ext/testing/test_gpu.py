@@ -72,7 +72,7 @@ def test_more_work_than_blocks(gpu):
     def results(x):
         both, given = fp8ext.quantize(x, transpose=True), fp8ext.quantize(x, "e5m2", scale=9.0)
         values = given.dequantize(dtype=torch.bfloat16)
-        return both.codes, both.transposed().codes, both.scale, given.codes, given.amax, values
+        return both.transposed().codes, both.codes, both.scale, given.codes, given.amax, values
 
     assert all(torch.equal(a.cpu(), b) for a, b in zip(results(x.to(gpu)), results(x)))
 

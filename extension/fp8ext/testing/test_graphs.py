@@ -26,6 +26,15 @@ def test_a_graph_captures_every_call(gpu):
     assert all(map(torch.equal, captured, work()))
 
 
+def test_a_transpose_follows_the_replays_of_a_cast(gpu):
+    x, results = batch([32, 48], gpu), []
+    graph = warm_graph(lambda: results.append(fp8ext.quantize(x)))
+    for _ in range(2):
+        x.neg_()
+        graph.replay()
+        assert torch.equal(results[-1].transposed().dequantize(), results[-1].dequantize().t())
+
+
 @pytest.mark.parametrize("cache_weights", [False, True])
 def test_a_whole_step_replays_from_a_graph(gpu, scaling, cache_weights):
     """A capture fails on any synchronisation with the host."""
