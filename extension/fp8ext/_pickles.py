@@ -16,10 +16,10 @@ from fp8ext._linear.converted import new_layer
 from fp8ext._linear.layer import Fp8Layer
 from fp8ext._linear.passes import LinearPasses
 from fp8ext._linear.weight_only import WeightOnlyLayer
-from fp8ext._model.guards import refuse_dora, refuse_merge, refuse_save
+from fp8ext._model.guards import allow_forward, refuse_method
 
 _LAYERS = Fp8Layer, WeightOnlyLayer, new_layer, LinearPasses, AmaxReductionGroup
-_GUARDS = refuse_dora, refuse_merge, refuse_save
+_GUARDS = allow_forward, refuse_method
 
 
 class _Engine(LinearPasses):
@@ -36,7 +36,10 @@ _FORMAT_1: dict[str, tuple[str, dict[str, object]]] = {
     "_cast": ("amax dequantize quantize", {}),
     "_classes": ("", {"_blank": new_layer}),
     "_engine": ("", {"Engine": _Engine}),
-    "_guards": ("", dict(zip(("_refuse_dora", "_merge", "_save_pretrained"), _GUARDS))),
+    "_guards": (
+        "",
+        {"_refuse_dora": allow_forward, "_merge": refuse_method, "_save_pretrained": refuse_method},
+    ),
     "_linear": ("Linear", {"Fp8Layer": Fp8Layer}),
     "_recipe": ("Recipe", {}),
     "_ring": ("sequence_slice", {}),

@@ -38,7 +38,8 @@ class Slot(NamedTuple):
 
     @property
     def tensor(self) -> torch.Tensor:
-        found: torch.Tensor = getattr(self.module, self.key)
+        found = {**self.module._buffers, **self.module._parameters}[self.key]
+        assert found is not None
         return found
 
 

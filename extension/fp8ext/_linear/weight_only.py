@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 
 from fp8ext._linear import weight_only_gemm
 from fp8ext._linear.converted import Converted, check_input, set_class
+from fp8ext._linear.save_guard import guard_savers
+from fp8ext._linear.weight_values import WeightValues, refuse_write
 from fp8ext._native import compat
 from fp8ext._quant.casts import DTYPES, CastConfig, cast
 from fp8ext._quant.granularity import TENSOR, Block
@@ -76,18 +79,56 @@ def block_for(shape: Sequence[int], grid: Sequence[int], known: Block | None = N
 
 
 class WeightOnlyLayer(Converted):
-    """The mixin whose `weight` is FP8 data as uint8, in its old shape. A buffer has the scales.
+    """The mixin whose parameter "weight" is FP8 data as uint8. A buffer has the scales.
 
+    That is what parameters and state dicts hold, while the attribute `weight` gives the values.
     In memory, each output's weights lie together, so those of a Conv1D are a transposed view.
     """
 
     weight_scale_inv: Tensor
     _fp8_block: Block  # of outputs x inputs
     _fp8_recipe: Recipe  # for weights that it is given in high precision
-    _fp8_dtype: torch.dtype  # that `revert` gives
+    _fp8_dtype: torch.dtype  # of the values
+    _fp8_name = ""  # in the model that was converted
+
+    @classmethod
+    def subclass_for(cls, original: type[nn.Module]) -> type[Converted]:
+        guard_savers(WeightOnlyLayer)  # here, so that unpickling does it too
+        return super().subclass_for(original)
+
+    @property
+    def weight(self) -> Tensor:
+        """The dequantized weight, which cannot be written to."""
+        data, dtype = self._fp8_data, self._fp8_dtype
+        if compat.is_compiling():
+            return self._fp8_weight().dequantize(dtype)
+        if compat.is_called_to_move_parameters():
+            return data
+        dequantize = functools.partial(self._fp8_weight().dequantize, dtype)
+        values = WeightValues(data, dtype, dequantize, self._description())
+        vars(values)["_is_param"] = True  # for isinstance
+        return values
+
+    @weight.setter
+    def weight(self, data: Any) -> None:  # for nn.DataParallel, whose replicas get plain tensors
+        self._parameters["weight"] = data
+
+    @property
+    def _fp8_data(self) -> Tensor:
+        data = self._parameters["weight"]
+        assert data is not None
+        return data
+
+    def _description(self) -> str:
+        return f"{self._fp8_name or 'the layer'} ({type(self).__name__}({self.extra_repr()}))"
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name == "weight" and (param is None or param.dtype != torch.uint8):
+            refuse_write(self._description())
+        super().register_parameter(name, param)
 
     def forward(self, input: Tensor) -> Tensor:
-        data, scale_inv = self.weight, self.weight_scale_inv
+        data, scale_inv = self._fp8_data, self.weight_scale_inv
         if not isinstance(self, nn.Linear):
             data, scale_inv = data.t(), scale_inv.t()
         check_input(input, data, data.shape[1])
@@ -106,7 +147,7 @@ class WeightOnlyLayer(Converted):
 
     def _fp8_weight(self) -> Fp8Weight:
         block = self._fp8_block if isinstance(self, nn.Linear) else self._fp8_block[::-1]
-        return Fp8Weight(self.weight.detach(), self.weight_scale_inv, block)
+        return Fp8Weight(self._fp8_data.detach(), self.weight_scale_inv, block)
 
     def _quantize(self, weight: Tensor) -> Fp8Weight:
         recipe, weight = self._fp8_recipe, weight.detach()
@@ -131,7 +172,7 @@ class WeightOnlyLayer(Converted):
 
     def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
         """Move or cast the layer, and keep its scales in float32."""
-        probe = torch.empty(0, dtype=self._fp8_dtype, device=self.weight.device)
+        probe = torch.empty(0, dtype=self._fp8_dtype, device=self._fp8_data.device)
         self._fp8_dtype = fn(probe).dtype
         self._buffers[SCALE_KEY] = self.weight_scale_inv.view(torch.int32)
         try:
@@ -148,7 +189,7 @@ class WeightOnlyLayer(Converted):
         """Load FP8 data, or quantize a weight in high precision, which torch would just copy."""
         key, errors = prefix + "weight", rest[-1]
         weight = state_dict.get(key)
-        if isinstance(weight, Tensor) and weight.shape == self.weight.shape:
+        if isinstance(weight, Tensor) and weight.shape == self._fp8_data.shape:
             other = state_dict.pop(prefix + OTHER_SCALE_KEY, None)
             try:
                 given = self._from_state_dict(weight, state_dict.get(prefix + SCALE_KEY, other))
@@ -158,7 +199,7 @@ class WeightOnlyLayer(Converted):
             state_dict[key], scale_inv, self._fp8_block = self._laid_out(given)
             state_dict[prefix + SCALE_KEY] = scale_inv
             if scale_inv.shape != self.weight_scale_inv.shape:
-                self.weight_scale_inv = torch.empty_like(scale_inv, device=self.weight.device)
+                self.weight_scale_inv = torch.empty_like(scale_inv, device=self._fp8_data.device)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _from_state_dict(self, weight: Tensor, scale_inv: Tensor | None) -> Fp8Weight:
@@ -174,17 +215,20 @@ class WeightOnlyLayer(Converted):
         return Fp8Weight(weight.detach().view(torch.uint8), scale_inv.detach(), block)
 
 
-def to_weight_only(layer: Any, recipe: Recipe, given: Fp8Weight | None = None) -> None:
+def to_weight_only(layer: Any, name: str, recipe: Recipe, given: Fp8Weight | None = None) -> None:
     """Make `layer` hold the `given` weight, or else its own weight quantized."""
+    weight = layer.weight
     if not isinstance(layer, WeightOnlyLayer):
-        layer._fp8_dtype = layer.weight.dtype
+        layer._fp8_dtype = weight.dtype
         set_class(layer, WeightOnlyLayer.subclass_for(type(layer)))
-    layer._fp8_recipe = recipe
-    layer._set_weight(given or layer._quantize(layer.weight))
+    layer._fp8_name, layer._fp8_recipe = name, recipe
+    layer._set_weight(given or layer._quantize(weight))
 
 
 def from_weight_only(layer: WeightOnlyLayer) -> None:
+    """Give `layer` its values as its parameter. The caller restores its class."""
     values = layer._fp8_weight().dequantize(layer._fp8_dtype).contiguous()
-    layer.weight = nn.Parameter(values, requires_grad=False)
-    for name in (SCALE_KEY, "_fp8_block", "_fp8_recipe", "_fp8_dtype"):
-        delattr(layer, name)
+    layer._parameters["weight"] = nn.Parameter(values, requires_grad=False)
+    del layer.weight_scale_inv
+    for name in ("_fp8_block", "_fp8_recipe", "_fp8_dtype", "_fp8_name"):
+        vars(layer).pop(name, None)

@@ -215,8 +215,7 @@ def make_weight_only(site: LayerSite, recipe: Recipe, weight: Fp8Weight | None =
     if isinstance(site.layer, Fp8Layer):
         _revert_layer(site.layer)
     if weight or not isinstance(site.layer, WeightOnlyLayer):  # a shared layer has several sites
-        to_weight_only(site.layer, recipe, weight)
-    guards.guard(site)
+        to_weight_only(site.layer, site.name, recipe, weight)
     _disable_fast_paths(site)
 
 
@@ -235,7 +234,7 @@ def _warn_if_little(
     model: nn.Module, reasons: dict[nn.Module, str], embeddings: set[int], *, filtered: bool
 ) -> None:
     heads = {id(layer.weight) for layer, reason in reasons.items() if reason == selection.HEAD}
-    converted = {id(layer.weight) for layer in Converted.all_in(model)}
+    converted = {id(layer._parameters.get("weight")) for layer in Converted.all_in(model)}
     sizes = {
         id(parameter): parameter.numel()
         for parameter in model.parameters()

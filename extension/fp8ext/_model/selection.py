@@ -72,7 +72,9 @@ def why_unconvertible(site: LayerSite, *, weight_only: bool) -> str | None:
         return f"its weight is a {type(weight).__name__}, not a plain Parameter"
     if weight.dtype not in DTYPES:
         return f"its weight is {weight.dtype}"
-    return _why_not_weight_only(site) if weight_only else None
+    if weight_only and is_kept_in_float32(site):
+        return "its model keeps it in high precision"
+    return None
 
 
 def why_skipped_by_default(site: LayerSite) -> str | None:
@@ -99,22 +101,7 @@ def why_skipped_by_default(site: LayerSite) -> str | None:
     return None
 
 
-def has_dora(adapter: nn.Module) -> bool:
-    return bool(getattr(adapter, "lora_magnitude_vector", None))
-
-
 def is_kept_in_float32(site: LayerSite) -> bool:
-    """Return whether transformers keeps the layer in float32, as T5's wo, whose type is read."""
+    """Return whether transformers keeps the layer in float32, as it does T5's wo."""
     names = (getattr(ancestor, "_keep_in_fp32_modules", None) or () for ancestor in site.ancestors)
     return any(set(own) & {*site.name.split(".")} for own in names)
-
-
-def _why_not_weight_only(site: LayerSite) -> str | None:
-    """Return which other code reads the weight, so that it cannot be stored as FP8."""
-    if is_kept_in_float32(site):
-        return "its model keeps it in high precision"
-    parts = site.name.removesuffix(".base_layer").split(".")
-    parent = site.ancestors[len(parts) - 1] if site.ancestors else None
-    if parts[-1] in ("dt_proj", "x_proj", "out_proj") and hasattr(parent, "dt_proj"):
-        return "Mamba reads its weight"
-    return "DoRA reads its weight" if site.ancestors and has_dora(site.ancestors[-1]) else None

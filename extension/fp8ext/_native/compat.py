@@ -25,6 +25,9 @@ CAN_COMPILE = hasattr(_library, "register_fake")  # from 2.4
 OUTSIDE_CUDA_GRAPHS: Any = {"tags": (torch.Tag.cudagraph_unsafe,)} if RELEASE >= (2, 9) else {}
 
 is_compiling: Callable[[], bool] = torch.compiler.is_compiling if CAN_COMPILE else lambda: False
+without_torch_function: Any = getattr(  # from 2.0
+    torch._C, "DisableTorchFunctionSubclass", torch._C.DisableTorchFunction
+)
 
 
 def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
@@ -130,6 +133,17 @@ def is_called_by_dcp() -> bool:
     """Return whether the caller's caller is torch.distributed.checkpoint's state dict code."""
     # Up to 2.14, it has no hook by which a module could name state that is no buffer.
     return sys._getframe(2).f_globals.get("__name__") == "torch.distributed.checkpoint.state_dict"
+
+
+def is_called_to_move_parameters() -> bool:
+    """Return whether the caller's caller swaps, shards or offloads registered parameters."""
+    # They fetch a parameter by `getattr`, and put the result into `_parameters`.
+    movers = (
+        *("torch.nn.utils._named_member_accessor", "torch.nn.utils.stateless"),
+        *("torch.distributed.fsdp.", "torch.distributed._composable."),
+        *("accelerate.utils.modeling", "accelerate.utils.other"),
+    )
+    return str(sys._getframe(2).f_globals.get("__name__")).startswith(movers)
 
 
 def is_in_backward() -> bool:

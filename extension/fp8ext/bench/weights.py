@@ -55,7 +55,7 @@ def cases(settings: Settings) -> Iterator[Case]:
         case.float8()
         gemm = case.compiled(_decoded_gemm, x.device)
         layers = [
-            functools.partial(gemm, data=layer.weight, scale_inv=layer.weight_scale_inv)
+            functools.partial(gemm, data=layer._fp8_data, scale_inv=layer.weight_scale_inv)
             for layer in stored("rowwise")
         ]
         return _through(layers, x, None)
@@ -74,7 +74,7 @@ def cases(settings: Settings) -> Iterator[Case]:
             BFLOAT16: functools.partial(whole, None, x.bfloat16()),
             case.COMPILED: functools.partial(compiled, x),
             case.TORCHAO: functools.partial(torchao, x),
-            case.COPY: lambda: case.copy_of(*(layer.weight for layer in stored("rowwise"))),
+            case.COPY: lambda: case.copy_of(*(layer._fp8_data for layer in stored("rowwise"))),
         }
         targets = [Target(name, "speed", [BFLOAT16], 1.5) for name in ours if tokens <= 4]
         targets += [Target(name, "memory", [BFLOAT16], 0.52) for name in ours]

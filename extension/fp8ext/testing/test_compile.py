@@ -1,5 +1,7 @@
 """torch.compile, on the releases that have register_fake."""
 
+import copy
+
 import pytest
 import torch
 
@@ -92,6 +94,13 @@ def test_compiled_fp8_weights_equal_eager(device_type, tokens):
     outputs = [torch.compile(model, fullgraph=True, backend="aot_eager")(x), model(x)]
     assert torch.equal(*outputs)
     assert torch.equal(*(torch.autograd.grad(out.sum(), x)[0] for out in outputs))
+
+
+def test_a_compiled_reader_of_fp8_weights_gets_their_values(device_type):
+    layer = fp8ext.convert(mlp(device=device_type), weights="fp8")[0]
+    x = batch([4, 32], device_type)
+    read = torch.compile(lambda x: x @ layer.weight.t(), fullgraph=True, backend="aot_eager")
+    assert torch.equal(read(x), x @ fp8ext.revert(copy.deepcopy(layer)).weight.t())
 
 
 def test_opcheck_on_the_casts(device_type):

@@ -1,6 +1,7 @@
 """With transformers, PEFT, safetensors and torchao, where they are installed."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -162,6 +163,27 @@ def test_transformers_reads_an_export(tmp_path, new, scaling):
     assert_same_state(theirs, fp8ext.revert(model))
 
 
+def test_no_model_around_fp8_weights_saves_them_as_values(tmp_path):
+    model, hub = llama(), pytest.importorskip("huggingface_hub")
+    fp8ext.convert(model.model.layers[0].mlp, weights="fp8")
+
+    class Own(torch.nn.Module, hub.PyTorchModelHubMixin):
+        def __init__(self):
+            super().__init__()
+            self.inner = model
+
+    for save in (
+        model.save_pretrained,
+        functools.partial(model.save_pretrained, state_dict=model.state_dict()),
+        Own().save_pretrained,
+    ):
+        with pytest.raises(RuntimeError, match=r"mlp\.gate_proj has FP8.*fp8ext\.save_pretrained"):
+            save(tmp_path)
+    assert not list(tmp_path.iterdir())
+    fp8ext.revert(model.model).save_pretrained(tmp_path)
+    assert (tmp_path / "model.safetensors").exists()
+
+
 @pytest.mark.parametrize("order", ["convert first", "LoRA first"])
 def test_lora_trains_on_fp8_weights(device_type, order):
     peft = pytest.importorskip("peft")
@@ -180,30 +202,45 @@ def test_lora_trains_on_fp8_weights(device_type, order):
         optimizer.step()
     assert losses[-1] < losses[0] - 0.5
     trained = model(tokens).logits
-    with pytest.raises(RuntimeError, match="cannot be merged"):
+    with pytest.raises(RuntimeError, match=r"q_proj.* is stored as FP8"):
         copy.deepcopy(model).merge_and_unload(safe_merge=True)
     merged = fp8ext.revert(model).merge_and_unload()
     assert torch.allclose(merged(tokens).logits, trained, atol=1e-4)
 
 
-def test_dora_never_reads_fp8_data():
+@pytest.mark.parametrize("order", ["convert first", "adapter first"])
+@pytest.mark.parametrize("name", ["DoRA", "HRA"])
+def test_adapters_that_read_the_weight_get_its_values(name, order):
     peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(target_modules=["q_proj"], use_dora=True)
-    model = fp8ext.convert(peft.get_peft_model(llama(), config), weights="fp8")
-    assert "DoRA reads its weight" in fp8ext.stats(model).left_alone.values()
-    with pytest.raises(RuntimeError, match="DoRA needs"):
-        peft.get_peft_model(fp8ext.convert(llama(), weights="fp8"), config)(TOKENS[:2])
+    config = {
+        "DoRA": functools.partial(peft.LoraConfig, use_dora=True, init_lora_weights=False),
+        "HRA": functools.partial(peft.HRAConfig, init_weights=False),
+    }[name](target_modules=["q_proj", "down_proj"])
+    if order == "convert first":
+        model = peft.get_peft_model(fp8ext.convert(llama(), weights="fp8"), config)
+    else:
+        model = fp8ext.convert(peft.get_peft_model(llama(), config), weights="fp8")
+    assert len(fp8ext.stats(model).layers) == 7
+    logits = model(TOKENS[:2]).logits
+    with pytest.raises(RuntimeError, match=r"q_proj.* is stored as FP8"):
+        copy.deepcopy(model).merge_and_unload()
+    assert torch.allclose(fp8ext.revert(model)(TOKENS[:2]).logits, logits, atol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["T5", "Mamba"])
-def test_models_that_read_their_own_weights_still_run(name):
-    transformers = pytest.importorskip("transformers")
+@pytest.mark.parametrize("name", ["T5", "Mamba", "WavLM"])
+def test_models_that_read_their_own_weights_get_the_values(name):
+    transformers, x = pytest.importorskip("transformers"), TOKENS[:2]
     if name == "T5":
         config = transformers.T5Config(vocab_size=50, d_model=32, d_ff=32, num_layers=1)
-        model, more = transformers.T5EncoderModel(config), {"filter": lambda *_: True}
-    else:
+        model = transformers.T5EncoderModel(config)
+    elif name == "Mamba":
         config = transformers.MambaConfig(vocab_size=50, hidden_size=32, num_hidden_layers=1)
-        model, more = transformers.MambaModel(config), {}
-    before = model.eval()(TOKENS[:2])[0]
-    after = fp8ext.convert(model, weights="fp8", **more)(TOKENS[:2])[0]
+        model = transformers.MambaModel(config)
+    else:
+        sizes = {"hidden_size": 48, "intermediate_size": 48, "conv_dim": [8] * 7}
+        config = transformers.WavLMConfig(**sizes, num_hidden_layers=1)
+        model, x = transformers.WavLMModel(config), batch([1, 2000])
+    before = model.eval()(x)[0]
+    after = fp8ext.convert(model, weights="fp8", filter=lambda *_: True)(x)[0]
     assert 0 < (after - before).norm() < 0.2 * before.norm()
+    assert torch.allclose(fp8ext.revert(model)(x)[0], after, atol=1e-4)

@@ -64,7 +64,7 @@ def write_folder(folder, layout="row", scale_type=torch.float32, change=lambda t
 def test_each_layout_keeps_its_fp8_data(device_type, tmp_path, layout, scale_type):
     q = write_folder(tmp_path, layout, scale_type)
     model = fp8ext.load_pretrained(tmp_path, new_model("meta"), device=device_type)
-    assert torch.equal(model[0].weight.cpu(), q.codes)
+    assert torch.equal(model.state_dict()["0.weight"].cpu(), q.codes)
     assert torch.equal(model[1].weight.cpu(), -new_model()[1].weight)
     for tokens in (1, 20):
         x = batch([tokens, 160])
@@ -82,7 +82,7 @@ def test_an_export_loads_with_the_same_values(device_type, tmp_path, scaling, mo
     with pytest.raises(FileExistsError, match="is there already"):
         fp8ext.save_pretrained(model, tmp_path)
     loaded = fp8ext.load_pretrained(tmp_path, new_model("meta"), device=device_type)
-    assert torch.equal(loaded[0].weight, model[0].weight)
+    assert torch.equal(loaded.state_dict()["0.weight"], model.state_dict()["0.weight"])
     assert loaded[0].weight_scale_inv.numel() <= model[0].weight_scale_inv.numel()
     assert_same_state(fp8ext.revert(loaded), fp8ext.revert(model))
 

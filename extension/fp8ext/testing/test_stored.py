@@ -9,6 +9,7 @@ from torch import nn
 
 import fp8ext
 from fp8ext._linear.weight_only_gemm import FEW_TOKENS
+from fp8ext._native.compat import RELEASE
 from fp8ext.testing import digest
 from fp8ext.testing.models import Conv1D, assert_same_state, batch, filled, plain_mlp
 
@@ -25,7 +26,7 @@ def stored(inputs, outputs, device="cpu", dtype=torch.float32, scaling="current"
     options = {"granularity": SCALINGS[scaling], "power_of_two": recipe.power_of_two}
     q = fp8ext.quantize(layer.weight, **options)
     fp8ext.convert(layer, recipe, weights="fp8")
-    assert torch.equal(layer.weight, q.codes)
+    assert torch.equal(layer.state_dict()["weight"], q.codes)
     return layer, q.dequantize().double()
 
 
@@ -52,7 +53,7 @@ def test_every_code_is_decoded_exactly_and_a_nan_shows(device):
     layer, _ = stored(256, 256, device)
     layer.bias = None
     data = torch.arange(256, dtype=torch.uint8, device=device)
-    layer.weight.copy_(torch.diag(data))
+    layer.load_state_dict({**layer.state_dict(), "weight": torch.diag(data)})
     expected = fp8ext.QuantizedTensor(data, *[layer.weight_scale_inv] * 2, "e4m3").dequantize()
     out = layer(torch.ones(256, device=device))
     assert out.isnan().nonzero().flatten().tolist() == [0x7F, 0xFF]
@@ -74,9 +75,9 @@ def test_gradients_pass_through_a_weight_of_several_panels(device_type, scaling)
 @pytest.mark.parametrize("scaling", SCALINGS)
 def test_the_bytes_are_the_same_everywhere(device_type, scaling, record_property):
     model = fp8ext.convert(plain_mlp(device_type), fp8ext.Recipe(scaling), weights="fp8")
-    layer = model[0]
-    assert layer.weight.dtype == torch.uint8
-    record_property(f"digest:stored-{scaling}", digest(layer.weight, layer.weight_scale_inv))
+    data, scale_inv = (model.state_dict()[key] for key in ("0.weight", "0.weight_scale_inv"))
+    assert data.dtype == torch.uint8
+    record_property(f"digest:stored-{scaling}", digest(data, scale_inv))
 
 
 @pytest.mark.parametrize("scaling", SCALINGS)
@@ -122,6 +123,77 @@ def test_state_dicts_and_pickles(device_type):
     without = {key: value for key, value in model.state_dict().items() if "scale" not in key}
     with pytest.raises(RuntimeError, match=r"0\.weight: its FP8 data has no weight_scale_inv"):
         other.load_state_dict(without, strict=False)
+
+
+def as_data_of_a_parameter(weight):
+    parameter = nn.Parameter(torch.zeros_like(weight))
+    parameter.data = weight
+    return parameter
+
+
+READERS = [
+    as_data_of_a_parameter,
+    lambda w: nn.functional.linear(w.new_ones(2, w.shape[1]), weight=w),
+    lambda w: w.data.t().float() + 1,
+    lambda w: w.T[2:5] * 2,
+    lambda w: torch.cat([w, w.detach()]).norm(dim=1),
+    lambda w: w.chunk(2)[1].clone().add_(1),
+    lambda w: torch.zeros_like(w).copy_(w),
+    lambda w: torch.ones(3, device=w.device).to(w.dtype),
+    lambda w: torch.tensor(w.tolist()),
+    lambda w: torch.max(w, 1).values,
+    lambda w: fp8ext.quantize(w).codes,
+    copy.deepcopy,
+    lambda w: pickle.loads(pickle.dumps(w.cpu())),
+]
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize("kind", [nn.Linear, Conv1D])
+def test_readers_of_the_weight_get_its_values(device_type, kind, mode):
+    layer = fp8ext.convert(kind(16, 24).to(device_type), fp8ext.Recipe("rowwise"), weights="fp8")
+    values = fp8ext.revert(copy.deepcopy(layer)).weight
+    for read in READERS:
+        with mode():
+            found, wanted = read(layer.weight), read(values)
+        assert found.dtype == wanted.dtype
+        assert torch.equal(found, wanted)
+    assert layer.bfloat16().weight.dtype == layer.weight.sum().dtype == torch.bfloat16
+
+
+WRITERS = [
+    lambda layer: layer.weight.add_(1),
+    lambda layer: layer.weight.data.mul_(2),
+    lambda layer: layer.weight.detach().t()[3].zero_(),
+    lambda layer: layer.weight.unbind()[0].zero_(),
+    lambda layer: layer.weight.__setitem__(0, 1),
+    lambda layer: torch.neg(layer.weight, out=layer.weight),
+    lambda layer: setattr(layer.weight, "data", layer.weight + 1),
+    lambda layer: setattr(layer, "weight", nn.Parameter(layer.weight + 1)),
+    lambda layer: layer.weight.requires_grad_(),
+    lambda layer: layer.weight.data_ptr(),
+    nn.Linear.reset_parameters,
+]
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_writers_of_the_weight_are_told_which_layer_refuses(device_type, mode):
+    model, same = (fp8ext.convert(plain_mlp(device_type), weights="fp8") for _ in range(2))
+    for write in WRITERS:
+        with pytest.raises(RuntimeError, match=r"weight of 2 \(Linear.* is stored as FP8"), mode():
+            write(model[2])
+    model[2].weight.requires_grad = False
+    assert_same_state(model, same)
+
+
+@pytest.mark.skipif(RELEASE < (2, 0), reason="needs PyTorch 2.0")
+def test_a_functional_call_swaps_the_fp8_data():
+    model, other = (fp8ext.convert(plain_mlp(), weights="fp8") for _ in range(2))
+    other.load_state_dict({key: -value for key, value in plain_mlp().state_dict().items()})
+    x = batch([3, 32])
+    before = model(x)
+    assert torch.equal(torch.func.functional_call(model, other.state_dict(), (x,)), other(x))
+    assert torch.equal(model(x), before)
 
 
 def test_ties_and_the_head_stay_as_they_are():

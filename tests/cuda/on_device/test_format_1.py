@@ -187,7 +187,7 @@ def test_pickles_name_only_paths_that_no_move_changes(saved):
     names = {name for op, name, _ in operations if op.name == "GLOBAL" and "fp8ext" in name}
     public = ["LayerStats", "Linear", "QuantizedTensor", "Recipe", "Stats", "TensorStats"]
     private = ["AmaxReductionGroup", "Fp8Layer", "LinearPasses", "WeightOnlyLayer", "new_layer"]
-    private += ["refuse_dora", "refuse_merge", "refuse_save"]
+    private += ["allow_forward", "refuse_method"]
     assert names == {
         *(f"fp8ext {name}" for name in public + FUNCTIONS),
         *(f"fp8ext._pickles {name}" for name in private),
