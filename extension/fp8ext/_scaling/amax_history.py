@@ -11,6 +11,7 @@ from fp8ext._quant.formats import format_number
 from fp8ext._quant.recipe import Recipe, Role
 
 FORMAT = 1
+_ROUNDING = 0.1  # by which a mean of checkpoints may be off, even if it was summed in bfloat16
 # The columns of a role's row, as in fp8kernels.h. A scale of 0 means that there is none yet.
 VERSION, CURSOR, SCALE, PENDING, RING = range(5)
 
@@ -39,7 +40,7 @@ def restored(saved: object, recipe: Recipe) -> torch.Tensor:
         return state
     saved = saved.detach().to("cpu", torch.float32)
     version = saved.flatten()[0].item() if saved.numel() else FORMAT
-    if version != FORMAT:
+    if not abs(version - FORMAT) < _ROUNDING:
         raise ValueError(
             f"it has format {version:g}, and this fp8ext reads {FORMAT}. Upgrade fp8ext."
         )
@@ -48,6 +49,8 @@ def restored(saved: object, recipe: Recipe) -> torch.Tensor:
     saved = saved.index_fill(1, torch.tensor([SCALE], device="cpu"), 0)  # it is worked out again
     if not bool((saved.isfinite() & (saved >= 0)).all()):
         raise ValueError("it holds a negative number, an infinity or a NaN")
+    saved[:, VERSION] = FORMAT
+    saved[:, CURSOR] = saved[:, CURSOR].round() % (saved.shape[1] - RING)
     if saved.shape == state.shape:
         state.copy_(saved)
     else:

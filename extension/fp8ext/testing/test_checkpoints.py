@@ -90,6 +90,16 @@ def test_a_bad_state_is_named(state, cause):
         loaded(state)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize("weights", [[0.1] * 10, [1 / 7] * 7, [n / 55 for n in range(1, 11)]])
+def test_a_weighted_mean_of_checkpoints_loads(weights, dtype):
+    mean = sum(weight * torch.tensor(FORMAT_1, dtype=dtype) for weight in weights)
+    state = loaded(mean.tolist(), history=3).fp8_state
+    assert state[:, :SCALE].tolist() == [row[:SCALE] for row in FORMAT_1]
+    assert torch.equal(state[:, RING:], mean[:, RING:].float())
+    assert state[0, SCALE] == torch.tensor(448.0) / mean[0, RING:].float().max()
+
+
 def test_a_partial_load_keeps_the_history():
     layer = loaded(FORMAT_1, history=3)
     layer.load_state_dict({"bias": torch.zeros(4)}, strict=False)
