@@ -17,6 +17,7 @@ from torch import nn
 
 from fp8ext._distributed import collectives
 from fp8ext._distributed.collectives import ProcessGroup
+from fp8ext._native.threads import values_of
 
 # The groups that communicate, in the order in which they came to, which is the same on all ranks.
 ACTIVE: weakref.WeakValueDictionary[int, AmaxReductionGroup] = weakref.WeakValueDictionary()
@@ -54,7 +55,7 @@ class AmaxReductionGroup:
         return [state for _, state in sorted(self.by_index.items()) if state.group is self]
 
     def activate(self) -> None:
-        if self not in ACTIVE.values():
+        if self not in values_of(ACTIVE):
             ACTIVE[next(_numbers)] = self
 
     def check_ranks_agree(self, groups: Sequence[ProcessGroup], device: torch.device) -> None:
@@ -64,10 +65,14 @@ class AmaxReductionGroup:
             collectives.check_same_on_all_ranks("fp8ext.convert", self.description, groups, device)
             self._checked.append(groups)
 
+    def has_any_of(self, param_ids: set[int]) -> bool:
+        """Return whether the converted model has any of these parameters."""
+        model = self.model
+        return model is not None and any(id(param) in param_ids for param in model.parameters())
+
     def is_stepped_by(self, param_ids: set[int]) -> bool:
         """Return whether the step of an optimizer with these parameters ends that of the layers."""
-        model = self.model
-        if model is not None and any(id(param) in param_ids for param in model.parameters()):
+        if self.has_any_of(param_ids):
             self._has_optimizer = True
             return True
         # No optimizer has shown itself for a frozen model, or one with master weights elsewhere.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import secrets
 import weakref
@@ -17,6 +16,7 @@ from fp8ext._gemm import backends
 from fp8ext._linear import steps
 from fp8ext._native import compat
 from fp8ext._native.library import ops
+from fp8ext._native.threads import once
 from fp8ext._quant.formats import format_number
 from fp8ext._quant.recipe import Recipe, Role
 
@@ -132,7 +132,7 @@ class LinearPasses:
         state, recipe = self.scaling, self.scaling.recipe
         state.move_to(weight.device)
         if state.is_stateful:
-            steps.mark_run(state)
+            steps.mark_run(state, weight)
             state.follow_merges()
         key = state.device, dtype, delayed, backends.switches()
         if (found := self._settings.get(key)) is None:
@@ -180,6 +180,6 @@ def link_adapter(parent: torch.nn.Module, name: str, child: object) -> None:
         passes.scaling.adapter = weakref.ref(parent)
 
 
-@functools.cache
+@once
 def _watch_adapters() -> None:
     compat.on_module_registration(link_adapter)

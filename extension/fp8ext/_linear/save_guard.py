@@ -13,6 +13,7 @@ from typing import Any
 from torch import nn
 
 from fp8ext._native import compat
+from fp8ext._native.threads import once
 
 _SAVERS = {
     "transformers.modeling_utils": "PreTrainedModel",
@@ -20,7 +21,7 @@ _SAVERS = {
 }
 
 
-@functools.cache
+@once
 def guard_savers(layer_type: type[nn.Module]) -> None:
     """Refuse to save a model that has such a layer, also in libraries that are imported later."""
     unguarded = dict(_SAVERS)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 import weakref
 from collections.abc import Sequence
 
@@ -12,47 +13,64 @@ from fp8ext._distributed import reduction
 from fp8ext._distributed.state import DistributedScalingState, reduce_amaxes
 from fp8ext._native import compat
 from fp8ext._native.library import is_capturing
+from fp8ext._native.threads import once, values_of
 from fp8ext._scaling.state import advance_histories
 
-# Layers with state that have run since the last step, and those that a CUDA graph may have run.
-_ran: weakref.WeakSet[DistributedScalingState] = weakref.WeakSet()
-_captured: weakref.WeakSet[DistributedScalingState] = weakref.WeakSet()
+# By id, the layers with state that have run since their last step, and those that a CUDA graph may
+# have run.
+_ran: weakref.WeakValueDictionary[int, DistributedScalingState] = weakref.WeakValueDictionary()
+_captured: weakref.WeakValueDictionary[int, DistributedScalingState] = weakref.WeakValueDictionary()
 # A captured optimizer step writes to the state of all those layers on every replay, even after
 # their model is gone. It needs its parameters too, so each of them, by id, keeps that state alive.
 _kept_for_replay: dict[int, dict[int, torch.Tensor]] = {}
 
 
-def mark_run(state: DistributedScalingState) -> None:
-    """Have the next optimizer step end this layer's step."""
-    _ran.add(state)
+def mark_run(state: DistributedScalingState, weight: torch.Tensor | None = None) -> None:
+    """Have the next step of an optimizer on this thread, or of the layer's own, end its step."""
+    if not state.threads:
+        _ran[id(state)] = state
+    state.threads.add(threading.get_ident())
+    state.weight_id = id(weight)
     if is_capturing(state.device):
-        _captured.add(state)
+        _captured[id(state)] = state
+        state.capturing_threads.add(threading.get_ident())
 
 
 def end_step(states: Sequence[DistributedScalingState]) -> None:
     """End the layers' step. Those that communicate must be the same, in order, on all ranks."""
     for state in states:
-        _ran.discard(state)
+        _ran.pop(id(state), None)
+        state.threads.clear()
         state.end_step()
     reduce_amaxes(states)
     advance_histories(states)
 
 
+def _layers_of(param_ids: set[int]) -> list[DistributedScalingState]:
+    """Return the layers that have run, but for those that only other threads are training."""
+    thread = threading.get_ident()
+    is_owned = functools.cache(lambda group: group is not None and group.has_any_of(param_ids))
+    return [
+        state
+        for state in {*values_of(_ran), *values_of(_captured)}
+        if thread in state.threads
+        or thread in state.capturing_threads
+        or state.weight_id in param_ids
+        or is_owned(state.group)
+    ]
+
+
 def _after_optimizer_step(optimizer: torch.optim.Optimizer) -> None:
-    states, params = [], [param for group in optimizer.param_groups for param in group["params"]]
-    for state in {*_ran, *_captured}:
-        if not state.process_groups:
-            states.append(state)
-        elif state.cache:
-            state.cache.invalidate()
-    if (groups := list(reduction.ACTIVE.values())) and not compat.is_within_another_step():
-        param_ids = set(map(id, params))
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    param_ids = set(map(id, params))
+    states = [state for state in _layers_of(param_ids) if not state.process_groups]
+    if (groups := values_of(reduction.ACTIVE)) and not compat.is_within_another_step():
         for group in groups:
             if group.is_stepped_by(param_ids):
                 states += [state for state in group.members if state.process_groups]
     written = {
         id(tensor): tensor
-        for state in {*states, *_captured}
+        for state in states
         if is_capturing(state.device)
         for tensor in (state.history, *(state.cache.flags if state.cache else ()))
         if tensor is not None
@@ -64,7 +82,7 @@ def _after_optimizer_step(optimizer: torch.optim.Optimizer) -> None:
     end_step(states)
 
 
-@functools.cache
+@once
 def watch_optimizers() -> None:
     """Hook all optimizers, once."""
     compat.on_optimizer_step(_after_optimizer_step)

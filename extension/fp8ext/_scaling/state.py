@@ -34,6 +34,11 @@ class ScalingState:
         # The version of the weight that the history describes; None for whichever comes next.
         self._known_version: int | None = None
         self._has_recorded_amax = False  # since it was made or copied
+        # What tells whose optimizer ends the step: the threads that have run the layer in this
+        # step, those that have captured it, and the id of its weight.
+        self.threads: set[int] = set()
+        self.capturing_threads: set[int] = set()
+        self.weight_id = 0
         with torch.inference_mode(False):
             self.history = amax_history.new(recipe) if recipe.scaling == "delayed" else None
         self._allocate(CPU)

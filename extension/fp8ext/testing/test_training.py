@@ -3,6 +3,8 @@
 import copy
 import inspect
 import math
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -84,6 +86,39 @@ def test_an_optimizer_and_scheduler_from_before_the_conversion():
     torch.optim.lr_scheduler.StepLR(optimizer, 10)
     train(fp8ext.convert(model, fp8ext.Recipe("delayed")), optimizer, range(1))
     assert model[0].fp8_state[:, SCALE].all()
+
+
+def test_a_step_on_another_thread_leaves_a_layer_alone(device_type):
+    frozen, x = delayed(device_type).requires_grad_(False), batch([20, 32], device_type)
+    models = [frozen, delayed(device_type), mlp("delayed", device_type)]
+    models[2][0].requires_grad_(False)
+    states = [frozen.fp8_state, models[1].fp8_state, models[2][0].fp8_state]
+    with ThreadPoolExecutor(1) as other:
+        other.submit(lambda: [model(x) for model in models]).result()
+        sgd(plain_mlp()).step()
+        assert [bool(state[0, SCALE]) for state in states] == [False, False, False]
+        sgd(models[1]).step()  # a layer's own optimizer may be on any thread
+        sgd(models[2][2]).step()
+        assert [bool(state[0, SCALE]) for state in states] == [False, True, True]
+        other.submit(sgd(plain_mlp()).step).result()
+    assert states[0][0, SCALE]
+
+
+def test_threads_train_as_each_would_alone():
+    def trained(seed):
+        model = mlp("delayed", history=2, cache_weights=seed % 2 == 0)
+        return train(model, sgd(model), range(seed, seed + 8), micro_batches=2), model
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            results = list(pool.map(trained, range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+    for (losses, model), (alone, twin) in zip(results, map(trained, range(4))):
+        assert losses == alone
+        assert_same_state(model, twin)
 
 
 def test_one_kernel_call_updates_many_layers(device_type, monkeypatch):
