@@ -34,6 +34,7 @@ class AmaxReductionGroup:
         self.description = description  # a line for each layer
         self.ran_backward = False  # on this rank, since the last step
         self.has_stepped = False
+        self.is_suspended = False  # the ranks may take different numbers of steps
         self.by_index: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._model = None if model is None else weakref.ref(model)
         self._has_optimizer = False

@@ -120,7 +120,8 @@ def reduce_amaxes(states: Iterable[DistributedScalingState]) -> None:
     """Give every rank the largest amaxes of the step, by one all-reduce for a process group."""
     buckets = collections.defaultdict(list)
     for state in states:
-        if state.history is not None and state.process_groups:
+        is_suspended = state.group is not None and state.group.is_suspended
+        if state.history is not None and state.process_groups and not is_suspended:
             buckets[state.process_groups].append(state)
     for groups, bucket in buckets.items():
         # At first the whole history goes, since a checkpoint may have been loaded on one rank only.

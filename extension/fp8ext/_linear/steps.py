@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -80,6 +81,38 @@ def _after_optimizer_step(optimizer: torch.optim.Optimizer) -> None:
             weakref.finalize(param, _kept_for_replay.pop, id(param))
         _kept_for_replay.setdefault(id(param), {}).update(written)
     end_step(states)
+
+
+@contextlib.contextmanager
+def _uneven_steps(joinables: Sequence[object]) -> Iterator[None]:
+    """Let each rank end its steps alone, and make the histories equal again once all have joined.
+
+    A rank that has run out of inputs cannot tell in which iterations the others step.
+    """
+    groups = [
+        group
+        for group in values_of(reduction.ACTIVE)
+        if not group.is_suspended and not any(state.shard for state in group.members)
+    ]
+    for group in groups:
+        group.is_suspended = True
+        for state in group.members:
+            state.is_synced = False
+    try:
+        yield
+    finally:
+        for group in groups:
+            group.is_suspended = False
+    modules = [joinable for joinable in joinables if isinstance(joinable, torch.nn.Module)]
+    param_ids = {id(param) for module in modules for param in module.parameters()}
+    joined = [group for group in groups if group.has_any_of(param_ids)]  # the same on all ranks
+    end_step([state for group in joined for state in group.members if state.process_groups])
+
+
+@once
+def watch_joins() -> None:
+    """Hook DDP's `join`, once."""
+    compat.around_join(_uneven_steps)
 
 
 @once

@@ -189,6 +189,7 @@ def _reduction_group(
         lines.append(f"layer {len(lines)} as {shape} with {recipe}, all_gather={members[layer]}")
     result = AmaxReductionGroup(model, group, lines)
     if group is not None:
+        steps.watch_joins()
         result.check_ranks_agree((group,), next(model.parameters(), torch.empty(0)).device)
     return result, members
 

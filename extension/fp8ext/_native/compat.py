@@ -121,6 +121,26 @@ def on_module_registration(callback: Callable[[torch.nn.Module, str, Any], None]
         register(callback)
 
 
+def around_join(manager: Callable[[Any], Any]) -> None:
+    """Run each `Join` context, as of DDP's `join`, within `manager(joinables)`."""
+    # Up to 2.14 it has no hook, and the joinables keep no trace of its end.
+    join = importlib.import_module("torch.distributed.algorithms.join").Join
+    enter, leave = join.__enter__, join.__exit__
+
+    def enter_both(self: Any) -> Any:
+        self._fp8_stack = contextlib.ExitStack()
+        if self._enable:
+            self._fp8_stack.enter_context(manager(self._joinables))
+        return enter(self)
+
+    def leave_both(self: Any, *error: Any) -> Any:
+        stack = vars(self).pop("_fp8_stack", contextlib.ExitStack())
+        stack.push(functools.partial(leave, self))
+        return stack.__exit__(*error)
+
+    join.__enter__, join.__exit__ = enter_both, leave_both
+
+
 def is_within_another_step() -> bool:
     """Return whether the optimizer that has just stepped was called by another, as in ZeRO."""
     # 1.11 to 2.14 have no hook for a step() that raises, so a depth counter would go wrong.

@@ -1,5 +1,6 @@
 """DDP and FSDP1, on real processes. Functions named on_rank_* run in them."""
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -168,6 +169,40 @@ def test_other_ends_of_a_step_take_one_reduction_too(several_ranks, how):
     first, *others = several_ranks.run(on_rank_by_hand, several_ranks.device, how)
     assert others == [first] * len(others)
     assert all(row[2] > 0 for state in first for row in state)
+
+
+def on_rank_join(device, how):
+    from torch.distributed.algorithms.join import Join
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    model = converted(device)
+    wrapped, optimizer = DistributedDataParallel(model), sgd(model, 0.1)
+    context = wrapped.join(throw_on_early_termination=how == "throw")
+    if how == "ZeRO":
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
+        context = Join([wrapped, optimizer])
+    step(wrapped, optimizer, 0)
+    with contextlib.ExitStack() as stack:
+        if how == "throw":
+            stack.enter_context(pytest.raises(RuntimeError, match="exhausted"))
+        with context:
+            for number in range(1, 1 + 2 * dist.get_rank()):
+                step(wrapped, optimizer, number)
+    if how == "throw":
+        fp8ext.step(model)
+    joined = states(model)
+    rank_loss(wrapped, 9).backward()
+    with transfers() as seen:
+        optimizer.step()
+    assert len(seen) == 1
+    return joined, states(model), model[0].weight.tolist()
+
+
+@pytest.mark.parametrize("how", ["DDP", "ZeRO", "throw"])
+def test_join_trains_on_uneven_inputs(start_ranks, device_type, how):
+    first, last = start_ranks(2, device_type).run(on_rank_join, device_type, how)
+    assert first == last
+    assert sum(map(bool, first[0][0][0][4:])) == (1 if how == "throw" else 3)  # the inputs' amaxes
 
 
 def on_rank_mismatch(device, fault):
