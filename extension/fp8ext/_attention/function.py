@@ -15,6 +15,7 @@ from fp8ext._attention.ring import Ring, check_layout
 from fp8ext._distributed import collectives
 from fp8ext._distributed.collectives import ProcessGroup
 from fp8ext._native import compat
+from fp8ext._native.transforms import call_under_transforms
 from fp8ext._quant.casts import DTYPES
 from fp8ext._quant.recipe import Recipe, Role, checked_recipe
 
@@ -47,11 +48,16 @@ def attention(
         scale: Of the scores. By default `1 / sqrt(dim)`.
     """
     if group is not None:
+        if compat.is_transformed():
+            raise RuntimeError("attention across ranks does not work under torch.func")
         out: Tensor = _across_ranks(group, q, k, v, causal, recipe, layout, scale)
         return out
     settings = _settings(q, k, v, causal, recipe, layout, scale)
     if compat.is_compiling():
         out = _forward_op(q, k, v, *settings)[0]
+    elif compat.is_transformed():
+        passes = AttentionPasses(*settings)
+        out = call_under_transforms(lambda *qkv: _Attention.apply(*qkv, passes, None), q, k, v)
     else:
         out = _Attention.apply(q, k, v, AttentionPasses(*settings), None)
     return out

@@ -16,6 +16,7 @@ from torch import Tensor
 from fp8ext._distributed.fsdp import fp8_data_of, is_sharded
 from fp8ext._linear.passes import LinearPasses, SavedInput
 from fp8ext._native import compat
+from fp8ext._native.transforms import call_under_transforms
 from fp8ext._quant.recipe import BLOCK
 
 
@@ -40,6 +41,9 @@ def linear(
             "the weight of this FP8 layer is a DTensor. Under FSDP2, call the module that "
             "fully_shard was given. Tensor parallelism is not supported."
         )
+    if compat.is_transformed():
+        plain = functools.partial(linear, passes, dtype=dtype, training=training)
+        return call_under_transforms(plain, x, weight, bias)
     return _apply(x, weight, bias, (passes, dtype, record_amax, keep_input, training))
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from fp8ext._gemm import backends
 from fp8ext._native import compat
 from fp8ext._native.library import ops
+from fp8ext._native.transforms import call_under_transforms
 from fp8ext._quant.tensor import decode
 
 _Block = Sequence[int]
@@ -31,6 +32,9 @@ def linear(
     out: Tensor
     if compat.is_compiling():
         out = _forward_op(x, data, block, scale_inv, bias)
+    elif compat.is_transformed():
+        tensors = x, data, scale_inv, bias
+        out = call_under_transforms(lambda x, data, *rest: linear(x, data, block, *rest), *tensors)
     elif torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         out = _Linear.apply(x, data, block, scale_inv, bias)
     else:

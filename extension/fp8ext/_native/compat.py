@@ -29,6 +29,13 @@ without_torch_function: Any = getattr(  # from 2.0
     torch._C, "DisableTorchFunctionSubclass", torch._C.DisableTorchFunction
 )
 
+_has_transforms = getattr(torch._C, "_are_functorch_transforms_active", bool)  # from 2.0
+
+
+def is_transformed() -> bool:
+    """Return whether a transform of torch.func is under way."""
+    return bool(_has_transforms())
+
 
 def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
     """Return autocast's type for the device of `x`, or None where it is off."""
