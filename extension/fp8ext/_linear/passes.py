@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fp8ext._distributed.state import DistributedScalingState
 from fp8ext._gemm import backends
+from fp8ext._gemm.flops import count_gemms
 from fp8ext._linear import steps
 from fp8ext._native import compat
 from fp8ext._native.library import ops
@@ -101,6 +102,7 @@ class LinearPasses:
             x, *operands, bias, state.history, state.stats, settings, dtype, record_amax, keep_input
         )
         self.backend = backends.checked_name(backend, cublaslt) or self.backend
+        count_gemms(1, x, weight)
         return out, SavedInput(data, scale_inv, cublaslt)
 
     def backward(
@@ -125,6 +127,7 @@ class LinearPasses:
             grad, *saved, *operands, state.history, state.stats, settings, *dtypes, *wanted[:3]
         )
         backends.checked_name(backend, cublaslt)
+        count_gemms(wanted[0] + wanted[1], grad, weight)
         return tuple(gradients)
 
     def _prepare(self, weight: Tensor, dtype: torch.dtype, delayed: bool) -> tuple[Tensor, bool]:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fp8ext._gemm import backends
+from fp8ext._gemm.flops import count_gemms
 from fp8ext._native import compat
 from fp8ext._native.library import ops
 from fp8ext._native.transforms import call_under_transforms
@@ -55,6 +56,7 @@ def _forward(
     k = data.shape[1]
     aligned = block[1] % 32 == 0 and (k % 16 == 0 or not x.is_cuda)
     if 0 < x.numel() <= FEW_TOKENS * k and aligned:
+        count_gemms(1, x, data)
         out: Tensor = _MULTIPLY(x, data, block, scale_inv, bias)
         return out
     return _decoded_gemm(x, data, block, scale_inv, bias, axis=0)

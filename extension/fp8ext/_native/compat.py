@@ -29,12 +29,21 @@ without_torch_function: Any = getattr(  # from 2.0
     torch._C, "DisableTorchFunctionSubclass", torch._C.DisableTorchFunction
 )
 
+_count_modes: Any = getattr(torch._C, "_len_torch_dispatch_stack", int)  # from 1.13
 _has_transforms = getattr(torch._C, "_are_functorch_transforms_active", bool)  # from 2.0
 
 
 def is_transformed() -> bool:
     """Return whether a transform of torch.func is under way."""
     return bool(_has_transforms())
+
+
+def is_counting_flops() -> bool:
+    for index in range(_count_modes()):
+        kinds = type(torch._C._get_dispatch_stack_at(index)).__mro__
+        if any(kind.__module__ == "torch.utils.flop_counter" for kind in kinds):
+            return True
+    return False
 
 
 def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:

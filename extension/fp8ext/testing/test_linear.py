@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fp8ext
+from fp8ext._native.compat import RELEASE
 from fp8ext.testing import assert_layer_matches, digest
 from fp8ext.testing.memory import saved_tensors
 from fp8ext.testing.models import Conv1D, batch, mlp
@@ -130,6 +131,27 @@ def test_what_is_saved_is_the_same_everywhere(device_type, scaling, record_prope
     data, scales = (tensor.cpu().float().sort()[0] for tensor in saved[:2])
     assert len(data) == 200 * 32
     record_property(f"digest:saved-{scaling}", digest(data, scales))
+
+
+@pytest.mark.skipif(RELEASE < (2, 1), reason="needs PyTorch 2.1")
+@pytest.mark.parametrize("weights", [None, "fp8"])
+@pytest.mark.parametrize("tokens", [[], [3], [2, 20]], ids=str)
+def test_flops_are_counted_as_without_fp8(device_type, weights, tokens):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    def counts(model):
+        with FlopCounterMode(display=False) as counter:
+            out = model(batch([*tokens, 32], device_type))
+            forward = counter.get_total_flops()
+            out.sum().backward()
+        return forward, counter.get_total_flops()
+
+    plain = torch.nn.Sequential(torch.nn.Linear(32, 48), Conv1D(16, 48)).to(device_type)
+    for layer in plain:
+        layer.weight.requires_grad_(not weights)
+    wanted = counts(plain) if tokens else counts(lambda x: plain(x[None]))
+    assert 0 < wanted[0] < wanted[1]
+    assert counts(fp8ext.convert(plain, weights=weights)) == wanted
 
 
 def test_a_changed_weight_is_noticed_in_backward():
