@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 import weakref
 from collections.abc import MutableMapping
 from typing import Any, TypeVar
@@ -49,8 +50,21 @@ def has_converted_class(layer: nn.Module) -> bool:
     return "_fp8_original" in vars(type(layer))
 
 
-def set_class(layer: Any, kind: type) -> None:
+def set_class(layer: Any, kind: type[nn.Module]) -> None:
+    """Change the layer's class, also in a bound `forward` that it keeps, as for accelerate."""
+    before, attributes = type(layer).forward, vars(layer)
     layer.__class__ = kind
+    for key, value in attributes.items():
+        if isinstance(value, types.MethodType) and value == types.MethodType(before, layer):
+            attributes[key] = types.MethodType(kind.forward, layer)
+
+
+def calls_own_forward(layer: nn.Module) -> bool:
+    """Return whether a call reaches the class's `forward`, if only through accelerate's hook."""
+    own, attributes = types.MethodType(type(layer).forward, layer), vars(layer)
+    return bool(
+        attributes.get("_old_forward" if "_hf_hook" in attributes else "forward", own) == own
+    )
 
 
 def new_layer(mixin: type[Converted], original: type[nn.Module]) -> Converted:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import types
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -19,7 +18,7 @@ from fp8ext._linear.converted import Converted, has_converted_class, set_class
 from fp8ext._linear.layer import Fp8Layer
 from fp8ext._linear.passes import LinearPasses, link_adapter
 from fp8ext._linear.weight_only import Fp8Weight, WeightOnlyLayer, from_weight_only, to_weight_only
-from fp8ext._model import guards, selection
+from fp8ext._model import guards, offload, selection
 from fp8ext._model.selection import LayerSite
 from fp8ext._native import compat
 from fp8ext._quant.recipe import Recipe, checked_recipe
@@ -138,14 +137,11 @@ def revert(model: Model) -> Model:
 
 
 def _revert_layer(layer: Converted) -> None:
-    converted, attributes = type(layer).forward, vars(layer)
     if isinstance(layer, WeightOnlyLayer):
-        from_weight_only(layer)
+        with offload.onloaded(layer):
+            from_weight_only(layer)
     set_class(layer, layer._fp8_original)
-    attributes.pop("_fp8", None)
-    for key, value in attributes.items():  # accelerate's hooks keep the bound method
-        if getattr(value, "__func__", None) is converted:
-            attributes[key] = types.MethodType(type(layer).forward, layer)
+    vars(layer).pop("_fp8", None)
 
 
 def step(model: nn.Module) -> None:
@@ -216,7 +212,8 @@ def make_weight_only(site: LayerSite, recipe: Recipe, weight: Fp8Weight | None =
     if isinstance(site.layer, Fp8Layer):
         _revert_layer(site.layer)
     if weight or not isinstance(site.layer, WeightOnlyLayer):  # a shared layer has several sites
-        to_weight_only(site.layer, site.name, recipe, weight)
+        with offload.onloaded(site.layer):
+            to_weight_only(site.layer, site.name, recipe, weight)
     _disable_fast_paths(site)
 
 

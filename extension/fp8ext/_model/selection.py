@@ -9,8 +9,10 @@ from typing import NamedTuple
 from torch import nn
 
 from fp8ext._distributed.fsdp import is_sharded
+from fp8ext._linear.converted import calls_own_forward
 from fp8ext._linear.layer import Fp8Layer
 from fp8ext._linear.weight_only import WeightOnlyLayer
+from fp8ext._model.offload import offloading_hook
 from fp8ext._quant.casts import DTYPES
 
 HEAD = "output head"
@@ -56,7 +58,7 @@ def why_unconvertible(site: LayerSite, *, weight_only: bool) -> str | None:
     if isinstance(layer, WeightOnlyLayer):
         return "its weight is stored as FP8"
     plain = Fp8Layer if isinstance(layer, Fp8Layer) else _conv1d(layer) or nn.Linear
-    if type(layer).forward is not plain.forward or "forward" in vars(layer):
+    if type(layer).forward is not plain.forward or not calls_own_forward(layer):
         return "its forward is overridden"
     parent = site.ancestors[-1] if site.ancestors else None
     if isinstance(parent, nn.MultiheadAttention) and parent.out_proj is layer:
@@ -74,6 +76,9 @@ def why_unconvertible(site: LayerSite, *, weight_only: bool) -> str | None:
         return f"its weight is {weight.dtype}"
     if weight_only and is_kept_in_float32(site):
         return "its model keeps it in high precision"
+    hooks = filter(None, map(offloading_hook, site.ancestors))
+    if weight_only and any(hook.place_submodules for hook in hooks):
+        return "accelerate offloads it as a part of another module"
     return None
 
 

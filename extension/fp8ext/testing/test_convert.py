@@ -99,6 +99,14 @@ def test_layers_keep_what_they_had():
     assert (vars(shared).keys(), list(map(type, model))) == (before[1].keys(), before[2])
 
 
+def test_only_a_forward_that_is_the_layers_own_may_be_on_the_instance():
+    model, x = plain_mlp(), batch([4, 32])
+    model[0].forward = model[0].forward  # as accelerate leaves it when it removes its hook
+    model[2].forward = nn.Linear(48, 32).forward
+    assert fp8ext.stats(fp8ext.convert(model)).left_alone == {"2": "its forward is overridden"}
+    assert torch.equal(model[0](x), mlp()[0](x))
+
+
 def test_converting_again_changes_the_recipe():
     model = fp8ext.convert(mlp("current"), fp8ext.Recipe("delayed"))
     state = model[0].fp8_state

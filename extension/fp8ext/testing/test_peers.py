@@ -244,3 +244,22 @@ def test_models_that_read_their_own_weights_get_the_values(name):
     after = fp8ext.convert(model, weights="fp8", filter=lambda *_: True)(x)[0]
     assert 0 < (after - before).norm() < 0.2 * before.norm()
     assert torch.allclose(fp8ext.revert(model)(x)[0], after, atol=1e-4)
+
+
+@pytest.mark.parametrize("order", ["dispatch first", "convert first"])
+@pytest.mark.parametrize("weights", [None, "fp8"])
+def test_a_model_with_accelerate_s_device_map_converts_whole(tmp_path, weights, order):
+    accelerate = pytest.importorskip("accelerate")
+    model, twin = llama(), fp8ext.convert(llama(), RECIPE, weights=weights)
+    places = dict.fromkeys(
+        ["lm_head", "model.embed_tokens", "model.norm", "model.rotary_emb"], "cpu"
+    )
+    if order == "convert first":
+        fp8ext.convert(model, RECIPE, weights=weights)
+    accelerate.dispatch_model(model, {**places, "model.layers": "disk"}, offload_dir=tmp_path)
+    if order == "dispatch first":
+        fp8ext.convert(model, RECIPE, weights=weights)
+    assert len(fp8ext.stats(model).layers) == 7
+    for change in (lambda net: net, fp8ext.revert):
+        assert torch.equal(change(model)(TOKENS[:2]).logits, change(twin)(TOKENS[:2]).logits)
+        assert model.model.layers[0].mlp.up_proj.weight.is_meta
