@@ -195,7 +195,6 @@ def _sources(
             missing.append(slots[0].name)
             continue
         info, shape = found[0], tuple(slots[0].tensor.shape)
-        info.check()
         for other in found[1:]:
             if other.dtype != info.dtype or not torch.equal(other.read(), info.read()):
                 raise ValueError(
@@ -232,9 +231,9 @@ def _with_scales(source: _Source, left: dict[str, TensorInfo], known: Block | No
         raise ValueError(f"{where} is {info.kind} of shape {info.shape}, and no E4M3 matrix")
     if not found or found[0].dtype not in DTYPES:
         raise ValueError(f"{where} has no {SCALE_KEY} or {OTHER_SCALE_KEY} in 16 or 32 bits")
-    found[0].check()
     try:
         block = weight_only.block_for(info.shape, found[0].shape, known)
+        weight_only.check_scales(found[0].read(), found[0].name)
     except ValueError as error:
         raise ValueError(f"{where}: {error}") from None
     return source._replace(scales=found[0], block=block)

@@ -9,9 +9,9 @@ from __future__ import annotations
 import ctypes
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -27,6 +27,16 @@ _DTYPES = {
     "I8": torch.int8,
     "U8": torch.uint8,
     "BOOL": torch.bool,
+}
+# The bits of each type that the format has.
+_BITS = {
+    "F4": 4,
+    **dict.fromkeys(["F6_E2M3", "F6_E3M2"], 6),
+    **dict.fromkeys(["BOOL", "U8", "I8", E4M3, "F8_E5M2", "F8_E8M0"], 8),
+    **dict.fromkeys(["F8_E4M3FNUZ", "F8_E5M2FNUZ"], 8),
+    **dict.fromkeys(["I16", "U16", "F16", "BF16"], 16),
+    **dict.fromkeys(["I32", "U32", "F32"], 32),
+    **dict.fromkeys(["I64", "U64", "F64", "C64"], 64),
 }
 _VERSION_KEY, _VERSION = "fp8ext_format", "1"
 _MOST_HEADER_BYTES = 100_000_000
@@ -48,13 +58,7 @@ class TensorInfo(NamedTuple):
             raise ValueError(f"{self.path}: {self.name} is {self.kind}, which fp8ext cannot read")
         return _DTYPES.get(self.kind, torch.uint8)
 
-    def check(self) -> None:
-        size = torch.empty(0, dtype=self.dtype).element_size()
-        if math.prod(self.shape) * size != self.end - self.start:
-            raise ValueError(f"{self.path}: the bytes of {self.name} do not fit its shape")
-
     def read(self) -> torch.Tensor:
-        self.check()
         tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
         with self.path.open("rb") as file:
             file.seek(self.start)
@@ -69,30 +73,75 @@ def _memory_of(tensor: torch.Tensor) -> Any:
 
 
 def read_header(path: Path) -> dict[str, TensorInfo]:
+    """Return the file's tensors, after the checks that the safetensors library makes."""
     with path.open("rb") as file:
         length, size = int.from_bytes(file.read(8), "little"), path.stat().st_size
-        try:
-            if length > min(size - 8, _MOST_HEADER_BYTES):
-                raise ValueError
-            header = json.loads(file.read(length))
-            version = (header.pop("__metadata__", None) or {}).get(_VERSION_KEY, _VERSION)
-            found = {name: _parse_info(path, name, header[name], 8 + length) for name in header}
-        except (ValueError, KeyError, TypeError, AttributeError):
+        if length > min(size - 8, _MOST_HEADER_BYTES):
             raise ValueError(
                 f"{path} is no safetensors file. If it came from git, run git lfs pull."
-            ) from None
-    if version != _VERSION:
+            )
+        text = file.read(length)
+    try:
+        header = json.loads(text.decode(), object_pairs_hook=_unique, parse_constant=_no_constant)
+        if not isinstance(header, dict):
+            raise ValueError("it is no JSON object")
+        metadata = _checked_metadata(header.pop("__metadata__", None))
+        found = {name: _parse_info(path, name, header[name], 8 + length) for name in header}
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} has a bad safetensors header: {error}") from None
+    if (version := metadata.get(_VERSION_KEY, _VERSION)) != _VERSION:
         raise ValueError(f"{path} has format {version}, and this fp8ext reads {_VERSION}. Upgrade.")
-    if any(info.end > size for info in found.values()):
-        raise ValueError(f"{path} is cut short. Copy or download it again.")
+    _check_layout(path, found.values(), 8 + length, size)
     return found
 
 
-def _parse_info(path: Path, name: str, record: Mapping[str, Any], base: int) -> TensorInfo:
-    shape, (start, end) = tuple(record["shape"]), record["data_offsets"]
-    if not all(type(number) is int and number >= 0 for number in (*shape, start, end)):
-        raise ValueError
-    return TensorInfo(path, name, str(record["dtype"]), shape, base + start, base + end)
+def _unique(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"it has {key} twice")
+        found[key] = value
+    return found
+
+
+def _no_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not JSON")
+
+
+def _checked_metadata(metadata: object) -> dict[str, str]:
+    if metadata is None:
+        return {}
+    if not isinstance(metadata, dict) or not all(isinstance(x, str) for x in metadata.values()):
+        raise ValueError("its __metadata__ must map names to strings")
+    return metadata
+
+
+def _parse_info(path: Path, name: str, record: object, base: int) -> TensorInfo:
+    fields = record if isinstance(record, dict) else {}
+    kind, shape, offsets = (fields.get(key) for key in ("dtype", "shape", "data_offsets"))
+    if not isinstance(kind, str) or kind not in _BITS:
+        raise ValueError(f"{name} has the unknown dtype {kind!r}")
+    if not (isinstance(shape, list) and isinstance(offsets, list) and len(offsets) == 2):
+        raise ValueError(f"{name} needs a shape and two data_offsets")
+    if not all(type(number) is int and 0 <= number < 2**64 for number in (*shape, *offsets)):
+        raise ValueError(f"{name} has a size or offset that is no 64-bit count")
+    if math.prod(shape) * _BITS[kind] != 8 * (offsets[1] - offsets[0]):
+        raise ValueError(f"the bytes of {name} do not fit its shape")
+    return TensorInfo(path, name, kind, tuple(shape), base + offsets[0], base + offsets[1])
+
+
+def _check_layout(path: Path, infos: Iterable[TensorInfo], start: int, size: int) -> None:
+    """Raise unless the tensors fill the file from `start` on, each with bytes of its own."""
+    end, last = start, "the header"
+    for info in sorted(infos, key=lambda info: (info.start, info.end)):
+        if info.start < end:
+            raise ValueError(f"{path}: {last} and {info.name} lie on the same bytes")
+        if info.start > end:
+            raise ValueError(f"{path} has a gap between {last} and {info.name}")
+        end, last = info.end, info.name
+    if end != size:
+        fault = "is cut short" if end > size else f"has {size - end} bytes after its last tensor"
+        raise ValueError(f"{path} {fault}. Copy or download it again.")
 
 
 def write(path: Path, tensors: Mapping[str, tuple[torch.Tensor, bool]]) -> None:

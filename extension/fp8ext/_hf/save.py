@@ -17,7 +17,7 @@ from torch import nn
 
 from fp8ext._hf import safetensors
 from fp8ext._hf.load import INDEX, WEIGHTS, tensor_slots
-from fp8ext._linear.weight_only import SCALE_KEY, Fp8Weight, WeightOnlyLayer, grid_of
+from fp8ext._linear.weight_only import SCALE_KEY, Fp8Weight, WeightOnlyLayer, check_scales, grid_of
 from fp8ext._model import conversion
 from fp8ext._quant.granularity import TENSOR, Block
 
@@ -56,6 +56,7 @@ def save_pretrained(
     for slot in slots:
         own: _Tensors = {slot.name: (slot.tensor, False)}
         if slot.key == "weight" and isinstance(slot.module, WeightOnlyLayer):
+            check_scales(slot.module.weight_scale_inv, slot.name[:-6] + SCALE_KEY)
             scales = _regridded(slot.module._fp8_weight(), block)
             own = {slot.name: (slot.tensor, True), slot.name[:-6] + SCALE_KEY: (scales, False)}
         if shards[-1] and _bytes(shards[-1]) + _bytes(own) > max_shard_bytes:

@@ -78,6 +78,12 @@ def block_for(shape: Sequence[int], grid: Sequence[int], known: Block | None = N
     )
 
 
+def check_scales(scale_inv: Tensor, name: str) -> None:
+    scales = scale_inv.detach().float().flatten()
+    if not scales.is_meta and len(bad := scales[~(scales.isfinite() & (scales > 0))]):
+        raise ValueError(f"{name} holds {bad[0].item()}, but a scale must be positive and finite")
+
+
 class WeightOnlyLayer(Converted):
     """The mixin whose parameter "weight" is FP8 data as uint8. A buffer has the scales.
 
@@ -209,6 +215,7 @@ class WeightOnlyLayer(Converted):
             raise ValueError(f"expected E4M3 data with scales, or plain values, not {weight.dtype}")
         if scale_inv is None:
             raise ValueError(f"its FP8 data has no {SCALE_KEY}")
+        check_scales(scale_inv, SCALE_KEY)
         own = self._fp8_weight()
         is_own = scale_inv.shape == own.scale_inv.shape
         block = own.block if is_own else block_for(weight.shape, scale_inv.shape)

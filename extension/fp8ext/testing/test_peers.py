@@ -10,6 +10,7 @@ import fp8ext
 from fp8ext._scaling.amax_history import SCALE
 from fp8ext.testing import mixed_values
 from fp8ext.testing.models import assert_same_state, batch, mlp, sgd, train
+from fp8ext.testing.test_pretrained import BAD_FILES, file_with
 
 RECIPE = fp8ext.Recipe("delayed", history=4, cache_weights=True)
 TOKENS = torch.arange(32 * 16).view(32, 16) * 7 % 50
@@ -50,6 +51,14 @@ def test_resuming_from_safetensors(tmp_path):
     resumed.load_state_dict(files.load_file(tmp_path / "model.safetensors"))
     assert_same_state(model, resumed)
     assert torch.equal(model(batch([16, 32]) * 9), resumed(batch([16, 32]) * 9))
+
+
+@pytest.mark.parametrize("fault", BAD_FILES)
+def test_the_safetensors_library_refuses_the_same_files(fault):
+    library = pytest.importorskip("safetensors")
+    assert len(library.deserialize(file_with())) == 2
+    with pytest.raises(library.SafetensorError):
+        library.deserialize(BAD_FILES[fault][0])
 
 
 def gpt2():

@@ -1,6 +1,7 @@
 """Folders in the published FP8 layouts. The files are written here, without fp8ext's writer."""
 
 import json
+import math
 import struct
 
 import pytest
@@ -143,3 +144,60 @@ def test_damaged_files_are_named(tmp_path):
     shard.unlink()
     with pytest.raises(FileNotFoundError, match=r"lists b\.safetensors"):
         fp8ext.load_pretrained(tmp_path, new_model())
+
+
+def record(start, end, shape=None, dtype="F32"):
+    shape = [(end - start) // 4] if shape is None else shape
+    return {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
+
+
+def file_with(more=(), size=8, encoding="utf-8", text=lambda text: text):
+    header = {"weight": record(0, 4, [1, 1]), "bias": record(4, 8), **dict(more)}
+    encoded = text(json.dumps(header)).encode(encoding)
+    return struct.pack("<Q", len(encoded)) + encoded + bytes(size)
+
+
+# The file, and what is said of it. The safetensors library refuses them too.
+BAD_FILES = {
+    "a restarted download": (file_with()[:-3] + file_with(), "bytes after its last tensor"),
+    "one byte more": (file_with(size=9), "has 1 bytes after"),
+    "the same bytes": (file_with({"bias": record(0, 4)}, 4), "weight and bias lie on the same"),
+    "an overlap": (file_with({"bias": record(2, 6)}, 6), "weight and bias lie on the same"),
+    "a gap": (file_with({"bias": record(8, 12)}, 12), "a gap between weight and bias"),
+    "an unused tensor's size": (file_with({"x": record(8, 12, [2])}, 12), "bytes of x do not fit"),
+    "an unused tensor's type": (file_with({"x": record(8, 8, dtype="F7")}), "unknown dtype 'F7'"),
+    "offsets backwards": (file_with({"bias": record(8, 4, [1])}), "bytes of bias do not fit"),
+    "a shape that is no list": (file_with({"bias": record(4, 8, {})}), "bias needs a shape"),
+    "a fraction": (file_with({"bias": record(4, 8, [1.0])}), "bias has a size or offset"),
+    "metadata": (file_with({"__metadata__": {"step": 1}}), "must map names to strings"),
+    "NaN": (file_with({"bias": {**record(4, 8), "x": math.nan}}), "NaN is not JSON"),
+    "UTF-16": (file_with(encoding="utf-16"), "bad safetensors header"),
+    "a name twice": (file_with(text=lambda text: text.replace("bias", "weight")), "weight twice"),
+    "deep nesting": (file_with(text=lambda text: "[" * 100_000), "bad safetensors header"),
+}
+
+
+@pytest.mark.parametrize("fault", BAD_FILES)
+def test_a_file_is_checked_whole(tmp_path, fault):
+    path, (content, message) = tmp_path / "model.safetensors", BAD_FILES[fault]
+    path.write_bytes(file_with())
+    assert not fp8ext.load_pretrained(tmp_path, nn.Linear(1, 1)).weight
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match=rf"model\.safetensors.*{message}"):
+        fp8ext.load_pretrained(tmp_path, nn.Linear(1, 1))
+
+
+@pytest.mark.parametrize("scale", [math.nan, 0.0, -1.0, math.inf])
+def test_a_bad_scale_is_refused_wherever_it_comes_from(tmp_path, scale):
+    message = rf"0\.weight.* holds {scale}, but a scale must be positive and finite"
+    write_folder(tmp_path, change=lambda saved: saved["0.weight_scale"][77].fill_(scale))
+    model = new_model()
+    with pytest.raises(ValueError, match=message):
+        fp8ext.load_pretrained(tmp_path, model)
+    assert_same_state(model, new_model())
+    fp8ext.convert(model, weights="fp8")
+    with pytest.raises(RuntimeError, match=message):
+        model.load_state_dict({**model.state_dict(), "0.weight_scale_inv": torch.tensor(scale)})
+    model[0].weight_scale_inv.fill_(scale)
+    with pytest.raises(ValueError, match=message):
+        fp8ext.save_pretrained(model, tmp_path / "again")
