@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import json
 import os
 import warnings
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from fp8ext._hf import safetensors
+from fp8ext._hf.folder import configured_block, tensor_infos
 from fp8ext._hf.safetensors import E4M3, TensorInfo
 from fp8ext._linear import weight_only
 from fp8ext._linear.layer import STATE_KEY
@@ -24,7 +23,6 @@ from fp8ext._quant.casts import DTYPES
 from fp8ext._quant.granularity import Block
 from fp8ext._quant.recipe import Recipe
 
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 # Scales for activations, which stay in high precision here, and for training.
 _NOT_NEEDED = ("input_scale", "activation_scale", "input_scale_ub", "k_scale", "v_scale", STATE_KEY)
 
@@ -71,7 +69,7 @@ def load_pretrained(
     folder = Path(folder).expanduser()
     if dtype is not None and dtype not in DTYPES:
         raise TypeError(f"dtype must be float32, float16 or bfloat16, not {dtype}")
-    infos, known = _tensor_infos(folder), _configured_block(folder)
+    infos, known = tensor_infos(folder), configured_block(folder)
     is_given = model is not None
     model = _build_model(folder) if model is None else conversion.checked_model(model)
     sources = _sources(folder, model, infos, known)
@@ -125,49 +123,6 @@ def _set_weight_dtypes(model: nn.Module, dtype: torch.dtype | None, *, is_given:
     for layer in WeightOnlyLayer.all_in(model) if dtype or not is_given else ():
         layer._fp8_dtype = dtype = dtype or next(kinds, torch.float32)
     conversion.invalidate(model)
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        document = json.loads(path.read_text(encoding="utf-8-sig"))
-    except ValueError as error:
-        raise ValueError(f"{path} is not JSON: {error}") from None
-    if not isinstance(document, dict):
-        raise ValueError(f"{path} holds no JSON object")
-    return document
-
-
-def _tensor_infos(folder: Path) -> dict[str, TensorInfo]:
-    if (folder / INDEX).exists():
-        listed = _read_json(folder / INDEX).get("weight_map")
-        if not isinstance(listed, dict):
-            raise ValueError(f"{folder / INDEX} has no weight_map")
-        names = sorted(set(map(str, listed.values())))
-    elif (folder / WEIGHTS).exists():
-        names = [WEIGHTS]
-    else:
-        raise FileNotFoundError(
-            f"{folder} has neither {WEIGHTS} nor {INDEX}. Name the folder of a downloaded model."
-        )
-    found: dict[str, TensorInfo] = {}
-    for name in names:
-        if Path(name).name != name or not (folder / name).is_file():
-            raise FileNotFoundError(f"{folder / INDEX} lists {name}, which is not in that folder")
-        found.update(safetensors.read_header(folder / name))
-    return found
-
-
-def _configured_block(folder: Path) -> Block | None:
-    """Return the block shape in config.json, by transformers' fp8 method or compressed-tensors."""
-    path = folder / "config.json"
-    settings = (_read_json(path).get("quantization_config") if path.exists() else None) or {}
-    groups = (settings.get("config_groups") or {}).values()
-    stated = [(group.get("weights") or {}).get("block_structure") for group in groups]
-    for block in filter(None, [settings.get("weight_block_size"), *stated]):
-        if not isinstance(block, list) or [type(n) is int and n > 0 for n in block] != [True] * 2:
-            raise ValueError(f"{path}: the block size must be two positive numbers, not {block!r}")
-        return block[0], block[1]
-    return None
 
 
 def tensor_slots(model: nn.Module) -> list[list[Slot]]:

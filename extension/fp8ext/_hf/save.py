@@ -16,7 +16,8 @@ import torch
 from torch import nn
 
 from fp8ext._hf import safetensors
-from fp8ext._hf.load import INDEX, WEIGHTS, tensor_slots
+from fp8ext._hf.folder import INDEX, WEIGHTS
+from fp8ext._hf.load import tensor_slots
 from fp8ext._linear.weight_only import SCALE_KEY, Fp8Weight, WeightOnlyLayer, check_scales, grid_of
 from fp8ext._model import conversion
 from fp8ext._quant.granularity import TENSOR, Block
@@ -139,6 +140,7 @@ def _configuration(model: nn.Module, stored: Sequence[nn.Module], block: Block) 
     if not all(isinstance(layer, nn.Linear) for layer in stored):
         settings["dequantize"] = True  # transformers has no FP8 Conv1D
     config = documents["config.json"]
+    config.pop("transformers_weights", None)  # a file of the folder that the model came from
     config.update(architectures=[type(model).__name__], quantization_config=settings)
     if kind := next((p.dtype for p in model.parameters() if p.is_floating_point()), None):
         config["torch_dtype" if "torch_dtype" in config else "dtype"] = str(kind).split(".")[1]

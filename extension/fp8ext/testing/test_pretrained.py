@@ -201,3 +201,33 @@ def test_a_bad_scale_is_refused_wherever_it_comes_from(tmp_path, scale):
     model[0].weight_scale_inv.fill_(scale)
     with pytest.raises(ValueError, match=message):
         fp8ext.save_pretrained(model, tmp_path / "again")
+
+
+def test_the_files_are_those_that_transformers_takes(tmp_path):
+    write_folder(tmp_path)
+    write_file(tmp_path / "model.safetensors", new_model().state_dict())
+    assert_same_state(fp8ext.load_pretrained(tmp_path, new_model("meta")), new_model())
+    config = {"transformers_weights": "model.safetensors.index.json"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert torch.equal(fp8ext.load_pretrained(tmp_path, new_model())[0].bias, -new_model()[0].bias)
+    write_file(tmp_path / "b.safetensors", {"0.bias": torch.ones(144)})
+    with pytest.raises(ValueError, match=r"0\.bias is in both .*a\.safetensors and .*b\.safe"):
+        fp8ext.load_pretrained(tmp_path, new_model())
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("fp8", "quantization_config must be a JSON object, not 'fp8'"),
+        ([], "quantization_config must be a JSON object"),
+        ({"config_groups": ["a"]}, "config_groups must be a JSON object"),
+        ({"config_groups": {"FP8": ["Linear"], "a": 1}}, "a must be a JSON object"),
+        ({"config_groups": {"a": {"weights": "fp8"}}}, "weights must be a JSON object"),
+        ({"weight_block_size": "128"}, "the block size must be two positive numbers"),
+    ],
+)
+def test_a_bad_quantization_config_is_named(tmp_path, settings, message):
+    write_folder(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": settings}))
+    with pytest.raises(ValueError, match=rf"config\.json: {message}"):
+        fp8ext.load_pretrained(tmp_path, new_model())
