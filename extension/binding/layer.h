@@ -210,6 +210,7 @@ void define_layer_ops(torch::Library& m) {
           " bool needs_bias) -> (Tensor, Tensor, Tensor, int)",
       backward_pass);
   for (const char* name : {"forward_pass", "backward_pass"}) skip_autograd(m, name);
+  refuse_vmap(m, "backward_pass");
 }
 
 }  // namespace

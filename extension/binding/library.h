@@ -20,4 +20,17 @@ inline void skip_autograd(torch::Library& m, const char* name) {
   m.impl(name, torch::dispatch(c10::DispatchKey::Autograd, torch::CppFunction::makeFallthrough()));
 }
 
+inline void refuse_batch(const c10::OperatorHandle&, torch::jit::Stack*) {
+  TORCH_CHECK(false,
+              "fp8ext cannot batch quantize, or a backward pass alone. Loop instead, or put the "
+              "forward pass under torch.func.vmap too, as jacrev does.");
+}
+
+// Gives a clear error under vmap, for an op that torch cannot loop over by itself.
+inline void refuse_vmap(torch::Library& m, const char* name) {
+  for (const auto key : {c10::DispatchKey::Batched, c10::DispatchKey::FuncTorchBatched}) {
+    m.impl(name, torch::dispatch(key, torch::CppFunction::makeFromBoxedFunction<refuse_batch>()));
+  }
+}
+
 }  // namespace fp8ext

@@ -127,6 +127,7 @@ void define_quantize_ops(torch::Library& m) {
          dequantize);
   define(m, "transpose(Tensor data) -> Tensor", transpose);
   define(m, "transpose_into(Tensor data, Tensor(a!) out) -> ()", transpose_into);
+  for (const char* name : {"quantize", "quantize_into"}) refuse_vmap(m, name);
 }
 
 }  // namespace

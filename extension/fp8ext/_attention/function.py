@@ -15,7 +15,7 @@ from fp8ext._attention.ring import Ring, check_layout
 from fp8ext._distributed import collectives
 from fp8ext._distributed.collectives import ProcessGroup
 from fp8ext._native import compat
-from fp8ext._native.transforms import call_under_transforms
+from fp8ext._native.transforms import ReverseModeFunction, call_under_transforms
 from fp8ext._quant.casts import DTYPES
 from fp8ext._quant.recipe import Recipe, Role, checked_recipe
 
@@ -143,7 +143,7 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
         raise ValueError(f"{q.shape[1]} query heads cannot share {k.shape[1]} key heads evenly")
 
 
-class _Attention(torch.autograd.Function):
+class _Attention(ReverseModeFunction):
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, passes: AttentionPasses, amaxes: Tensor | None

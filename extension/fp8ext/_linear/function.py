@@ -16,7 +16,7 @@ from torch import Tensor
 from fp8ext._distributed.fsdp import fp8_data_of, is_sharded
 from fp8ext._linear.passes import LinearPasses, SavedInput
 from fp8ext._native import compat
-from fp8ext._native.transforms import call_under_transforms
+from fp8ext._native.transforms import ReverseModeFunction, call_under_transforms
 from fp8ext._quant.recipe import BLOCK
 
 
@@ -47,7 +47,7 @@ def linear(
     return _apply(x, weight, bias, (passes, dtype, record_amax, keep_input, training))
 
 
-class _Linear(torch.autograd.Function):
+class _Linear(ReverseModeFunction):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rest: Any) -> Tensor:
         passes: LinearPasses = rest[0]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -104,14 +103,14 @@ class WeightOnlyLayer(Converted):
 
     @property
     def weight(self) -> Tensor:
-        """The dequantized weight, which cannot be written to."""
-        data, dtype = self._fp8_data, self._fp8_dtype
-        if compat.is_compiling():
-            return self._fp8_weight().dequantize(dtype)
+        """The weight's values, dequantized anew. They cannot be written to."""
+        if compat.is_compiling() or compat.is_transformed():
+            return self._fp8_weight().dequantize(self._fp8_dtype)
         if compat.is_called_to_move_parameters():
-            return data
-        dequantize = functools.partial(self._fp8_weight().dequantize, dtype)
-        values = WeightValues(data, dtype, dequantize, self._description())
+            return self._fp8_data
+        with torch.inference_mode(False):
+            plain = self._fp8_weight().dequantize(self._fp8_dtype)
+        values = WeightValues(plain, self._description())
         vars(values)["_is_param"] = True  # for isinstance
         return values
 
@@ -129,9 +128,12 @@ class WeightOnlyLayer(Converted):
         return f"{self._fp8_name or 'the layer'} ({type(self).__name__}({self.extra_repr()}))"
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        if name == "weight" and (param is None or param.dtype != torch.uint8):
+        if name != "weight":
+            super().register_parameter(name, param)
+        elif param is not None and param.dtype == torch.uint8:
+            self._parameters[name] = param
+        else:
             refuse_write(self._description())
-        super().register_parameter(name, param)
 
     def forward(self, input: Tensor) -> Tensor:
         data, scale_inv = self._fp8_data, self.weight_scale_inv
@@ -224,7 +226,7 @@ class WeightOnlyLayer(Converted):
 
 def to_weight_only(layer: Any, name: str, recipe: Recipe, given: Fp8Weight | None = None) -> None:
     """Make `layer` hold the `given` weight, or else its own weight quantized."""
-    weight = layer.weight
+    weight = layer._parameters["weight"]
     if not isinstance(layer, WeightOnlyLayer):
         layer._fp8_dtype = weight.dtype
         set_class(layer, WeightOnlyLayer.subclass_for(type(layer)))

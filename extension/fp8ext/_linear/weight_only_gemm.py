@@ -17,7 +17,7 @@ from fp8ext._gemm import backends
 from fp8ext._gemm.flops import count_gemms
 from fp8ext._native import compat
 from fp8ext._native.library import ops
-from fp8ext._native.transforms import call_under_transforms
+from fp8ext._native.transforms import ReverseModeFunction, call_under_transforms
 from fp8ext._quant.tensor import decode
 
 _Block = Sequence[int]
@@ -36,7 +36,9 @@ def linear(
     elif compat.is_transformed():
         tensors = x, data, scale_inv, bias
         out = call_under_transforms(lambda x, data, *rest: linear(x, data, block, *rest), *tensors)
-    elif torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+    elif compat.is_in_forward_ad() or (
+        torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
+    ):
         out = _Linear.apply(x, data, block, scale_inv, bias)
     else:
         out = _forward(x, data, block, scale_inv, bias)
@@ -122,7 +124,7 @@ def _save(ctx: Any, inputs: Sequence[Any], output: object = None) -> None:
     ctx.save_for_backward(data, scale_inv)
 
 
-class _Linear(torch.autograd.Function):
+class _Linear(ReverseModeFunction):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         _save(ctx, inputs)

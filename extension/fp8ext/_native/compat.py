@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.autograd import forward_ad
 
 RELEASE = tuple(int(part) for part in torch.__version__.split(".")[:2])
 CPU = torch.device("cpu")
@@ -25,10 +26,6 @@ CAN_COMPILE = hasattr(_library, "register_fake")  # from 2.4
 OUTSIDE_CUDA_GRAPHS: Any = {"tags": (torch.Tag.cudagraph_unsafe,)} if RELEASE >= (2, 9) else {}
 
 is_compiling: Callable[[], bool] = torch.compiler.is_compiling if CAN_COMPILE else lambda: False
-without_torch_function: Any = getattr(  # from 2.0
-    torch._C, "DisableTorchFunctionSubclass", torch._C.DisableTorchFunction
-)
-
 _count_modes: Any = getattr(torch._C, "_len_torch_dispatch_stack", int)  # from 1.13
 _has_transforms = getattr(torch._C, "_are_functorch_transforms_active", bool)  # from 2.0
 
@@ -36,6 +33,10 @@ _has_transforms = getattr(torch._C, "_are_functorch_transforms_active", bool)  #
 def is_transformed() -> bool:
     """Return whether a transform of torch.func is under way."""
     return bool(_has_transforms())
+
+
+def is_in_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
 
 
 def is_counting_flops() -> bool:

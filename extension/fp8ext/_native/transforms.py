@@ -21,7 +21,15 @@ def call_under_transforms(function: _Function, *tensors: Tensor | None) -> Tenso
     return out
 
 
-class _Call(torch.autograd.Function):
+class ReverseModeFunction(torch.autograd.Function):
+    """The base of fp8ext's autograd functions."""
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> NoReturn:
+        raise RuntimeError("fp8ext has no forward-mode derivative. Use vjp or jacrev.")
+
+
+class _Call(ReverseModeFunction):
     """Calls a function from tensors to a tuple of tensors. It cannot be differentiated."""
 
     @staticmethod
@@ -36,10 +44,6 @@ class _Call(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
         raise RuntimeError("fp8ext has no second derivative, as for hessian or a grad of grad")
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Tensor) -> NoReturn:
-        raise RuntimeError("fp8ext has no forward-mode derivative. Use vjp or jacrev.")
 
     @classmethod
     def vmap(cls, info: Any, dims: Sequence[int | None], function: _Function, *tensors: Any) -> Any:

@@ -51,10 +51,31 @@ def test_jacrev_equals_autograd(function_and_input):
     assert torch.equal(torch.func.jacrev(function)(x), wanted)
 
 
+def test_a_reader_of_fp8_weights_gets_their_values(device_type):
+    layer = fp8ext.convert(plain_mlp(device_type), weights="fp8")[0]
+    found = torch.func.jacrev(lambda x: layer.weight @ x)(batch([32], device_type))
+    assert torch.equal(found, fp8ext.revert(layer).weight)
+
+
 def test_other_derivatives_are_refused(function_and_input):
     function, x = function_and_input
     with pytest.raises(RuntimeError, match="fp8ext has no forward-mode derivative"):
         torch.func.jvp(function, (x,), (x,))
+    forward_ad = torch.autograd.forward_ad
+    with pytest.raises(RuntimeError, match="no forward-mode"), forward_ad.dual_level():
+        function(forward_ad.make_dual(x, x))
     first = torch.func.grad(lambda x: function(x).sum())
     with pytest.raises(RuntimeError, match="fp8ext has no second derivative"):
         torch.func.grad(lambda x: first(x).sum())(x)
+
+
+def test_what_vmap_cannot_loop_over_is_refused(device_type):
+    x = batch([4, 32], device_type).requires_grad_()
+    out = mlp(device=device_type)(x)
+    for batched in (
+        lambda: torch.func.vmap(lambda row: fp8ext.quantize(row).codes)(x),
+        lambda: torch.func.vmap(lambda grad: torch.autograd.grad(out, x, grad))(out[None]),
+        lambda: torch.autograd.grad(out, x, out[None], is_grads_batched=True),
+    ):
+        with pytest.raises(RuntimeError, match="fp8ext cannot batch"):
+            batched()
