@@ -18,6 +18,7 @@ class _Entry:
     def __init__(self, device: torch.device) -> None:
         self.q: QuantizedTensor | None = None
         self.layout: tuple[torch.Size, torch.dtype] | None = None  # of the weight
+        self.address = 0  # of the weight that was verified last
         self.checksums = torch.empty(0, dtype=torch.int64, device=device)
         self.is_fresh = torch.zeros((), dtype=torch.float32, device=device)
 
@@ -56,7 +57,8 @@ class WeightCache:
         """
         entry = self._entries[config.block, config.delayed]
         self._is_captured |= is_capturing(weight.device)
-        if entry.q is not None and not verify:
+        address, entry.address = entry.address, weight.data_ptr()
+        if entry.q is not None and not verify and address == entry.address:
             return entry.q
         if entry.layout != (weight.shape, weight.dtype):
             self._prepare(entry, weight, config)

@@ -276,6 +276,15 @@ def test_a_cached_weight_follows_every_write(device_type, captured, scaling):
         assert before != results(layer) == results(plain)
 
 
+def test_backward_takes_the_weight_of_its_own_forward_pass(device_type):
+    layer, x = mlp(device=device_type, cache_weights=True)[0], batch([16, 32], device_type)
+    (wanted,) = torch.autograd.grad(layer(x.requires_grad_()).sum(), x)
+    first = layer(x)
+    layer.weight = torch.nn.Parameter(-layer.weight)  # as functional_call swaps it
+    layer(x)
+    assert torch.equal(torch.autograd.grad(first.sum(), x)[0], wanted)
+
+
 @pytest.mark.parametrize("offset", [0, 1])
 def test_checksums_notice_any_one_bit(device_type, offset):
     words = torch.zeros(offset + 2 * 2048 + 5, dtype=torch.int16, device=device_type)[offset:]
