@@ -17,6 +17,7 @@ from fp8ext._native.threads import once
 
 _SAVERS = {
     "transformers.modeling_utils": "PreTrainedModel",
+    "diffusers.models.modeling_utils": "ModelMixin",
     "huggingface_hub.hub_mixin": "ModelHubMixin",
 }
 
@@ -29,7 +30,7 @@ def guard_savers(layer_type: type[nn.Module]) -> None:
     def guard_imported(*_: object) -> None:
         for module in list(unguarded):
             saver = getattr(sys.modules.get(module), _SAVERS[module], None)
-            if saver is not None and unguarded.pop(module, None):
+            if saver is not None and unguarded.pop(module, ""):
                 saver.save_pretrained = _guarded(saver.save_pretrained, layer_type)
 
     guard_imported()

@@ -110,7 +110,7 @@ class WeightOnlyLayer(Converted):
             return self._fp8_data
         with torch.inference_mode(False):
             plain = self._fp8_weight().dequantize(self._fp8_dtype)
-        values = WeightValues(plain, self._description())
+        values: Tensor = WeightValues(plain, self._description())
         vars(values)["_is_param"] = True  # for isinstance
         return values
 
