@@ -196,6 +196,15 @@ def test_a_functional_call_swaps_the_fp8_data():
     assert torch.equal(model(x), before)
 
 
+def test_a_replica_for_data_parallel_takes_the_fp8_data():
+    layer, x = stored(32, 8)[0], batch([3, 32])
+    replica = layer._replicate_for_data_parallel()
+    for name, parameter in layer.named_parameters():
+        setattr(replica, name, parameter.detach().clone())
+    assert torch.equal(replica(x), layer(x))
+    assert torch.equal(replica.weight, layer.weight)
+
+
 def test_ties_and_the_head_stay_as_they_are():
     layers = {name: nn.Linear(16, 16) for name in ("a", "b", "c", "lm_head")}
     layers["b"].weight = layers["a"].weight
