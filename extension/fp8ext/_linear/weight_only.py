@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fp8ext._distributed.fsdp import is_sharded
 from fp8ext._linear import weight_only_gemm
 from fp8ext._linear.converted import Converted, check_input, set_class
 from fp8ext._linear.save_guard import guard_savers
@@ -108,6 +109,11 @@ class WeightOnlyLayer(Converted):
             return self._fp8_weight().dequantize(self._fp8_dtype)
         if compat.is_called_to_move_parameters():
             return self._fp8_data
+        if is_sharded(self._fp8_data):
+            raise RuntimeError(
+                f"the weight of {self._description()} is stored as FP8 and sharded, so it has "
+                "values only during a forward pass, or after unshard()"
+            )
         with torch.inference_mode(False):
             plain = self._fp8_weight().dequantize(self._fp8_dtype)
         values: Tensor = WeightValues(plain, self._description())

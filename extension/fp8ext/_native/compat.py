@@ -173,11 +173,12 @@ def is_called_by_dcp() -> bool:
 
 
 def is_called_to_move_parameters() -> bool:
-    """Return whether the caller's caller swaps, shards or offloads registered parameters."""
+    """Return whether the caller's caller swaps, shards, saves or offloads registered parameters."""
     # They fetch a parameter by `getattr`, and put the result into `_parameters`.
     movers = (
         *("torch.nn.utils._named_member_accessor", "torch.nn.utils.stateless"),
         *("torch.distributed.fsdp.", "torch.distributed._composable."),
+        "torch.distributed.checkpoint.",
         *("accelerate.utils.modeling", "accelerate.utils.other"),
     )
     return str(sys._getframe(2).f_globals.get("__name__")).startswith(movers)

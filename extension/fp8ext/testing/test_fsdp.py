@@ -370,6 +370,27 @@ def test_other_code_can_read_a_gathered_weight(ranks):
     ranks.run(on_rank_reading, ranks.device)
 
 
+def on_rank_fp8_weights(device):
+    from torch.distributed.checkpoint.state_dict import get_model_state_dict
+    from torch.distributed.fsdp import fully_shard
+
+    model = fp8ext.convert(network(device, "current"), weights="fp8")
+    x, values = batch([4, 32], device), model[0].weight.clone()
+    wanted = model(x)
+    fully_shard(model, mesh=mesh_of(device))
+    assert get_model_state_dict(model)["0.weight"].dtype == torch.uint8
+    with pytest.raises(RuntimeError, match=r"weight of 0 .* is stored as FP8 and sharded"):
+        model[0].weight.sum()
+    assert torch.equal(model(x), wanted)
+    model.unshard()
+    assert torch.equal(model[0].weight, values)
+
+
+@pytest.mark.skipif(compat.RELEASE < (2, 13), reason="needs PyTorch 2.13")
+def test_fp8_weights_can_be_sharded(few_ranks):
+    few_ranks.run(on_rank_fp8_weights, few_ranks.device)
+
+
 def on_rank_misuse(device):
     mesh, odd = mesh_of(device), dist.get_rank() == 1
     with pytest.raises(ValueError, match=r"rank 1 has .*scaling='delayed'"):
