@@ -96,6 +96,7 @@ class WeightOnlyLayer(Converted):
     _fp8_recipe: Recipe  # for weights that it is given in high precision
     _fp8_dtype: torch.dtype  # of the values
     _fp8_name = ""  # in the model that was converted
+    torchdynamo_force_dynamic = True  # else PyTorch 2.4 takes the parameter for `weight`
 
     @classmethod
     def subclass_for(cls, original: type[nn.Module]) -> type[Converted]:

@@ -1,7 +1,5 @@
 """torch.compile, on the releases that have register_fake."""
 
-import copy
-
 import pytest
 import torch
 
@@ -96,11 +94,16 @@ def test_compiled_fp8_weights_equal_eager(device_type, tokens):
     assert torch.equal(*(torch.autograd.grad(out.sum(), x)[0] for out in outputs))
 
 
+class Reader(torch.nn.Sequential):
+    def forward(self, x):
+        return x @ self[0].weight.float().t()
+
+
 def test_a_compiled_reader_of_fp8_weights_gets_their_values(device_type):
-    layer = fp8ext.convert(mlp(device=device_type), weights="fp8")[0]
+    model = fp8ext.convert(Reader(mlp(device=device_type)[0]), weights="fp8")
     x = batch([4, 32], device_type)
-    read = torch.compile(lambda x: x @ layer.weight.t(), fullgraph=True, backend="aot_eager")
-    assert torch.equal(read(x), x @ fp8ext.revert(copy.deepcopy(layer)).weight.t())
+    out = torch.compile(model, fullgraph=True, backend="aot_eager")(x)
+    assert torch.equal(out, fp8ext.revert(model)(x))
 
 
 def test_opcheck_on_the_casts(device_type):
