@@ -133,11 +133,12 @@ def test_a_matrix_is_tested_on_the_site_s_nodes(gitea, lab, tmp_path):
     folder, site = tmp_path / "repo", tmp_path / "site"
     lab.project(folder, "theirs")
     project = Project(gitea, folder, "theirs", private=True)
+    setup = "import setuptools\nsetuptools.setup(name='theirs', version='2.0', packages=['theirs'])"
     lab.project(
         folder,
         "theirs",
+        {"setup.py": setup},
         rest=f'[nodes.far]\nsbatch = []\nprefix = "{tmp_path}/far"\n',
-        version="2.0",
     )
     project.open()
     lab.project(site, "ours", rest='[nodes.here]\nsetup = "true"\n')
