@@ -96,7 +96,8 @@ class PullRequestRun:
         if path.is_file() and (not recipes or others):
             plan.matrix = matrix = load_matrix(path, site=self.site_matrix)
             offered = parse(self.site_matrix).package.secrets if self.site_matrix else []
-            if taken := [name for name in matrix.package.secrets if name not in offered]:
+            asked = (name for e in matrix.entries for name in matrix.environment(e).from_caller)
+            if taken := [name for name in asked if name not in offered]:
                 raise Unavailable(f"It asks for {taken[0]}, which is not among the site's secrets.")
             try:
                 plan.cells = matrix.select(self.pytorch, self.nodes)

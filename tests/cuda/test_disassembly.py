@@ -8,7 +8,7 @@ import pytest
 
 Kernel = collections.namedtuple("Kernel", "arch name hardware format instructions")
 CASTS = {"cast", "cast_transpose", "cast_rows", "cast_tall"}
-WIDE_LOADS = {*CASTS, "amax", "transpose", "rescale", "linear"}
+WIDE_LOADS = {*CASTS, "amax", "checksum", "transpose", "rescale", "linear"}
 WIDE_STORES = {"cast_transpose", "transpose", "dequantize", "dequantize_blocks", "rescale"}
 NAMES = {*WIDE_LOADS, *WIDE_STORES, "clear", "observe", "update_histories"}
 LIBRARY = '"$EBROOTFP8KERNELS/lib/libfp8kernels.so"'

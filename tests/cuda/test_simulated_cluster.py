@@ -64,6 +64,7 @@ def matrix(variables, interpreter):
     """The committed matrix's package. nvcc builds its kernels, but it links the emulator's."""
     wanted = ("CUDA_HOME", "FP8KERNELS_ROOT", "CPPFLAGS", "LDFLAGS")
     package = (ROOT / "matrix.toml").read_text().partition("[[pytorch]]")[0]
+    package = package.replace("skips = [", 'skips = ["needs * GiB of free GPU memory",')
     env = toml(**{name: variables[name] for name in wanted})
     entry = toml(interpreter=str(interpreter), cuda="13.0", name="simulated")
     return f'{package}[package.env]\n{env}[[pytorch]]\nfrom = "interpreter"\n{entry}{NODES}'

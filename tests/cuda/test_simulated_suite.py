@@ -8,6 +8,9 @@ from xml.etree import ElementTree
 
 import pytest
 
+from fp8build.host.cuda import Capability
+from fp8build.matrix.globs import matcher
+from fp8build.matrix.load import parse
 from simulated import PYTEST
 from support import ROOT, new_shell
 
@@ -51,6 +54,16 @@ def run_suite(simulation, card, selection, folder):
     passed = [name for name, skip in skips.items() if skip is None]
     reasons = {name: skip.get("message") for name, skip in skips.items() if skip is not None}
     return passed, reasons, set(kernels.split())
+
+
+def is_expected(reason, release, card):
+    """Whether the committed matrix expects the skip."""
+    return any(
+        matcher(rule.reason)(reason.partition("\n")[0])
+        for rule in parse(ROOT / "matrix.toml").package.expected_skips
+        if rule.pytorch is None or release in rule.pytorch
+        if not rule.capability or Capability.parse(card) in rule.capability
+    )
 
 
 def all_kernels():
@@ -97,6 +110,12 @@ def test_every_cuda_test_passes_or_is_listed(any_simulation, card, tmp_path):
         and not any(re.search(excuse, reason) for excuse in excuses)
     }
     assert unexplained == {}
+    unexpected = {
+        name: reason
+        for name, reason in skipped.items()
+        if not is_expected(reason, any_simulation.release, card) and "GiB" not in reason
+    }
+    assert unexpected == {}  # a real card has the memory
     assert kernels == all_kernels()
 
 

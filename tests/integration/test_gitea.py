@@ -148,6 +148,12 @@ def test_a_matrix_is_tested_on_the_site_s_nodes(gitea, lab, tmp_path):
     assert (project.reports(), (tmp_path / "far").exists()) == ([], False)
     assert not list(lab.prefix.glob("s*/**/theirs"))
 
+    lab.project(folder, "theirs", secrets=["HOME"])
+    project.push()
+    project.settle()
+    said = lab.run(site, "run", "--from-pr", project.pr, env=gitea.env("north"), expect=3).stdout
+    assert "It asks for HOME, which is not among the site's secrets" in said
+
     toy_matrix(folder, "[[pytorch]]\nform = 1")
     project.push()
     project.settle()

@@ -3,12 +3,13 @@
 from types import SimpleNamespace
 
 import pytest
+import tomli
 
 from fp8build.matrix.load import load_matrix
 from fp8build.results import CellResult, Results
 from fp8build.testing.evidence import count_gpu_tests
 from fp8build.util.errors import BadInput
-from support import toy_matrix, toy_source
+from support import ROOT, toy_matrix, toy_source
 
 RAN = {"t.py::cast[cuda]": "passed", "t.py::cast[cpu]": "passed"}
 
@@ -65,3 +66,9 @@ def test_the_forms_of_expected_skips(tmp_path):
     assert str(rules('[{ reason = "a", capability = "a100" }]')[0].capability[0]) == "8.0"
     with pytest.raises(BadInput, match="Did you mean reason"):
         rules('[{ reasons = "a" }]')
+
+
+def test_every_matrix_of_fp8ext_expects_the_same_skips():
+    names = ["matrix.toml", "examples/site/matrix.toml", "fp8build/cli/builtin.toml"]
+    own, *others = (tomli.loads((ROOT / name).read_text())["package"] for name in names)
+    assert [package["expected_skips"] for package in others] == [own["expected_skips"]] * 2

@@ -5,8 +5,11 @@ import sys
 
 import pytest
 
+from fp8build.matrix.load import load_matrix
+from fp8build.matrix.pytest_paths import gather_tests
+from fp8build.testing.workdir import write_workdir
 from projects import NO_PLUGINS, counts_of, supervised
-from support import ROOT, toy_source, write_files
+from support import ROOT, toy_matrix, toy_source, write_files
 
 FIVE = """
     import pathlib, warnings, pytest
@@ -121,3 +124,22 @@ def test_ten_times_the_output_takes_no_more_memory(tmp_path):
     small = peak_megabytes(tmp_path / "small", 1, 20)
     assert peak_megabytes(tmp_path / "one", 1, 200) < 1.5 * small
     assert peak_megabytes(tmp_path / "many", 200, 1) < 1.5 * small
+
+
+@pytest.mark.parametrize(
+    ("tests", "copied"),
+    [
+        (["tests", "-k", "toy"], "conftest.py setup.py tests/test_toy.py"),
+        (["--pyargs", "toy"], "conftest.py setup.py tests/test_toy.py"),
+        (["toy/test_own.py"], "conftest.py setup.py tests/test_toy.py toy/test_own.py"),
+        (["site/gpu"], "site/conftest.py site/gpu/test_site.py"),
+    ],
+)
+def test_which_files_are_copied(tmp_path, tests, copied):
+    toy_source(tmp_path, files={"conftest.py": "", "toy/test_own.py": ""})
+    write_files(tmp_path, {"site/conftest.py": "", "site/gpu/test_site.py": ""})
+    write_files(tmp_path, {"lib/python3/site-packages/toy/__init__.py": ""})
+    suite, work = gather_tests(load_matrix(toy_matrix(tmp_path, tests=tests))), tmp_path / "work"
+    assert write_workdir(suite, tmp_path, work).arguments == ["--rootdir=.", *tests]
+    files = [path for path in work.rglob("*.py") if not path.is_symlink()]
+    assert sorted(str(path.relative_to(work)) for path in files) == copied.split()

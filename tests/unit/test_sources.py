@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from fp8build.matrix.load import load_matrix
-from fp8build.matrix.pytest_paths import gather_tests
 from fp8build.sources.locks import CondaLock, PackageLock, ToolchainLock, WheelLock, read_lock
 from fp8build.util.errors import BadInput
 from support import SAMPLES, toy_matrix, toy_source, write_files
@@ -72,26 +71,6 @@ def test_a_version_that_is_computed_must_be_given(tmp_path):
     toy_source(tmp_path, files={"setup.py": "setup(version=compute())"})
     with pytest.raises(BadInput, match=r"package\.version: src does not state"):
         load_matrix(toy_matrix(tmp_path))
-
-
-@pytest.mark.parametrize(
-    ("tests", "copied"),
-    [
-        (["tests", "-k", "toy"], "conftest.py tests/helper.py tests/test_toy.py"),
-        (["tests/test_toy.py::test_value"], "conftest.py tests/helper.py tests/test_toy.py"),
-        (["toy/test_own.py"], "conftest.py toy/test_own.py"),
-        (["."], "conftest.py setup.py tests/helper.py tests/test_toy.py"),
-        (["site"], "site/test_site.py"),
-        (["--pyargs", "toy"], ""),
-    ],
-)
-def test_tests_are_copied_without_the_package(tmp_path, tests, copied):
-    toy_source(
-        tmp_path, files=dict.fromkeys(["conftest.py", "tests/helper.py", "toy/test_own.py"], "")
-    )
-    write_files(tmp_path, {"site/test_site.py": ""})
-    arguments, files = gather_tests(load_matrix(toy_matrix(tmp_path, tests=tests)), ["toy"])
-    assert (arguments, sorted(files)) == (tests, copied.split())
 
 
 def test_a_lock_of_format_1_opens_whole():
