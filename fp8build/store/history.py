@@ -23,7 +23,7 @@ class Failures(BaseModel):
     files: str = ""  # the checksum of the test files then
 
 
-class _PassingRun(BaseModel):
+class PassingRun(BaseModel):
     tests: list[str]
 
 
@@ -35,21 +35,25 @@ class BuildHistory:
     ) -> None:
         """Open the history of the last installation, whose source has these `checksums`."""
         files = (each.root / "easybuild" / each.module.recipe_path.name for each in installations)
-        key, module = fingerprint([*map(read_text, files), *checksums]), installations[-1].module
-        self._folder = _folder(prefix, module) / f"{module.stem}-{key[:16]}"
+        package, source = installations[-1], list(checksums)
+        # A change of its sanity check or test dependencies keeps the build, but not its recipes.
+        identities = package.root, [*map(read_text, files)]
+        names = (f"{package.module.stem}-{fingerprint([source, i])[:16]}" for i in identities)
+        self._folders = [_folder(prefix, package.module) / name for name in names]
 
     def failures(self, node: str) -> Failures:
-        return read_record(self._folder / f"{node}.json", Failures) or Failures()
+        records = (read_record(folder / f"{node}.json", Failures) for folder in self._folders)
+        return next(filter(None, records), Failures())
 
     def record(self, node: str, failures: Failures) -> None:
-        if is_writable(self._folder):  # any user may test
+        for folder in filter(is_writable, self._folders):  # any user may test
             if failures.tests or failures.digests:
-                write_record(self._folder / f"{node}.json", failures)
+                write_record(folder / f"{node}.json", failures)
             else:
-                (self._folder / f"{node}.json").unlink(missing_ok=True)
+                (folder / f"{node}.json").unlink(missing_ok=True)
 
     def why_not_published(self) -> str | None:
-        for node in sorted(path.stem for path in self._folder.glob("*.json")):
+        for node in sorted(file.stem for folder in self._folders for file in folder.glob("*.json")):
             failures = self.failures(node)
             if names := [*failures.tests, *(f"digest {name}" for name in failures.digests)]:
                 cause = f"{first_of(names)} failed on node {node}, with no pass since"
@@ -60,13 +64,13 @@ class BuildHistory:
 def last_passing_tests(prefix: Prefix, package: Module, cell: CellId) -> list[str]:
     """Return the ids of all tests in the cell's last passing run, of any version."""
     files = (_folder(own, package) / f"{cell}.json" for own in (prefix, prefix.parent) if own)
-    runs = (read_record(file, _PassingRun) for file in files)
+    runs = (read_record(file, PassingRun) for file in files)
     return next((run.tests for run in runs if run), [])
 
 
 def record_passing_tests(prefix: Prefix, package: Module, cell: CellId, tests: list[str]) -> None:
     if is_writable(folder := _folder(prefix, package)):
-        write_record(folder / f"{cell}.json", _PassingRun(tests=tests))
+        write_record(folder / f"{cell}.json", PassingRun(tests=tests))
 
 
 def _folder(prefix: Prefix, package: Module) -> Path:

@@ -30,9 +30,10 @@ def test_a_failure_holds_its_build_back_until_it_passes(lab, tmp_path):
     project(lab, tmp_path, "shaky", "fail", nodes)
     lab.run(tmp_path, "run", expect=1)
     refusal = "test_it.py::test_shaky failed on node one, with no pass since"
+    project(lab, tmp_path, "shaky", "fail", nodes, sanity=["true"])
     assert refusal in lab.run(tmp_path, "build", expect=1).stderr
 
-    (tmp_path / "mode").write_text("skip")
+    project(lab, tmp_path, "shaky", "skip", nodes)
     assert (
         "test_shaky failed earlier" in lab.run(tmp_path, "run", "--rerun-failed", expect=3).stdout
     )

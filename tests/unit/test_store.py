@@ -1,11 +1,15 @@
 """Publishing and pruning builds. Mock module files stand in for what eb installs."""
 
+import pytest
+
 from fp8build.host.module import Module
 from fp8build.host.prefix import Prefix
 from fp8build.results import BuildResult
 from fp8build.store.builds import BuildStore
+from fp8build.store.history import Failures, PassingRun
 from fp8build.store.publish import StagedBuild, publish
-from support import write_files
+from fp8build.util.records import read_json, read_record
+from support import SAMPLES, write_files
 
 
 def mock_build(prefix, name, against=()):
@@ -45,3 +49,9 @@ def test_a_shared_library_is_replaced_only_if_all_on_it_pass(tmp_path):
     store.prune(0)
     assert all(one.root.exists() for one in old["b"].installations)
     assert not old["a"].installations[1].root.exists()
+
+
+@pytest.mark.parametrize(("name", "model"), [("failures", Failures), ("passing-run", PassingRun)])
+def test_a_history_of_format_1_opens_whole(name, model):
+    sample = SAMPLES / f"{name}-1.json"
+    assert {"format": 1, **read_record(sample, model).model_dump()} == read_json(sample)
