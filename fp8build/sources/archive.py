@@ -24,6 +24,7 @@ _COMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b": gzip, b"BZh": bz2, b"\xfd7zXZ": l
 _DAMAGED = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError)
 _DAMAGED_OR_ODD = (*_DAMAGED, ValueError, RuntimeError)  # such as a zip with a password
 _MAX_LINKS, _MAX_PATH = 40, 4096  # as in Linux
+_MAX_UNSTREAMED = 8 * 2**20
 
 
 class DamagedArchive(BadInput):
@@ -87,6 +88,9 @@ def zip_members(archive: zipfile.ZipFile, path: Path) -> Iterator[Member]:
     for number, info in enumerate(archive.infolist()):
         _check(path, number, info.filename)
         mode, label = info.external_attr >> 16, f"{path}: {info.filename}"
+        # zipfile unpacks bzip2 and LZMA in one piece.
+        if info.compress_type > zipfile.ZIP_DEFLATED and info.file_size > _MAX_UNSTREAMED:
+            raise TooLarge(label, _MAX_UNSTREAMED, "Compress it with deflate, or use a tar.")
         file = File.streamed(partial(_read, archive.open, info), info.file_size, _runs(mode), label)
         if info.is_dir():
             yield Member(info.filename, "folder", file)

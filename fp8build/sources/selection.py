@@ -63,7 +63,11 @@ class _Selection:
         )
 
     def visit(
-        self, folder: Path, checkout: git.Checkout | None, above: tuple[str, ...]
+        self,
+        folder: Path,
+        checkout: git.Checkout | None,
+        above: tuple[str, ...],
+        only_tracked: bool = False,
     ) -> Iterator[str]:
         real = os.path.realpath(folder)
         if real in above:
@@ -77,7 +81,7 @@ class _Selection:
                 continue
             if not above and _TOOL_SETTINGS.match(name):
                 continue
-            is_ignored = checkout and own not in checkout.new
+            is_ignored = only_tracked or (checkout and own not in checkout.new)
             if not is_tracked and (is_ignored or self._is_left_out(path, at_top=not above)):
                 continue
             if not os.path.exists(path):
@@ -87,8 +91,15 @@ class _Selection:
                 continue
             if path.is_dir():
                 inner = git.read_checkout(path) if is_link or git.is_top(path) else checkout
-                yield from self.visit(path, inner, (*above, real))
+                # Such a folder is visited only for the tracked files in it.
+                is_closed = self._is_left_out(path, at_top=not above) or (
+                    self._modes_tell and _is_private(path) and not any(path.glob("*.py"))
+                )
+                narrow = inner is checkout and (only_tracked or is_closed)
+                yield from self.visit(path, inner, (*above, real), narrow)
             elif path.is_file():
+                if is_link:
+                    _check_target(path, checkout)
                 yield path.relative_to(self._root).as_posix()
 
     def _is_left_out(self, path: Path, *, at_top: bool) -> bool:
@@ -117,6 +128,20 @@ class _Selection:
             raise BadInput(f"{cause}, and every user can read the source of a module.\n{advice}")
         progress.say(f"Left out of the source: {cause}.", "yellow")
         return True
+
+
+def _check_target(link: Path, checkout: git.Checkout | None) -> None:
+    """Raise BadInput if a link would bring in a file that is kept out of the source."""
+    target = link.resolve()
+    # The target may be in a submodule, or outside the folder that `checkout` knows.
+    if not (checkout and str(target) in checkout.tracked):
+        top = next(filter(git.is_top, target.parents), None)
+        checkout = git.read_checkout(top) if top and checkout else None
+    if checkout and str(target) in checkout.tracked:
+        return
+    if (checkout and str(target) not in checkout.new) or _CREDENTIALS.match(target.name):
+        cause = f"{link} is a link to {target}, which is kept out of the source."
+        raise BadInput(f"{cause}\nRemove the link, or if that is no secret, have git track it.")
 
 
 def _is_private(path: Path) -> bool:

@@ -118,3 +118,10 @@ def peak_memory(folder, kind, mebibytes):
 def test_ten_times_the_source_takes_no_more_memory(tmp_path, kind):
     small, large = (peak_memory(tmp_path / str(size), kind, size) for size in (4, 40))
     assert large <= 1.5 * small
+
+
+def test_a_zip_that_cannot_be_streamed_has_a_limit(tmp_path):
+    with zipfile.ZipFile(tmp_path / "toy.zip", "w", zipfile.ZIP_BZIP2) as archive:
+        archive.writestr("toy/weights", bytes(9 * 2**20))
+    with pytest.raises(BadInput, match=r"toy/weights.* 8 MiB"):
+        load_matrix(toy_matrix(tmp_path, source="toy.zip"))

@@ -45,6 +45,17 @@ def test_in_a_checkout_git_says_what_belongs(tmp_path):
     assert more_than_the_toy(source.parent) == {*tracked, *vendor, "toy/new.py"}
 
 
+def test_neither_a_tracked_neighbour_nor_a_link_brings_in_what_is_kept_out(tmp_path):
+    source = toy_source(tmp_path)
+    commit(source, {"build/.gitkeep": "", "keys/README": "", ".gitignore": "account.json"})
+    write_files(source, dict.fromkeys(["build/a.txt", "keys/a.pem", "account.json"], ""))
+    (source / "keys").chmod(0o700)
+    assert more_than_the_toy(tmp_path) == {"build/.gitkeep", "keys/README"}
+    (source / "toy/auth.json").symlink_to("../account.json")
+    with pytest.raises(BadInput, match=r"account\.json, which is kept out"):
+        read_folder(source)
+
+
 def test_a_folder_that_its_checkout_ignores_is_whole(tmp_path):
     commit(tmp_path, {".gitignore": "src/"})
     toy_source(tmp_path)
