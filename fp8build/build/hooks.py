@@ -17,6 +17,7 @@ from fp8build.patches.catalog import CatalogPatch
 from fp8build.recipes.render import MARK
 from fp8build.util.errors import BadInput
 from fp8build.util.files import is_writable, write_atomically
+from fp8build.util.records import read_json
 
 FILENAME = "fp8build_hooks.py"
 _Release = tuple[int, ...]
@@ -33,7 +34,10 @@ def write(
         raise BadInput(f"{site_hooks} is not a file.\nName the site's hooks with --site-hooks.")
     settings = script.with_suffix(".json")
     if site_hooks and site_hooks.name == FILENAME:  # the site uses earlier generated hooks
-        earlier = json.loads(site_hooks.with_suffix(".json").read_text())["site_hooks"]
+        try:
+            earlier = read_json(stored := site_hooks.with_suffix(".json"))["site_hooks"]
+        except (ValueError, LookupError, TypeError):
+            raise BadInput(f"{stored} is not as fp8build wrote it.\nDelete both files.") from None
         site_hooks = earlier and Path(earlier)
     patches = [
         {

@@ -52,8 +52,12 @@ class Dependencies:
         listed, unmet = _names(self.matrix.package.dependencies), []
         plugins = [Requirement(p.name) if _name(p) in self._provided else p for p in self._plugins]
         for needed in [*self.metadata.requirements, *plugins]:
-            if needed.marker and not needed.marker.evaluate(python):
-                continue
+            try:
+                if needed.marker and not needed.marker.evaluate(python):
+                    continue
+            except ValueError:
+                cause = f"it requires {needed}, with a condition that means nothing."
+                raise self.matrix.key_error(["package", "source"], cause) from None
             if _is_met(needed, self._provided) or (needed.url and _name(needed) in listed):
                 continue
             if needed.url:

@@ -16,10 +16,11 @@ _SIGNS = {"passed": "✅", "failed": "❌", "incomplete": "⚠️"}
 _LINES, _WIDTH = 8, 200  # of one failure's message
 # A path may follow a compiler's flag, a colon, or an escaped line break.
 _PATH = re.compile(
-    r"(?P<before>(?<![\w./~-])(?:--?[A-Za-z][\w-]{0,30})?|file://|\\[nt])(?:~\w*|\.\.)?"
+    r"(?P<before>(?<![\w./~-])(?:--?[A-Za-z][\w-]{0,30})?|(?<=\w-)|\\[nt])(?:~\w*|\.\.)?"
     r"(?:/+[^\s/'\":,()]+)+(?P<name>/[^\s/'\":,()]+)"
 )
-_URL = re.compile(r"((?<!\w)(?!file)\w+://\S+)")
+_URL = re.compile(r"((?<!\w)(?!file)\w+://[^\s/]\S*)")  # one that names a host
+_COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 
 
 def to_comment(results: Results, site: str, head: str | None, limit: int) -> str:
@@ -80,7 +81,7 @@ class _Writer:
 
     def _redacted(self, text: str) -> str:
         """Remove the site's folders and host names."""
-        parts = _URL.split(text)
+        parts = _URL.split(_COLOUR.sub("", text))
         parts[::2] = (_PATH.sub(r"\g<before>…\g<name>", part) for part in parts[::2])
         return self._hosts.sub("(host)", "".join(parts)).replace("\0", "")
 

@@ -156,7 +156,9 @@ def test_results_that_are_nested_too_deep(tmp_path, depth):
     [
         ("g++ -I/projects/x/include -isystem/projects/y/z", "g++ -I…/include -isystem…/z"),
         ("PATH=/usr/lib:/projects/x/lib", "PATH=…/lib:…/lib"),
-        ("-Wl,-rpath,/projects/x/lib file:///projects/x/a.whl", "-Wl,-rpath,…/lib file://…/a.whl"),
+        ("-Wl,-rpath,/projects/x/lib file:///projects/x/a.whl", "-Wl,-rpath,…/lib file:…/a.whl"),
+        ("\x1b[K/projects/x/a.cpp t[cpu-/projects/x/w.pt]", "…/a.cpp t[cpu-…/w.pt]"),
+        ("sqlite:////projects/x/db", "sqlite:…/db"),
         ("../../projects/x/a.py:3 ~/projects/b.py", "…/a.py:3 …/b.py"),
         (r"'in\n/projects/x/a.py'", r"'in\n…/a.py'"),
         ("https://example.org/a/b tests/sub/test_a.py 1/2/3", None),
