@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Iterable, Mapping
 
 from fp8build.matrix.schema import PackageTable
 from fp8build.util.records import fingerprint
-from fp8build.util.secrets import assignments_in, credentials_in, is_opaque, secrets_in
+from fp8build.util.secrets import (
+    assignments_in,
+    credentials_in,
+    is_opaque,
+    passwords_in,
+    secrets_in,
+)
 
 
 class Environment:
@@ -16,14 +23,18 @@ class Environment:
     def __init__(self, package: PackageTable, own: Mapping[str, str]) -> None:
         """Make the environment of an entry whose own variables are `own`."""
         self._given = given = {**package.env, **own}
-        self._commands = [*package.sanity, package.bench or ""]
-        credentials = [name for name in given if credentials_in({name: given[name]})]
-        self._private = {name: given[name] for name in package.secrets if name in given}
-        self._private.update({name: given[name] for name in credentials})
-        # These are secret only by their look. They may be settings, so a change must rebuild.
-        opaque = {n: v for n, v in given.items() if is_opaque(n, v) and n not in self._private}
-        self.checksums = {name: fingerprint(value)[:8] for name, value in opaque.items()}
-        self._private.update(opaque)
+        self._commands = [*package.sanity, package.bench or "", shlex.join(package.tests)]
+        self._private = {
+            name: value
+            for name, value in given.items()
+            if name in package.secrets or credentials_in({name: value}) or is_opaque(name, value)
+        }
+        # One that is secret only by its name or look may be a setting, so a change must rebuild.
+        self.checksums = {
+            name: _checksum(value, passwords_in({name: value}))[:8]
+            for name, value in self._private.items()
+            if name not in package.secrets
+        }
         self.public = {name: value for name, value in given.items() if name not in self._private}
         self.from_caller = [name for name in package.secrets if name not in given]
         self.secret_names = [*self._private, *self.from_caller]
@@ -31,6 +42,16 @@ class Environment:
             self._stored(f"SANITY_{n}", line) for n, line in enumerate(package.sanity, 1)
         ]
         self.bench = package.bench and self._stored("BENCH", package.bench)
+        found = set().union(*map(credentials_in, assignments_in([shlex.join(package.tests)])))
+        numbered = enumerate(sorted(found, key=lambda secret: (-len(secret), secret)), start=1)
+        self._in_arguments = {f"FP8BUILD_ARGUMENT_{n}": secret for n, secret in numbered}
+        self._private.update(self._in_arguments)
+
+    def concealed(self, argument: str) -> str:
+        """Return an argument of pytest with the name of a variable in place of each secret."""
+        for name, secret in self._in_arguments.items():
+            argument = argument.replace(secret, f"${{{name}}}")
+        return argument
 
     def _stored(self, key: str, command: str) -> str:
         """Return the command, or if it contains a secret, one that runs it from a variable."""
@@ -69,6 +90,10 @@ def secrets_in_shell(lines: Iterable[str]) -> set[str]:
 
 def line_checksum(line: str) -> str:
     """Return a checksum of a shell line, from which no password in it can be guessed."""
-    for secret in sorted({s for env in assignments_in([line]) for s in credentials_in(env)}):
-        line = line.replace(secret, "")
-    return fingerprint(line)
+    return _checksum(line, set().union(*map(passwords_in, assignments_in([line]))))
+
+
+def _checksum(text: str, passwords: set[str]) -> str:
+    for password in sorted(passwords):
+        text = text.replace(password, "")
+    return fingerprint(text)

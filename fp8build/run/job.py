@@ -62,6 +62,8 @@ def run_job(job: JobDir) -> None:
             theirs = tuple(start for each in schedulers for start in each.variable_prefixes)
             names = (n for n in os.environ if not _NOT_FOR_TESTS.fullmatch(n))
             env = {name: os.environ[name] for name in names if not name.startswith(theirs)}
+            if masked:  # for the files that the tests write
+                (job.folder / "work").chmod(0o700)
             on_start = functools.partial(write_record, job.progress, spec.result)
             cell.execute(spec, job.folder, cores, env, secrets.variables, on_start)
     if isinstance(spec, BuildSpec):

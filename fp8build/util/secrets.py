@@ -9,9 +9,10 @@ import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from urllib.parse import unquote
 
-_SECRET_NAME = re.compile(
-    r"TOKEN(?!IZ|S)|SECRET|PASSW|PASSPHRASE|CREDENTIAL|JWT|(^|_)(KEY|APIKEY|PASS|PAT|PW|AUTH)($|_)"
-)
+_PASSWORD_NAME = re.compile(r"SECRET|PASSW|PASSPHRASE|CREDENTIAL|(^|_)(PASS|PW)($|_)|_PWD$")
+_TOKEN_NAME = re.compile(r"TOKEN(?!IZ|S)|JWT|(^|_)(KEY|APIKEY|PAT|AUTH)(_\d+)?$")
+# As in a list of options, a query, a connection string or a header.
+_ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]+)(?:=|: )['\"]?([^\s&,;'\"$][^\s&,;'\"]*)")
 _HARMLESS_NAME = re.compile(
     r"(_|EB|LMOD_|LC_|SLURM|SBATCH_|FP8BUILD_|GITHUB_|CONDA_|XDG_).*|.*(PATH|MODULES|VERSION|_SHA|TERM)"
     r"|HOST(NAME)?|USER|LOGNAME|LANG(UAGE)?|SHELL|TZ"
@@ -37,24 +38,40 @@ TOKEN_FORMS = [
 ]
 
 
+def _named(env: Mapping[str, str], names: re.Pattern[str]) -> Iterator[tuple[str, bool]]:
+    """Yield each value, or part of one, that has such a name, and whether it is a whole value."""
+    for variable, text in env.items():
+        for name, value in [(variable, text), *_ASSIGNMENT.findall(text)]:
+            is_path = value.startswith(("/", "~/", "./")) and not _has_random_word(value)
+            if names.search(name.upper().replace("-", "_")) and len(value) >= 6 and not is_path:
+                yield value, value == text
+
+
+def passwords_in(env: Mapping[str, str]) -> set[str]:
+    """Return the secrets that a person may have chosen, so that a checksum would give them away."""
+    found = {value for value, _ in _named(env, _PASSWORD_NAME)}
+    for password in (word for value in env.values() for word in _PASSWORD_IN_URL.findall(value)):
+        found |= {password, unquote(password)}
+    return {secret for secret in found if len(secret) >= 4 and not re.match(r"\$[{(]", secret)}
+
+
 def credentials_in(env: Mapping[str, str]) -> set[str]:
-    """Return the values that have a secret's name, and the passwords and tokens in any value."""
-    found = set()
-    for name, value in env.items():
-        for password in _PASSWORD_IN_URL.findall(value):
-            found |= {password, unquote(password)}
-        for token in (match[0] for _, form in TOKEN_FORMS for match in form.finditer(value)):
-            # The user in ssh://git@host is no secret, and a header's scheme is none.
-            found.update(re.split(r"[\s'\"]", token)[-1:] if len(token) >= 8 else ())
-        is_path = value.startswith(("/", "~/", "./")) and not _has_random_word(value)
-        if _SECRET_NAME.search(name.upper()) and len(value) >= 6 and not is_path:
+    """Return the passwords, what is named like a token, and what has the form of one."""
+    found = passwords_in(env)
+    for value, is_whole in _named(env, _TOKEN_NAME):
+        if not value.isdigit() and (is_whole or re.search(r"\d", value)):
             found.add(value)
-    return {secret for secret in found if len(secret) >= 4 and not secret.startswith(("$", "KEY-"))}
+    for hint, form in TOKEN_FORMS:
+        for token in (match[0] for value in env.values() for match in form.finditer(value)):
+            word = re.split(r"[\s'\"]", token)[-1] if hint == "uthorization" else token
+            if len(word) >= 8 and "$" not in word:  # the user in ssh://git@host is no secret
+                found.add(word)
+    return found
 
 
 def is_opaque(name: str, value: str) -> bool:
-    """Return whether a value is one random word, as no flag, path or version is."""
-    is_word = re.fullmatch(r"\w[\w+/=.~:-]*", value) and "://" not in value
+    """Return whether a value is one word or address with a random part, as no flag or path is."""
+    is_word = re.fullmatch(r"\w[\w+/=.~:?&%-]*", value)
     return bool(is_word and _has_random_word(value) and not _HARMLESS_NAME.fullmatch(name))
 
 
@@ -85,8 +102,7 @@ def assignments_in(lines: Iterable[str]) -> Iterator[dict[str, str]]:
         lexer.whitespace_split, before = True, ""
         with contextlib.suppress(ValueError):  # an open quote
             for word in lexer:
-                pairs = re.findall(r"(?<![\w-])(?=([\w-]+)=([^,]+))", word[:4096])
-                pairs += re.findall(r"^([\w-]+)=(.+)", word, re.DOTALL)
+                pairs = re.findall(r"^([\w-]+)=(.+)", word, re.DOTALL)
                 if before in ("-u", "--user") and ":" in word:
                     pairs.append(("PASSWORD", word.partition(":")[2]))
                 elif before.startswith("--") and "=" not in before and not word.startswith("-"):
@@ -94,5 +110,6 @@ def assignments_in(lines: Iterable[str]) -> Iterator[dict[str, str]]:
                 elif is_opaque("WORD", word):
                     pairs.append(("WORD", word))
                 for name, value in pairs:
-                    yield {name.strip("-").replace("-", "_"): value}
+                    if not re.fullmatch(r"\$\{?[A-Z_]\w*\}?", value):
+                        yield {name.strip("-").replace("-", "_"): value}
                 before = word

@@ -58,12 +58,14 @@ def test_secrets_reach_builds_and_tests_and_no_file(lab, tmp_path):
 assert not os.path.exists("{tmp_path}/broken"), "3 tests did not pass: " + os.environ["OF_ENTRY"]
 from setuptools import setup
 setup(name="blurting", version="1.0", packages=["blurting"])"""
-    test = f"{everywhere}def test_it(): assert SEEN == [10, 16, 11, 13, 10]"
+    test = f"{everywhere}def test_it(pytestconfig):\n    assert SEEN == [10, 16, 11, 13, 10]\n"
+    test += "    assert pytestconfig.getini('log_format').endswith('argum3nt')"
     rest = f"""env = {{ OF_ENTRY = "{secrets["OF_ENTRY"]}" }}
 [package.env]\nA_TOKEN = "{secrets["A_TOKEN"]}"\nMARKED = "{secrets["MARKED"]}"
 [nodes.local]\nsetup = "set -x; export OF_SETUP_KEY={secrets["OF_SETUP_KEY"]}"
 """
     keys = {"version": "1.0", "secrets": ["MARKED", "NAMED"], "tests": ["-s", "tests"]}
+    keys["tests"] += ["-o", "log_format=API_TOKEN=in-argum3nt"]
     keys["sanity"] = [f"echo --password=in-sanity | tee {tmp_path}/sane"]
     lab.project(tmp_path, "blurting", {"setup.py": setup, "tests/test_toy.py": test}, rest, **keys)
     assert "NAMED is not set" in lab.run(tmp_path, "run", expect=2).stderr
@@ -80,4 +82,5 @@ setup(name="blurting", version="1.0", packages=["blurting"])"""
     assert (tmp_path / "sane").read_text() == "--password=in-sanity\n"
     assert list(lab.prefix.glob("software/blurting/*/easybuild/*.log"))
     places = lab.prefix, tmp_path / "run", tmp_path / "easyconfigs"
-    assert holders([*secrets.values(), "in-sanity"], *places) == []
+    assert holders([*secrets.values(), "in-sanity", "in-argum3nt"], *places) == []
+    assert not (tmp_path / "run/cells/lab@local/work").stat().st_mode & 0o077

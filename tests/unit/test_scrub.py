@@ -48,6 +48,14 @@ def test_ordinary_settings_are_no_secrets():
         ("TOKENIZER", "bert-base", True),
         ("SSH_KEY", "/no/such/id_rsa", True),
         ("REPOSITORY", "ssh://git@example.org/a", True),
+        ("KEY_DTYPE", "float16", True),
+        ("PAD_TOKEN_ID", "128001", True),
+        ("DATA", "https://example.org/d?token=hunter22", False),
+        ("HOOK", "https://example.org/hooks/k3q8z1x7c4v9b2n6", False),
+        ("CMAKE_ARGS", "-DFOO=1 -DLICENSE_KEY=hunter22", False),
+        ("DB", "host=db password=correct-horse", False),
+        ("HEADER", "X-Api-Key: hunter22", False),
+        ("MYSQL_PWD", "$uperSecret", False),
         ("HF_TOKEN", "hunter22", False),
         ("INDEX", "https://me:hunter22@example.org/simple", False),
         ("INDEX", "https://k3q8z1x7c4@example.org/simple", False),
@@ -81,3 +89,12 @@ def test_a_secret_is_masked_anywhere_in_a_long_log(tmp_path):
     log.write_bytes(start + b"hunter22 hunter22")
     mask_files([log], ["hunter22"])
     assert log.read_bytes() == start + b"******** ********"
+
+
+def test_only_a_password_or_a_listed_secret_may_change_without_a_rebuild():
+    def checksums(value):
+        package = PackageTable(name="a", source="b", tests="c", secrets="LISTED")
+        env = dict.fromkeys(["CACHE_KEY", "A_PASSWORD", "LISTED"], value)
+        return set(Environment(package, env).checksums.items())
+
+    assert [name for name, _ in checksums("float16") - checksums("bfloat16")] == ["CACHE_KEY"]
