@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fp8build.host.prefix import Prefix
 from fp8build.matrix.cells import Cell, Matrix
+from fp8build.matrix.environment import line_checksum
 from fp8build.results import FAILING, CellResult
 from fp8build.store import history
 from fp8build.store.history import BuildHistory, Failures
@@ -50,13 +52,19 @@ class CellHistory:
     def record_failures(self, result: CellResult) -> None:
         """Record a cell that has ended, or that was interrupted."""
         failing = [test.id for test in result.tests if test.outcome in FAILING]
-        has_run = result.ended and not result.error and result.tests
-        # What failed outside any test has passed once pytest has run to its end.
-        outside = [] if has_run else [id for id in self._earlier.tests if id.startswith("(")]
+        # What broke outside any test is settled once the same tests have run to their end.
+        arguments, earlier = self.matrix.package.tests, self._earlier
+        is_same = earlier.arguments in ("", line_checksum(shlex.join(arguments)))
+        has_run = result.ended and not result.error and result.tests and is_same
+        outside = [] if has_run else [id for id in earlier.tests if id.startswith("(")]
         remembered = result.still_failing if result.tests else self._earlier.tests
         tests = list(dict.fromkeys([*failing, *remembered, *outside]))
         files = self._files if failing else self._earlier.files
-        self._earlier = Failures(tests=tests, digests=self._earlier.digests, files=files)
+        self._earlier = Failures(tests=tests, digests=earlier.digests, files=files)
+        if outside:
+            self._earlier.arguments = earlier.arguments
+        elif any(t.id.startswith("(") and t.outcome != "failed" for t in result.tests):
+            self._earlier.arguments = line_checksum(shlex.join(arguments))
         self._build.record(self.cell.node.name, self._earlier)
 
     def note_vanished(self, result: CellResult) -> None:

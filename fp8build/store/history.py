@@ -21,6 +21,7 @@ class Failures(BaseModel):
     tests: list[str] = []
     digests: list[str] = []  # that differed from another cell's
     files: str = ""  # the checksum of the test files then
+    arguments: str = ""  # that of pytest's arguments, if it crashed or hung outside any test
 
 
 class PassingRun(BaseModel):

@@ -17,16 +17,20 @@ def count_gpu_tests(spec: CellSpec, result: CellResult) -> None:
     passed = (test for test in result.tests if test.outcome == "passed")
     result.gpu.tests_passed = sum(bool(needs_gpu(test.id)) for test in passed)
     if result.capability:
-        skips = _unexpected(spec, list(filter(_has_skipped, result.tests)))
-        if len(skips) <= counts["passed"]:  # a file that skips whole may hold GPU tests too
+        skips = _unexpected(spec, list(filter(_has_not_run, result.tests)))
+        if len(skips) <= counts["passed"]:
+            skips = [t for t in skips if t.outcome != "xfailed" or "[NOTRUN]" in _reason(t)]
+            # A file that skips whole may hold GPU tests too.
             skips = [test for test in skips if needs_gpu(test.id) or "::" not in test.id]
         reasons = collections.Counter(_reason(test) for test in skips)
         result.unexpected_skips = dict(reasons.most_common())
 
 
-def _has_skipped(test: CaseResult) -> bool:
-    """Return whether the test skipped, or one of its subtests, which gives a pass a message."""
-    return test.outcome == "skipped" or (test.outcome == "passed" and bool(test.message))
+def _has_not_run(test: CaseResult) -> bool:
+    """Return whether a test may not have run. A pass has a message if a subtest skipped."""
+    return test.outcome in ("skipped", "xfailed") or (
+        test.outcome == "passed" and bool(test.message)
+    )
 
 
 def _reason(test: CaseResult) -> str:
@@ -45,6 +49,7 @@ def forget_retired_failures(
     """Drop the earlier failures that are now excluded, or that an edit has removed or marked."""
     outcomes = {test.id: test.outcome for test in result.tests}
     files = {id.partition("::")[0] for id in outcomes} if spec.has_new_tests else set()
+    files -= {argument.partition("::")[0] for argument in spec.arguments if "::" in argument}
     excluded = [matcher(rule.tests) for rule in spec.exclusions]
 
     def is_retired(id: str) -> bool:

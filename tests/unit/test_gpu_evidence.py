@@ -37,6 +37,7 @@ def test_brackets_are_no_set_of_characters():
     [
         {"t.py::gemm[cuda]": "skipped:no libfoo"},
         {"t.py::gemm[cuda]": "passed:no libfoo"},  # a subtest has skipped
+        {f"t.py::gemm[cuda-{n}]": "xfailed:no libfoo" for n in range(500)},
         {"test_kernels.py": "skipped:no libfoo"},
         {f"t.py::other[{n}]": "skipped:no libfoo" for n in range(500)},
     ],
@@ -53,6 +54,11 @@ def test_a_skip_on_a_gpu_must_be_expected(skips):
 
 def test_a_few_skips_of_other_tests_need_no_word():
     assert judged({**RAN, "t.py::windows": "skipped:not Windows"}).verdict == "passed"
+
+
+def test_a_known_failure_has_run_unless_it_is_marked_not_to():
+    assert judged({**RAN, "t.py::a[cuda]": "xfailed:a bug"}).verdict == "passed"
+    assert judged({**RAN, "t.py::a[cuda]": "xfailed:[NOTRUN] a bug"}).verdict == "incomplete"
 
 
 def test_the_forms_of_expected_skips(tmp_path):
