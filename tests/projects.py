@@ -29,6 +29,7 @@ def supervised(folder, tests, *, package="toy", forgotten=(), env=NO_PLUGINS, **
     job = PytestRun(
         *(sys.executable, work.arguments, env, folder / "cell", 60, folder / "module"),
         installed=work.installed,
+        paths=work.paths,
         left_out=work.left_out,
     )
     (supervisor := Supervisor(job)).run()

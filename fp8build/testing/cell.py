@@ -64,6 +64,7 @@ def execute(
     job = PytestRun(
         *(python, spec.arguments, env, folder, spec.timeout, spec.root(spec.load[-1])),
         installed=spec.installed,
+        paths=spec.paths,
         left_out=spec.left_out,
         retries=spec.retries,
         exclusions=excluded,

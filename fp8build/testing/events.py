@@ -23,6 +23,7 @@ class EventLog:
         self.results: dict[str, CaseResult] = {}
         self.tries: dict[str, int] = {}
         self.running: str | None = None
+        self.collecting: str | None = None  # the file that is being imported
         self.code: int | None = None  # the exit code that pytest reported
         self._read = 0
 
@@ -62,6 +63,8 @@ class EventLog:
             self.collected.update(dict.fromkeys(event["ids"]))
         elif kind == "deselected":
             self.deselected.update(dict.fromkeys(event["ids"]))
+        elif kind == "collecting":
+            self.collecting = event["id"]
         elif kind == "start":
             self.running = event["id"]
         elif kind == "result":

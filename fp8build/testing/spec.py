@@ -38,6 +38,7 @@ class CellSpec(BaseModel):
     arguments: list[str]
     files: str  # a checksum of the test files
     installed: list[str]  # the import names that must come from the package's module
+    paths: list[str] = []  # where pytest looks for tests
     left_out: list[str] = []  # files of their source that pytest does not see
     env: dict[str, str]
     secrets: dict[str, Optional[str]] = {}  # their names, with any checksums
@@ -87,9 +88,10 @@ def prepare(
         python=stack.python,
         # What is loaded last is found first, so the tools shadow nothing that users get.
         load=[*([toolchain.module] if toolchain else []), *stack.test_modules, stack.module],
-        arguments=work.arguments,
+        arguments=list(map(stack.environment.concealed, work.arguments)),
         files=tree_checksum(suite.files),
         installed=work.installed,
+        paths=work.paths,
         left_out=work.left_out,
         env=stack.environment.public,
         secrets={n: stack.environment.checksums.get(n) for n in stack.environment.secret_names},

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 import signal
 import subprocess
 import time
@@ -25,6 +26,13 @@ _NO_TESTS = 5  # pytest's exit code
 _POLL_SECONDS = 0.1
 _START_SECONDS = 120  # importing torch from a cold network file system is slow
 _PYTEST_OPTIONS = ["--continue-on-collection-errors", "--tb=short"]
+_ADVICE = {  # by what pytest says of a project's settings
+    "unrecognized arguments|Unknown config option|required plugins|Error importing plugin"
+    "|while parsing the following warning": (
+        'If the settings need a plugin, add it, as in test_dependencies = ["pytest-cov"].'
+    ),
+    "file or directory not found": "If the settings name the package's folder, add it to tests.",
+}
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,7 @@ class PytestRun:
     timeout: float
     root: Path  # of the installation under test
     installed: Sequence[str] = ()  # the names that must be imported from under `root`
+    paths: Sequence[str] = (".",)  # where pytest looks for tests
     left_out: Sequence[str] = ()  # files of their source that pytest does not see
     retries: int = 0
     exclusions: Sequence[tuple[str, str]] = ()  # a glob and a reason
@@ -96,7 +105,7 @@ class Supervisor:
     def _run_worker(self, log: IO[bytes], done: list[str]) -> bool:
         """Run pytest once. Return whether it ended during a test, so that others may be left."""
         job, events = self._job, self._events
-        events.running = events.code = None
+        events.running = events.collecting = events.code = None
         self._stack.write_bytes(b"")
         settings = {
             "arguments": [*_PYTEST_OPTIONS, *job.arguments],
@@ -109,6 +118,7 @@ class Supervisor:
             "stack": str(self._stack),
             "root": str(job.root.resolve()),
             "installed": list(job.installed),
+            "paths": list(job.paths),
             "left_out": list(job.left_out),
         }
         write_atomically(job.folder / "job.json", json.dumps(settings))
@@ -124,7 +134,11 @@ class Supervisor:
             message = f"{_describe(child.returncode)}\n{stack or self._tail()}"
             self._record_failure("crashed", message, seconds)
         elif code not in (0, _NO_TESTS) and (child.returncode > 2 or not self._any_failing()):
-            self._record_failure("failed", f"pytest ended with code {code}.\n{self._tail()}", 0)
+            said = self._tail()
+            advice = "".join(
+                f"\n{text}" for error, text in _ADVICE.items() if re.search(error, said)
+            )
+            self._record_failure("failed", f"pytest ended with code {code}.{advice}\n{said}", 0)
         return running is not None and events.running is None
 
     def _watch(self, child: subprocess.Popen[bytes]) -> tuple[bool, float]:
@@ -146,7 +160,8 @@ class Supervisor:
                 child.wait(_POLL_SECONDS)
 
     def _record_failure(self, outcome: Outcome, message: str, seconds: float) -> None:
-        name, seconds = self._events.running or _OUTSIDE_TESTS, round(seconds, 3)
+        name = self._events.running or self._events.collecting or _OUTSIDE_TESTS
+        seconds = round(seconds, 3)
         result = CaseResult(id=name, outcome=outcome, seconds=seconds, message=message.strip())
         self._events.record([result])
 

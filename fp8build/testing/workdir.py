@@ -16,7 +16,8 @@ _OF_TESTS = re.compile(r"conftest\.py|_?(unit_?)?test(s|data|s?_.*)?(\.py)?|.*_t
 class WorkDir(NamedTuple):
     arguments: list[str]
     installed: list[str]  # the import names that must come from the package's module
-    left_out: list[str]  # Python files that pytest would have seen, but that are not installed
+    paths: list[str]  # where pytest looks for tests
+    left_out: list[str]  # files of the package that pytest would have seen, but are not installed
 
 
 def write_workdir(suite: Suite, installation: Path, folder: Path) -> WorkDir:
@@ -25,15 +26,20 @@ def write_workdir(suite: Suite, installation: Path, folder: Path) -> WorkDir:
     names = {_import_name(file) for file in installed}
     files, left_out, links = {}, [], {}
     homes = set(_homes(suite, installed))
+    # The folders that have a test file, and of which nothing is installed.
+    tests = (path for path in map(PurePosixPath, suite.files) if _OF_TESTS.fullmatch(path.name))
+    of_tests = {path.parent for path in tests if _home_of(path, homes) is not None}
+    of_tests -= {home / above for home, _ in homes for file in installed for above in file.parents}
     for name, file in suite.files.items():
         path = PurePosixPath(name)
         home = _home_of(path, homes)
         if home is None:
             files[name] = file
         elif _is_reached(path, home, suite) and path.relative_to(home) not in installed:
-            if _is_of_tests(path, home, suite):
+            is_data_of_tests = path.suffix != ".py" and not of_tests.isdisjoint(path.parents)
+            if is_data_of_tests or _is_of_tests(path, home, suite):
                 files[name] = file
-            elif path.suffix == ".py" and any(map(path.is_relative_to, suite.paths)):
+            elif any(path.is_relative_to(at.parent if at.suffix else at) for at in suite.paths):
                 left_out.append(name)
     for home, name in homes:
         if _is_reached(home / name, home, suite):
@@ -44,7 +50,8 @@ def write_workdir(suite: Suite, installation: Path, folder: Path) -> WorkDir:
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).unlink(missing_ok=True)
         (folder / path).symlink_to(target)
-    return WorkDir([*_root_option(suite), *suite.arguments], sorted(names), left_out)
+    arguments = [*_root_option(suite), *suite.arguments]
+    return WorkDir(arguments, sorted(names), list(map(str, suite.paths)), left_out)
 
 
 def _installed_files(root: Path) -> dict[PurePosixPath, Path]:
@@ -72,11 +79,12 @@ def _homes(
 ) -> Iterator[tuple[PurePosixPath, str]]:
     """Yield each folder of the project that has the source of an import name, with that name."""
     names = {_import_name(file) for file in installed}
-    for parts in (name.split("/") for name in suite.files):
+    for parts, file in ((name.split("/"), file) for name, file in suite.files.items()):
         for depth, part in enumerate(parts):
             if (name := part.removesuffix(".py")) in names:
                 home, rest = PurePosixPath(*parts[:depth]), PurePosixPath(*parts[depth:])
-                if str(home) in (".", "src") or rest in installed:
+                is_installed = rest in installed and installed[rest].stat().st_size == file.size > 0
+                if str(home) in (".", "src") or is_installed:
                     yield home, name
                 break
             if _OF_TESTS.fullmatch(part):

@@ -65,23 +65,57 @@ def test_what_the_build_forgot_is_not_found_in_the_source(tmp_path, package, tes
         import pathlib, toy.core
         def test_core(): pass
         def test_code(): import toy.sub.more
+        def test_sibling(): (pathlib.Path(toy.core.__file__).parents[1] / "conftest.py").read_text()
         def test_data(): pathlib.Path(toy.core.__file__).with_name("table.csv").read_text()
         """
-    files = {f"{package}/{name}": "" for name in ("core.py", "sub/more.py", "table.csv")}
+    files = {f"{package}/{name}": "#" for name in ("core.py", "sub/more.py", "table.csv")}
     files[f"{tests}/test_it.py"] = test
     write_files(tmp_path / "src", {**files, "setup.py": "", f"{package}/../conftest.py": ""})
     cell = supervised(tmp_path, [tests], package=package, forgotten=["sub", "*.csv", "tests"])
-    assert counts_of(cell) == {"passed": 1, "failed": 2}
+    failed = {id.partition("::")[2] for id in failures(cell)} - {""}
+    assert (cell.counts["passed"], failed) == (1, {"test_code", "test_data", "test_sibling"})
 
 
-def test_a_package_of_the_source_that_the_module_needs_and_lacks(tmp_path):
-    files = {
-        "conftest.py": "",
-        "toy_extra.py": "",
-        "toy/__init__.py": "import toy_extra\nVALUE = 1",
-    }
+@pytest.mark.parametrize(
+    ("in_package", "in_test", "failed"),
+    [
+        ("def late(): import os, utils", "toy.late()", ["(import utils)"]),
+        ("", "import toy_ops.core", ["(import toy_ops)"]),
+        ("'from utils import'", "import utils, examples.demo", []),
+    ],
+)
+def test_a_name_that_only_the_source_has(tmp_path, in_package, in_test, failed):
+    files = dict.fromkeys(["conftest.py", "utils.py", "toy_ops/core.py", "examples/demo.py"], "")
+    files["toy/__init__.py"] = in_package
+    toy_source(tmp_path, files={**files, "tests/test_toy.py": f"import toy\ndef test(): {in_test}"})
+    assert list(failures(supervised(tmp_path, ["tests"]))) == failed
+
+
+def test_a_folder_of_tests_with_the_package_s_name(tmp_path):
+    files = {"checks/toy/__init__.py": "", "checks/__init__.py": "", "checks/toy/helper.py": ""}
+    files["checks/toy/test_it.py"] = "from . import helper\ndef test_it(): pass"
     toy_source(tmp_path, files=files)
-    assert list(failures(supervised(tmp_path, ["tests"]))) == ["(import toy_extra)"]
+    assert counts_of(supervised(tmp_path, ["checks"])) == {"passed": 1}
+
+
+def test_settings_that_need_a_plugin_say_what_to_write(tmp_path):
+    toy_source(tmp_path, files={"tox.ini": "[pytest]\naddopts = --cov=toy"})
+    assert "test_dependencies = [" in failures(supervised(tmp_path, ["tests"]))["(pytest)"]
+
+
+def test_a_test_that_reads_its_output_gets_all_of_it(tmp_path):
+    test = """
+        import logging, pytest
+        @pytest.fixture
+        def whole(capfd, caplog):
+            yield
+            assert capfd.readouterr().out.startswith("first")
+            assert len(caplog.get_records("call")) == 3
+        def test_it(whole):
+            for _ in range(3): print("first" * 2**18), logging.warning("x" * 2**20)
+        """
+    toy_source(tmp_path, files={"tests/test_toy.py": test})
+    assert counts_of(supervised(tmp_path, ["tests"])) == {"passed": 1}
 
 
 def test_tests_inside_the_package_run_whether_installed_or_not(tmp_path):
@@ -90,25 +124,31 @@ def test_tests_inside_the_package_run_whether_installed_or_not(tmp_path):
         "toy/tests/__init__.py": "",
         "toy/tests/helper.py": "from .. import VALUE",
         "toy/tests/test_source.py": "from .helper import VALUE\ndef test_it(): pass",
-        "toy/check_other.py": "def test_it(): pass",
-        "pytest.ini": "[pytest]\npython_files = test_*.py check_*.py",
+        "toy/qa/test_data.py": "def test_it(): open('toy/qa/cases.json').close()",
+        "toy/qa/cases.json": "",
+        "toy/checks/other.py": "def test_it(): pass",
+        "toy/guide.rst": "",
+        "pytest.ini": "[pytest]\npython_files = test_* checks/*.py\naddopts = --doctest-glob=*.rst",
     }
     toy_source(tmp_path, files=files)
-    cell = supervised(tmp_path, ["toy"], forgotten=["tests", "check_*"])
-    assert (cell.counts["passed"], list(failures(cell))) == (2, ["toy/check_other.py"])
+    cell = supervised(tmp_path, ["toy"], forgotten=["tests", "qa", "checks", "*.rst"])
+    assert cell.counts["passed"] == 3
+    assert set(failures(cell)) == {"(collect toy/checks/other.py)", "(collect toy/guide.rst)"}
 
 
 def peak_megabytes(folder, tests, megabytes):
     """The peak memory of the supervisor or of pytest, when each test prints that much and fails."""
     test = f"""
-        import pytest, sys
+        import logging, pytest, sys
         @pytest.mark.parametrize("n", range({tests}))
         def test_it(n):
             for _ in range({megabytes * 20}):
-                print("x" * 50_000, file=[sys.stdout, sys.stderr][n % 2])
+                print("x" * 25_000, file=[sys.stdout, sys.stderr][n % 2])
+                logging.warning("x" * 25_000 + str(n))
             assert n % 10
         """
-    toy_source(folder, files={"tests/test_toy.py": test})
+    settings = "[pytest]\naddopts = --capture=tee-sys"
+    toy_source(folder, files={"tests/test_toy.py": test, "pytest.ini": settings})
     code = f"""if True:
         import pathlib, resource, projects
         assert projects.supervised(pathlib.Path({str(folder)!r}), ["tests"]).verdict == "failed"

@@ -106,7 +106,7 @@ def test_a_crash_loses_no_other_test(run, statement, said):
     ("source", "arguments", "expected"),
     [
         ("", (), {}),
-        ("import os; os.abort()", (), {"(pytest)": "crashed"}),
+        ("import os; os.abort()", (), {"test_it.py": "crashed"}),
         ("def test_a(): pass", ("--no-such-option",), {"(pytest)": "failed"}),
         ("def test_a(): pass", ("--collect-only",), {"test_a": "not-run"}),
         ("def test_a(): pass", ("--setup-only",), {"test_a": "not-run"}),

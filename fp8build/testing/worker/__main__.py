@@ -5,6 +5,7 @@ from __future__ import annotations
 import faulthandler
 import json
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -33,11 +34,14 @@ def main() -> int:
     del sys.path[0]
     job = json.loads(Path(sys.argv[1]).read_bytes())
     recorder, dumper = Recorder(job), StackDumper(job["stack"])
-    origins = OriginCheck(job["root"], job["installed"], job["left_out"])
+    origins = OriginCheck(job)
+    sys.meta_path.insert(0, origins)
     plugins = [recorder, dumper, origins, output, settings, subtests]
-    code = int(pytest.main(settings.by_plugin_name(job["arguments"]), plugins=plugins))
+    secret = re.compile(r"\$\{(FP8BUILD_ARGUMENT_\d+)\}")
+    arguments = [secret.sub(lambda match: os.environ[match[1]], a) for a in job["arguments"]]
+    code = int(pytest.main(settings.by_plugin_name(arguments), plugins=plugins))
     dumper.pytest_sessionstart()
-    for name, message in origins.failures():
+    for name, message in origins.failures(has_failed=bool(code)):
         recorder.emit("result", id=name, outcome="failed", message=message)
     recorder.emit("end", code=code)
     return code

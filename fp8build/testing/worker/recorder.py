@@ -63,7 +63,11 @@ class Recorder:
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_make_collect_report(self, collector: Any) -> Iterator[None]:
+        if is_file := isinstance(collector, pytest.File):
+            self.emit("collecting", id=self._id(collector))
         outcome: Any = yield
+        if is_file:
+            self.emit("collecting", id=None)
         report = outcome.get_result()
         if not report.passed:
             name = self._id(collector)
