@@ -22,7 +22,7 @@ def seconds(*, supervised: bool) -> float:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         exclusions = [(f"*test_other_{number}*", "a reason") for number in range(10)]
-        job = PytestRun(sys.executable, ["-q"], env, folder, 300, folder, (), 1, exclusions)
+        job = PytestRun(sys.executable, ["-q"], env, folder, 300, folder, exclusions=exclusions)
         job.work.mkdir()
         for file in range(FILES):
             tests = (f"def test_{number}(): pass\n" for number in range(TESTS // FILES))
