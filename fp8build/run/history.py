@@ -75,10 +75,19 @@ class CellHistory:
 
     def record_digests(self, result: CellResult, shared: set[str], differing: set[str]) -> None:
         """Record the digests that differ. One that once did must now agree with another cell's."""
-        compared = result.digest_names & shared
-        result.unconfirmed = [name for name in self._earlier.digests if name not in compared]
-        own = sorted(result.digest_names & differing)
-        self._earlier.digests = list(dict.fromkeys([*own, *result.unconfirmed]))
+        earlier, own = self._earlier, {name: t.id for t in result.tests for name in t.digests}
+        outcomes = {test.id: test.outcome for test in result.tests}
+        has_new_tests = bool(outcomes) and self._files not in ("", earlier.files)
+
+        def is_settled(name: str, test: str) -> bool:
+            if name in own:
+                return name in shared
+            return outcomes[test] in ("passed", "excluded") if test in outcomes else has_new_tests
+
+        kept = {name: test for name, test in earlier.digests.items() if not is_settled(name, test)}
+        result.unconfirmed = [name for name in kept if name not in differing]
+        earlier.digests = {**kept, **{name: own[name] for name in own if name in differing}}
+        earlier.files = self._files if own.keys() & differing else earlier.files
         self._build.record(self.cell.node.name, self._earlier)
 
     def record_pass(self, result: CellResult) -> None:

@@ -19,7 +19,7 @@ class Failures(BaseModel):
     """What has failed in a build on one node, and has not passed since."""
 
     tests: list[str] = []
-    digests: list[str] = []  # that differed from another cell's
+    digests: dict[str, str] = {}  # that differed from another cell's, each with its test
     files: str = ""  # the checksum of the test files then
     arguments: str = ""  # that of pytest's arguments, if it crashed or hung outside any test
 
