@@ -7,6 +7,8 @@ import shutil
 import textwrap
 from pathlib import Path
 
+import pytest
+
 from fp8build.host.module import Module
 from fp8build.host.prefix import Prefix
 from lab import built, cells
@@ -90,6 +92,7 @@ def test_under_nohup_the_tests_have_ordinary_signals(lab, tmp_path):
     assert "1 passed" in new_shell(f"trap '' HUP INT; {command}", cwd=tmp_path)
 
 
+@pytest.mark.long
 def test_a_site_s_easybuild_settings_do_no_harm(lab, tmp_path):
     config = f"""
         [config]
@@ -132,7 +135,7 @@ def test_a_change_is_rebuilt_and_never_tested_stale(lab, tmp_path):
     assert "failed: tests/test_toy.py::test_value" in result.stdout
     assert "Users do not get this build" in result.stdout
     assert lab.value("changing") == "1"
-    assert built(lab.run(tmp_path, "build")) == []  # it was kept
+    assert built(lab.run(tmp_path, "build", "--force")) == []  # it was kept
     assert lab.value("changing") == "2"
 
 

@@ -92,6 +92,7 @@ def test_debian_s_torch_fails_and_passes_with_the_hotfix(prefix, sources, tmp_pa
     assert "it was built for another torch" in said
 
 
+@pytest.mark.long
 def test_prove_on_a_real_wheel_and_on_debian_s_torch(prefix, sources):
     more = ["--interpreter", "/usr/bin/python3", "--source", sources["1.13.1"]]
     result = fp8build("patches", "prove", "--json", "--offline", "--prefix", prefix, *more)
