@@ -14,7 +14,8 @@ from fp8build.util.files import read_text
 
 FLAT, HIERARCHICAL = "EasyBuildMNS", "HierarchicalMNS"
 _LEVELS = ("Compiler/*/*", "MPI/*/*/*/*")  # of the hierarchy, above Core
-_STAGED_PRIORITY = 100  # of a folder in Lmod. eb gives the module under test a higher one.
+# As Lmod stores `module use --priority 100`. eb gives the module under test a higher one.
+_STAGED_PRIORITY = -100
 
 
 def root_in(module_file: Path) -> Path | None:
