@@ -68,7 +68,7 @@ class CellHistory:
         self._build.record(self.cell.node.name, self._earlier)
 
     def note_vanished(self, result: CellResult) -> None:
-        if result.tests and not result.error:
+        if not result.error and any(not test.id.startswith("(") for test in result.tests):
             present = {test.id for test in result.tests}
             earlier = history.last_passing_tests(*self._key)
             result.vanished = [id for id in earlier if id not in present]

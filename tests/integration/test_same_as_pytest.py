@@ -2,13 +2,15 @@
 
 import random
 import shutil
+import subprocess
+import tarfile
 import zipfile
 
 import pytest
 
-from lab import cells
+from fp8build.results import load_results
 from projects import NO_PLUGINS, counts_in, counts_of, plain_pytest, supervised
-from support import fp8build, new_shell, toy_matrix, toy_source, write_files
+from support import fp8build, toy_matrix, toy_source
 
 HEADER = "import os, sys, unittest, warnings, pytest, toy\n"
 CASE = "class Test{n}(unittest.TestCase):\n    def test_it(self):\n        for i in range(3):\n"
@@ -136,28 +138,28 @@ def test_settings_in_the_newest_form_are_never_ignored(env, name, tmp_path):
     assert ("pytest>=9" if "PYTHONPATH" in env else "UserWarning: old") in failure.message
 
 
-PUBLISHED = {
-    "toolz==1.0.0": (["toolz"], []),  # its tests are inside the package
-    "cachetools==5.5.2": (["tests"], []),
-    "itsdangerous==2.2.0": (["tests"], ["freezegun"]),
+PUBLISHED = {  # each with its folder of tests, and what its build and its tests need
+    "toolz==1.0.0": ("toolz", [], []),
+    "itsdangerous==2.2.0": ("tests", ["flit_core<4"], ["freezegun"]),
+    "pluggy==1.5.0": ("testing", ["setuptools_scm"], []),
 }
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("release", PUBLISHED)
 def test_a_published_package(lab, tmp_path, release):
-    name, (tests, needs) = release.partition("==")[0], PUBLISHED[release]
-    keys = {"name": name, "source": f"pypi:{release}", "tests": tests, "test_dependencies": needs}
-    toy_matrix(tmp_path, f'{lab.entry}name = "lab"\n', **keys)
+    name, (tests, to_build, to_test) = release.partition("==")[0], PUBLISHED[release]
+    keys = {"name": name, "source": f"pypi:{release}", "tests": [tests], "dependencies": to_build}
+    toy_matrix(tmp_path, f'{lab.entry}name = "lab"\n', **keys, test_dependencies=to_test)
     fp8build("run", "--prefix", lab.prefix, "--run-dir", "run", cwd=tmp_path)
-    (cell,) = cells(tmp_path)
-    ours = {"deselected": cell["deselected"]} if "deselected" in cell else {}
-    for test in cell["tests"]:
-        ours[test["outcome"]] = ours.get(test["outcome"], 0) + 1
+    (cell,) = load_results(tmp_path / "run").cells
 
     (sdist,) = lab.prefix.glob(f"sources/**/{name}-*.tar.gz")
-    shutil.unpack_archive(sdist, write_files(tmp_path / "plain", {}))
-    script = f"""{lab.env}/bin/python -m venv venv
-        venv/bin/pip install --quiet pytest==8.4.2 {" ".join(needs)} {sdist}
-        cd {name}-* && ../venv/bin/pytest {" ".join(tests)}"""
-    assert ours == counts_in(new_shell(script, cwd=tmp_path / "plain"))
+    with tarfile.open(sdist) as archive:
+        archive.extractall(tmp_path, filter="data")
+    (project,), bin = tmp_path.glob(f"{name}-*"), tmp_path / "venv/bin"
+    subprocess.run([lab.env / "bin/python", "-m", "venv", bin.parent], check=True)
+    subprocess.run([bin / "pip", "install", "pytest==8.4.2", *to_test, sdist], check=True)
+    plain = subprocess.run([bin / "pytest", tests], cwd=project, capture_output=True, text=True)
+    print(release, counts_of(cell))
+    assert (plain.returncode, counts_in(plain.stdout)) == (0, counts_of(cell))
