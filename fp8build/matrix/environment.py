@@ -58,7 +58,8 @@ class Environment:
         known = (value in command for value in self._private.values() if len(value) >= 6)
         if not any(known) and not any(map(credentials_in, assignments_in([command]))):
             return command
-        self._private[name := f"FP8BUILD_{key}"] = command
+        name = f"FP8BUILD_{key}"
+        self._private[name] = command
         return f'eval "${{{name}:?Export this command, which contains a secret.}}"'
 
     @property
