@@ -51,7 +51,7 @@ def first_of(names: Sequence[str]) -> str:
 @dataclass(frozen=True)
 class CellId:
     entry: str
-    node: str | None = None  # None for a result that belongs to the run as a whole
+    node: Optional[str] = None  # None for a result that belongs to the run as a whole
 
     def __str__(self) -> str:
         return self.entry if self.node is None else f"{self.entry}@{self.node}"

@@ -44,7 +44,8 @@ def build(
         builds.submit(dispatcher)
         done = {group: builds.build_here(group) for group in builds.groups if not group.build_node}
         for ending in dispatcher.endings():
-            done[group := builds.jobs[ending.job]] = staged = builds.collect(ending)
+            group = builds.jobs[ending.job]
+            done[group] = staged = builds.collect(ending)
             for error in filter(None, dict.fromkeys(s.result.error for s in staged.values())):
                 progress.say(f"{group.name}: {error}", "red")
     for group, staged in done.items():
