@@ -226,7 +226,8 @@ class Gcc(ToolRequirement):
             return None
         if not str(program.resolve()).startswith(("/usr/bin/", "/usr/lib", "/opt/rh/")):
             # Its libstdc++ may be newer than the system's, which is the one that torch loads.
-            cxx.append("-static-libstdc++")
+            # The copy is hidden, since a mix of the two crashes when a stream prints a number.
+            cxx += ["-static-libstdc++", "-Wl,--exclude-libs,libstdc++.a"]
         return Tool(version=str(version), programs={"g++": cxx, "c++": cxx, "gcc": c, "cc": c})
 
     def conda(self) -> tuple[list[str], str]:
