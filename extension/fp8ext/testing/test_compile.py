@@ -50,7 +50,12 @@ def test_a_compiled_model_follows_eval_mode(device_type):
 )
 def test_inductor_equals_eager(device_type, mode):
     """It takes a compiler's time, so it gets only the recipe with the most state."""
-    assert_trains_as_eager(device_type, "delayed", True, steps=4, mode=mode)
+    try:
+        assert_trains_as_eager(device_type, "delayed", True, steps=4, mode=mode)
+    except RuntimeError as error:
+        if "unrecognized command line option '-std=" not in str(error):
+            raise
+        pytest.skip("this host's g++ is too old for Inductor")
 
 
 @pytest.mark.skipif(compat.RELEASE < (2, 9), reason="needs PyTorch 2.9")
