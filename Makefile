@@ -32,6 +32,7 @@ test: $(VENV)/.test  # the repository's tests; some wait for Slurm, so there are
 		code=$$?; wait $$build && exit $$code
 
 test-unit: $(VENV)/.test  # the quick tests, which need nothing built
+	$(BIN)/python -m compileall -q fp8build tests
 	$(BIN)/pytest -n auto tests/unit $(ARGS)
 
 test-long: $(VENV)/.test build  # after a change to the recipes, the host tools or the indexing
