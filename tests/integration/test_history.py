@@ -31,7 +31,7 @@ def test_a_failure_holds_its_build_back_until_it_passes(lab, tmp_path):
     lab.run(tmp_path, "run", expect=1)
     refusal = "test_it.py::test_shaky failed on node one, with no pass since"
     project(lab, tmp_path, "shaky", "fail", nodes, sanity=["true"])
-    assert refusal in lab.run(tmp_path, "build", expect=1).stderr
+    assert refusal in lab.run(tmp_path, "build", "--run-dir", "build", expect=1).stderr
 
     project(lab, tmp_path, "shaky", "skip", nodes)
     assert (

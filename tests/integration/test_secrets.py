@@ -59,13 +59,13 @@ assert not os.path.exists("{tmp_path}/broken"), "3 tests did not pass: " + os.en
 from setuptools import setup
 setup(name="blurting", version="1.0", packages=["blurting"])"""
     test = f"{everywhere}def test_it(pytestconfig):\n    assert SEEN == [10, 16, 11, 13, 10]\n"
-    test += "    assert pytestconfig.getini('log_format').endswith('argum3nt')"
+    test += "    assert pytestconfig.getini('junit_suite_name').endswith('argum3nt')"
     rest = f"""env = {{ OF_ENTRY = "{secrets["OF_ENTRY"]}" }}
 [package.env]\nA_TOKEN = "{secrets["A_TOKEN"]}"\nMARKED = "{secrets["MARKED"]}"
 [nodes.local]\nsetup = "set -x; export OF_SETUP_KEY={secrets["OF_SETUP_KEY"]}"
 """
     keys = {"version": "1.0", "secrets": ["MARKED", "NAMED"], "tests": ["-s", "tests"]}
-    keys["tests"] += ["-o", "log_format=API_TOKEN=in-argum3nt"]
+    keys["tests"] += ["-o", "junit_suite_name=API_TOKEN=in-argum3nt"]
     keys["sanity"] = [f"echo --password=in-sanity | tee {tmp_path}/sane"]
     lab.project(tmp_path, "blurting", {"setup.py": setup, "tests/test_toy.py": test}, rest, **keys)
     assert "NAMED is not set" in lab.run(tmp_path, "run", expect=2).stderr
