@@ -11,6 +11,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from fp8build.host.module import Module
 from fp8build.host.prefix import Prefix
 from fp8build.util import lock
@@ -76,6 +78,7 @@ def test_rerun_failed_trusts_nothing_about_other_tests(lab, tmp_path):
     assert "have changed" in lab.run(tmp_path, "test", "--rerun-failed", expect=1).stderr
 
 
+@pytest.mark.long
 def test_sigkill_at_each_stage_of_a_rebuild(lab, tmp_path):
     version(lab, tmp_path, "killed", 1)
     lab.run(tmp_path, "build")

@@ -58,6 +58,7 @@ def test_a_wheel_s_module_has_the_python_patches(oldest, tmp_path):
     assert oldest.python(code).split()[-2:] == ["None", "8"]
 
 
+@pytest.mark.long
 def test_debian_s_torch_fails_and_passes_with_the_hotfix(prefix, sources, tmp_path):
     own = seeded_prefix(tmp_path / "prefix", prefix)
     shutil.copy(sources["1.13.1"], own / "sources")

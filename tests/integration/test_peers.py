@@ -3,9 +3,12 @@
 import re
 import subprocess
 
+import pytest
+
 from support import ROOT
 
 
+@pytest.mark.long
 def test_the_suite_passes_with_its_peers(newest, tmp_path):
     subprocess.run(["make", "-s", "peers", f"PREFIX={newest.prefix}"], cwd=ROOT, check=True)
     pytest = f"{newest.prefix}/venvs/peers/bin/python -m pytest -q -p no:cacheprovider"
