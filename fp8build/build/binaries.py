@@ -10,7 +10,7 @@ from elftools.common.exceptions import ELFError
 from elftools.elf.dynamic import DynamicSection
 from elftools.elf.elffile import ELFFile
 
-from fp8build.host.cuda import Capability
+from fp8build.host.cuda import Architecture
 from fp8build.host.module import Module
 from fp8build.host.tools import HostTools
 from fp8build.recipes.stacks.base import Stack
@@ -39,7 +39,7 @@ def architectures(
     is_package = module == stack.module
     folders = [selection[part].root for part in [module, *(stack.libraries if is_package else [])]]
     prebuilt = stack.package_lock.device_code if stack.package_lock else ()
-    found = _device_code(folders, cuobjdump, stack.entry.capabilities, prebuilt)
+    found = _device_code(folders, cuobjdump, stack.capabilities, prebuilt)
     if is_package and not found:
         cause = "The build holds no CUDA code, though its PyTorch entry names a toolkit."
         raise Failed(f"{cause}\nMake the package use nvcc, or remove cuda from the entry.")
@@ -69,7 +69,7 @@ def _check_search_paths(folder: Path) -> None:
 
 
 def _device_code(
-    folders: list[Path], cuobjdump: Command, wanted: Sequence[Capability], prebuilt: Sequence[str]
+    folders: list[Path], cuobjdump: Command, wanted: Sequence[Architecture], prebuilt: Sequence[str]
 ) -> list[str]:
     """Return the GPU architectures in the libraries under `folders`.
 
@@ -83,7 +83,9 @@ def _device_code(
         if result.returncode:
             raise Failed(f"cuobjdump cannot read {path}: {stderr_tail(result)}")
         own = set(re.findall(r"\.(sm_\d+[a-z]?)\.cubin", result.stdout))
-        lacking = [str(gpu) for gpu in wanted if not {gpu.sm, f"{gpu.sm}a"} & own]
+        # cuobjdump lists the code for 10.0f as sm_100.
+        plain = {name.rstrip("af") for name in own}
+        lacking = [str(item) for item in wanted if item.sm.removesuffix("f") not in own | plain]
         if lacking and not any(str(path).endswith(f"/site-packages/{name}") for name in prebuilt):
             raise Failed(
                 f"{path.name} has code for {', '.join(sorted(own)) or 'no GPU'}, but none for "

@@ -147,7 +147,7 @@ class Installer:
                 folder / module.recipe_path,
                 prefix,
                 robot_paths=[portable, prefix.host_recipes, *robot, *kept],
-                capabilities=stack.entry.capabilities,
+                capabilities=stack.capabilities,
                 modules_cmd=self.tools.require(self.tools.module_tool).program,
                 logs=self.logs,
                 extra=[*self.eb_arguments, *options, *(["--zip-logs="] if masked else [])],

@@ -107,7 +107,7 @@ class SiteBuilder:
                 last,
                 prefix,
                 robot_paths=recipes.robot_paths,
-                capabilities=() if site_chooses else stack.entry.capabilities,
+                capabilities=() if site_chooses else stack.capabilities,
                 modules_cmd=self._tools.provide(self._tools.module_tool).program,
                 logs=logs,
                 extra=[*map(str, others), f"--hooks={own_hooks}", *options, *self._arguments],

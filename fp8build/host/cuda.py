@@ -15,20 +15,8 @@ class Capability(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Capability:
-        """Parse "9.0", "90", "sm_90" or "H100"."""
-        if named := cls.of_gpu(text):
-            return named
-        match = re.fullmatch(r"(?:sm_)?([1-9]\d?)\.?(\d)(a|f|\+PTX)?", text.strip(), re.IGNORECASE)
-        if match is None or f"{match[1]}.{match[2]}" not in _TOOLKITS:
-            advice = f'Use one of {", ".join(_TOOLKITS)}, or a name such as "A100".'
-            raise ValueError(f"{text!r} is not a compute capability.\n{advice}")
-        plain = cls(int(match[1]), int(match[2]))
-        if match[3]:
-            raise ValueError(
-                f'{text!r} has a suffix, which fp8build does not take.\nWrite "{plain}": '
-                "the build has plain code for it, and PTX for newer GPUs."
-            )
-        return plain
+        """Parse a GPU's capability. The one that runs 9.0a is 9.0."""
+        return Architecture.parse(text).capability
 
     @classmethod
     def of_gpu(cls, name: str) -> Capability | None:
@@ -55,11 +43,54 @@ class Capability(NamedTuple):
             match = re.fullmatch(r"(sm|compute)_(\d+)(\d)([a-z]?)", name)
             if match:
                 code = Capability(int(match[2]), int(match[3]))
-                portable = match[1] == "compute" or code.major == self.major
+                portable = code.major == self.major or (match[1] == "compute" and not match[4])
                 if code == self or (code < self and portable and match[4] != "a"):
                     return True
         return False
 
+
+class Architecture(NamedTuple):
+    """What nvcc is asked to build for a capability."""
+
+    capability: Capability
+    suffix: str = ""  # "a" runs on this capability alone, and "f" on the later ones of its family
+    ptx: bool = False  # whether "+PTX" was asked for. The highest always gets it.
+
+    @classmethod
+    def parse(cls, text: str) -> Architecture:
+        """Parse "9.0", "90", "sm_90a", "10.0f", "8.0+PTX" or "H100"."""
+        if named := Capability.of_gpu(text):
+            return cls(named)
+        match = re.fullmatch(r"(?:sm_)?([1-9]\d?)\.?(\d)([af]?) *(\+ *ptx)?", text.strip().lower())
+        if match is None or f"{match[1]}.{match[2]}" not in _TOOLKITS:
+            advice = f'Use one of {", ".join(_TOOLKITS)}, or a name such as "A100".'
+            raise ValueError(f"{text!r} is not a compute capability.\n{advice}")
+        capability, (first, _) = Capability(int(match[1]), int(match[2])), _SUFFIXES[match[3]]
+        if capability.major < first:
+            cause = f"{text!r} has a suffix that exists only from {first}.0 on."
+            raise ValueError(f'{cause}\nWrite "{capability}".')
+        return cls(capability, match[3], bool(match[4]))
+
+    def __str__(self) -> str:
+        """Return it as EasyBuild writes it, which is never with +PTX."""
+        return f"{self.capability}{self.suffix}"
+
+    @property
+    def sm(self) -> str:
+        return self.capability.sm + self.suffix
+
+    def builds_with(self, toolkit: str) -> bool:
+        has_suffix = Version(_SUFFIXES[self.suffix][1]) <= Version(toolkit)
+        return has_suffix and self.capability.builds_with(toolkit)
+
+
+def distinct(architectures: Iterable[Architecture]) -> tuple[Architecture, ...]:
+    """Return them in order, and each once. One with +PTX replaces the same without."""
+    return tuple({str(item): item for item in sorted(architectures)}.values())
+
+
+# For each suffix, the first major capability that has it and the first toolkit that knows it.
+_SUFFIXES = {"": (0, "0"), "a": (9, "12.0"), "f": (10, "12.9")}
 
 # For each capability, the first toolkit that builds for it and the first that no longer does.
 _TOOLKITS = {

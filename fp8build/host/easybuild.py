@@ -17,9 +17,10 @@ from pathlib import Path
 from typing import Literal
 
 from fp8build.host import network
-from fp8build.host.cuda import Capability
+from fp8build.host.cuda import Architecture
 from fp8build.host.naming import ModuleNaming
 from fp8build.host.prefix import Prefix
+from fp8build.util import progress
 from fp8build.util.errors import Failed, Unavailable
 from fp8build.util.files import tail
 from fp8build.util.process import capture, clean_environment, started, stderr_tail
@@ -161,6 +162,19 @@ def is_configured() -> bool:
     return any(map(os.path.exists, folders)) or any(n.startswith("EASYBUILD_") for n in os.environ)
 
 
+@functools.cache
+def site_capabilities() -> list[Architecture]:
+    """Return the site's cuda-compute-capabilities."""
+    listed = site_config().get("cuda-compute-capabilities", "") if is_configured() else ""
+    found = []
+    for text in re.findall(r"[^,\s]+", listed):
+        try:
+            found.append(Architecture.parse(text))
+        except ValueError:
+            progress.say(f"warning: fp8build builds for no {text}, which the site lists.", "yellow")
+    return found
+
+
 def robot_paths() -> list[Path]:
     """Return the site's robot paths."""
     listed = _shown_config().get("robot-paths", ("", ""))[1]
@@ -197,28 +211,25 @@ class EbQuery:
 
     def resolve(self, recipes: Sequence[Path]) -> list[str]:
         """Return the file names of the easyconfigs and of all their dependencies."""
-        output = self._run("--dry-run", recipes)
+        output = self._dry_run(recipes)
         return re.findall(r"^ \* \[.\] (?:\S*/)?(\S+\.eb) ", output, re.MULTILINE)
 
     def missing(self, recipes: Sequence[Path], module_path: Sequence[Path]) -> list[Path]:
         """Return the easyconfigs that eb would build, given the modules on `module_path`."""
-        output = self._run("--dry-run", recipes, module_path)
+        output = self._dry_run(recipes, module_path)
         return list(map(Path, re.findall(r"^ \* \[ \] (\S+\.eb) ", output, re.MULTILINE)))
 
-    def check_contrib(self, recipes: Sequence[Path]) -> None:
-        self._run("--check-contrib", recipes)
-
-    def _run(self, option: str, recipes: Sequence[Path], module_path: Sequence[Path] = ()) -> str:
+    def _dry_run(self, recipes: Sequence[Path], module_path: Sequence[Path] = ()) -> str:
         robot = os.pathsep.join(map(str, self.robot_paths))
         with tempfile.TemporaryDirectory() as name:
             path = module_path or [Path(name)]
             eb, env = _eb_command(self.prefix, self.modules_cmd, path, "of site", self.venv)
             places = [f"--{key}={name}" for key in ("installpath", "installpath-modules", "tmpdir")]
-            arguments = [*eb, *map(str, recipes), option, f"--robot={robot}", *places]
+            arguments = [*eb, *map(str, recipes), "--dry-run", f"--robot={robot}", *places]
             result = capture([*arguments, *_PLAIN_OUTPUT], env=env, timeout=1800, cwd=Path(name))
         if result.returncode:
             last_lines = "\n".join((result.stdout + result.stderr).strip().splitlines()[-8:])
-            raise Failed(f"eb {option} fails on {recipes[-1].name}:\n{last_lines}")
+            raise Failed(f"eb --dry-run fails on {recipes[-1].name}:\n{last_lines}")
         return result.stdout
 
 
@@ -227,7 +238,7 @@ def build(
     prefix: Prefix,
     *,
     robot_paths: Sequence[Path],
-    capabilities: Sequence[Capability],
+    capabilities: Sequence[Architecture],
     modules_cmd: Path,
     logs: Path,
     extra: Sequence[str],

@@ -8,7 +8,7 @@ import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Optional
@@ -167,7 +167,16 @@ class Python(ToolRequirement):
 
 @dataclass(frozen=True)
 class CMake(ToolRequirement):
-    module = Module("CMake", "3.20", "-host")
+    oldest: str = "3.20"
+
+    @classmethod
+    def for_suffixes(cls, suffixes: Container[str]) -> CMake:
+        """Return the releases that take capabilities with these suffixes, as 9.0a has one."""
+        return cls("3.31.8") if "f" in suffixes else cls("3.25.1") if "a" in suffixes else cls()
+
+    @property
+    def module(self) -> Module:
+        return Module("CMake", self.oldest, "-host")
 
     def candidates(self, software: list[Path]) -> Iterable[Path]:
         return [*_on_path("cmake"), *_under(software, "CMake/*/bin/cmake")]
@@ -179,7 +188,7 @@ class CMake(ToolRequirement):
         return Tool(version=str(version), programs={"cmake": [str(program)]})
 
     def conda(self) -> tuple[list[str], str]:
-        return ["cmake>=3.20,<4"], "bin/cmake"
+        return [f"cmake>={self.oldest},<4"], "bin/cmake"
 
     def __str__(self) -> str:
         return f"{super().__str__()} or newer"

@@ -53,6 +53,7 @@ class Matrix:
     cells: tuple[Cell, ...]
     exclusions: tuple[ExclusionTable, ...] = ()
     site: Path | None = None  # the site's matrix, if the nodes come from there
+    extra_recipes: tuple[str, ...] = ()
 
     @property
     def title(self) -> str:

@@ -79,7 +79,8 @@ def load_matrix(path: Path, site: Path | None = None) -> Matrix:
     for index, exclusion in enumerate(file.exclusions):
         if exclusion.node is not None:
             _check_node_of(path, file, index)
-    return Matrix(path, file.package, source, entries, tuple(cells), tuple(file.exclusions), site)
+    exclusions, extra = tuple(file.exclusions), tuple(file.extra_recipes)
+    return Matrix(path, file.package, source, entries, tuple(cells), exclusions, site, extra)
 
 
 def _node(path: Path, name: str, table: NodeTable) -> Node:

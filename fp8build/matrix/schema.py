@@ -11,8 +11,9 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.version import InvalidVersion, Version
 from pydantic import AfterValidator, BeforeValidator, PlainValidator
 
-from fp8build.host.cuda import Capability
+from fp8build.host.cuda import Architecture, Capability
 from fp8build.host.module import Toolchain
+from fp8build.util.secrets import credentials_in
 from fp8build.util.toml import Number, Range, Table, Text, Texts, as_list, as_text, key, matching
 
 FORMAT = 1
@@ -82,6 +83,20 @@ def _secret_name(name: str) -> str:
     return name
 
 
+def _address(text: str) -> str:
+    match = re.fullmatch(r"(?:https?|ftp|file)://([^/\s]*)\S*", text := text.strip())
+    if match is None:
+        raise ValueError("it is not an address, such as one that starts with https.")
+    if "@" in match[1] or credentials_in({"address": text}):
+        raise ValueError("it holds a login, and every user can read an easyconfig.\nRemove that.")
+    return text
+
+
+def _as_architectures(value: object) -> object:
+    """Split a string as EasyBuild's setting or TORCH_CUDA_ARCH_LIST has it."""
+    return re.split(r" *[,;] *", value) if isinstance(value, str) else as_list(value)
+
+
 def _as_date(value: object) -> datetime.date:
     if isinstance(value, datetime.date):
         return datetime.date(value.year, value.month, value.day)
@@ -106,6 +121,11 @@ _SecretNames = Annotated[
 ]
 _Capability = Annotated[Capability, PlainValidator(lambda value: Capability.parse(as_text(value)))]
 _Capabilities = Annotated[list[_Capability], BeforeValidator(as_list)]
+_Architecture = Annotated[Architecture, PlainValidator(lambda v: Architecture.parse(as_text(v)))]
+_Architectures = Annotated[list[_Architecture], BeforeValidator(_as_architectures)]
+_Toolkit = Annotated[Numeral, matching(r"[1-9]\d?\.\d{1,2}(\.\d{1,2})?", "a version of CUDA")]
+_Address = Annotated[Text, AfterValidator(_address)]
+_Addresses = Annotated[list[_Address], BeforeValidator(as_list)]
 _SbatchOptions = Annotated[list[Text], BeforeValidator(_words), AfterValidator(_sbatch_options)]
 Origin = Literal["wheel", "conda", "easyconfig", "interpreter"]
 _Requirement = Annotated[str, AfterValidator(_requirement)]
@@ -155,7 +175,12 @@ class PackageTable(Table):
     secrets: _SecretNames = key('secrets = ["HF_TOKEN"]', [])
     dependencies: _Requirements = key('dependencies = ["einops>=0.7"]', [])
     test_dependencies: _Requirements = key('test_dependencies = ["pytest-mock"]', [])
-    capabilities: Optional[_Capabilities] = key('capabilities = ["8.0", "9.0"]', None, min_length=1)
+    capabilities: Optional[_Architectures] = key(
+        'capabilities = ["8.0", "9.0"]', None, min_length=1
+    )
+    homepage: Optional[_Address] = key('homepage = "https://example.org/myext"', None)
+    source_urls: _Addresses = key('source_urls = ["https://example.org/myext/v%(version)s"]', [])
+    download_instructions: Optional[Text] = key('download_instructions = "Ask the lab."', None)
     patches: Texts = key('patches = ["patches/myext-1.0_fix-build.patch"]', [])
     dependency_patches: Texts = key('dependency_patches = ["einops-0.8.2_fix.patch"]', [])
     libraries: list[LibraryTable] = key("[[package.libraries]]", [])
@@ -169,7 +194,7 @@ class PyTorchTable(Table):
     version: Optional[Annotated[_Release, _at_least("1.11")]] = key('version = "2.7.1"', None)
     python: Optional[Annotated[Minor, _at_least("3.9")]] = key('python = "3.10"', None)
     interpreter: Optional[Text] = key('interpreter = "envs/lab/bin/python"', None)
-    cuda: Optional[Annotated[Minor, _at_least("11.0")]] = key('cuda = "12.4"', None)
+    cuda: Optional[Annotated[_Toolkit, _at_least("11.0")]] = key('cuda = "12.4"', None)
     hotfix: bool = key("hotfix = true", False)
     build: Optional[_BuildString] = key('build = "cuda112*"', None)
     toolchain: Optional[_Toolchain] = key('toolchain = "foss/2023a"', None)
@@ -213,3 +238,4 @@ class MatrixFile(Table):
     exclusions: list[ExclusionTable] = key(
         "[[exclusions]], once for each", [], max_length=MAX_EXCLUSIONS
     )
+    extra_recipes: Texts = key('extra_recipes = ["ci/matrix.toml"]', [], max_length=MAX_ENTRIES)

@@ -145,7 +145,7 @@ def _why_no_code(stack: Stack, gpu: Capability) -> str | None:
         return None  # only its tests can show that
     if entry.cuda is None:
         return f"{entry.id} is a build for the CPU only.\nGive its entry a cuda key, or {limit}."
-    built = [capability.sm for capability in entry.capabilities]
+    built = [capability.sm for capability in stack.capabilities]
     if not gpu.runs([*built, built[-1].replace("sm", "compute")]):
         return f"nothing is built for capability {gpu}.\nAdd it to package.capabilities."
     return None

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from fp8build.build.log import failed_tests, first_error
 from fp8build.host import easybuild
-from fp8build.host.cuda import DEFAULT_CAPABILITIES, Capability
+from fp8build.host.cuda import DEFAULT_CAPABILITIES, Architecture, Capability
 from fp8build.host.prefix import Prefix
 from fp8build.host.requirements import module_tool
 from fp8build.host.tools import HostTools
@@ -70,7 +70,7 @@ def execute(spec: EasyconfigSpec, folder: Path, cores: int) -> None:
         result.tests += _build(spec, robot, capabilities, folder, cores)
 
 
-def _capabilities(spec: EasyconfigSpec) -> list[Capability]:
+def _capabilities(spec: EasyconfigSpec) -> list[Architecture]:
     """Return what to build CUDA code for: the node's GPU, unless the site has chosen."""
     if "cuda-compute-capabilities" in easybuild.site_config():
         return []
@@ -80,7 +80,7 @@ def _capabilities(spec: EasyconfigSpec) -> list[Capability]:
     toolkit = re.search(r"-CUDA-(\d+\.\d+)", spec.recipe.name)
     if spec.result.gpu and toolkit and not gpu.builds_with(toolkit[1]):
         raise Unavailable(f"CUDA {toolkit[1]} cannot build for this node's capability {gpu}.")
-    return [gpu]
+    return [Architecture(gpu)]
 
 
 def _patches(spec: EasyconfigSpec, robot: list[Path]) -> list[CaseResult]:
@@ -101,7 +101,7 @@ def _patches(spec: EasyconfigSpec, robot: list[Path]) -> list[CaseResult]:
 def _build(
     spec: EasyconfigSpec,
     robot: list[Path],
-    capabilities: list[Capability],
+    capabilities: list[Architecture],
     folder: Path,
     cores: int,
 ) -> list[CaseResult]:

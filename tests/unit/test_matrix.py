@@ -30,7 +30,7 @@ def test_a_matrix_of_format_1_opens_whole(write):
         ("new@local", "fp8ext/3.1-PyTorch-2.14.1-new-CUDA-13.0"),
         ("new@a100", "fp8ext/3.1-PyTorch-2.14.1-new-CUDA-13.0"),
     ]
-    assert matrix.entries[1].capabilities == ((8, 0), (9, 0))
+    assert list(map(str, matrix.entries[1].capabilities)) == ["8.0", "9.0"]
     assert matrix.cells[2].node.options == ("--partition=gpu",)
     assert (matrix.package.timeout, matrix.package.env) == (60, {"FP8EXT_CAST": "portable"})
     assert list(matrix.source.libraries) == ["fp8kernels"]
@@ -77,8 +77,11 @@ MISTAKES = [
     ('from = "wheel"', 'from = "pip"', "pytorch.from (entry 1): it must be", '"interpreter"'),
     ('name = "new"', 'name = "1.11.0"', "pytorch (entry 2): entry 1 is also", "name of its own"),
     ('cuda = "13.0"', 'cuda = "11.7"', "CUDA 11.7 cannot build for capability 9.0", "toolkit"),
-    ('"sm_90"', '"9.0a"', "package.capabilities (entry 2): '9.0a' has a suffix", 'Write "9.0"'),
-    ('"sm_90"', '"8.0+PTX"', "'8.0+PTX' has a suffix", 'Write "8.0"'),
+    ('"sm_90"', '"8.0a"', "package.capabilities (entry 2): '8.0a' has a suffix", 'Write "8.0"'),
+    ('"sm_90"', '"9.0f"', "'9.0f' has a suffix that exists only from 10.0", 'Write "9.0"'),
+    ('cuda = "13.0"', 'cuda = "13.0.2"', "13.0.2 names a CUDA module of the site", 'write "13.0"'),
+    ("timeout = 60", 'homepage = "lab.org"', "package.homepage: it is not an", "homepage ="),
+    ("timeout = 60", 'source_urls = "https://a:b@lab.org"', "it holds a login", "Remove that"),
     ('["8.0", "sm_90"]', "[]", "package.capabilities: it is empty", "capabilities = ["),
     ('capability = "8.0"', 'capability = "none"', "nodes.a100.capability: 'none'", "Use one of"),
     ('">=2.0"', '"newest"', "nodes.a100.pytorch: 'newest' is not a version", '">=1.13"'),
@@ -113,7 +116,7 @@ def test_no_matrix(tmp_path):
     assert "--matrix FILE" in fp8build("list", cwd=tmp_path, expect=2).stderr
 
 
-@pytest.mark.parametrize("text", ["9.0", "90", "sm_90", " SM_90 "])
+@pytest.mark.parametrize("text", ["9.0", "90", "sm_90", " SM_90 ", "9.0a", "9.0+PTX"])
 def test_spellings_of_a_capability(text):
     assert Capability.parse(text) == (9, 0)
 
@@ -128,6 +131,9 @@ def test_spellings_of_a_capability(text):
         ("9.0", "sm_90a", True),
         ("10.0", "sm_90 compute_90a", False),
         ("10.0", "sm_100", True),
+        ("10.3", "sm_100f", True),
+        ("10.3", "sm_100a compute_100a", False),
+        ("12.0", "sm_100f compute_100f", False),
     ],
 )
 def test_which_code_a_gpu_runs(gpu, code, runs):

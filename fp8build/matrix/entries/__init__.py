@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from fp8build.host.cuda import DEFAULT_CAPABILITIES, Capability
+from fp8build.host.cuda import DEFAULT_CAPABILITIES, Architecture, distinct
 from fp8build.matrix.entries.base import EntryTable, PyTorchEntry
 from fp8build.matrix.entries.conda import CondaEntry
 from fp8build.matrix.entries.easyconfig import EasyconfigEntry
@@ -30,6 +30,10 @@ def load_entry(path: Path, file: MatrixFile, index: int) -> PyTorchEntry:
     entry = kind.load(table)
     if entry.cuda is None:
         return entry
+    if entry.cuda.count(".") > 1:
+        cause = f"{entry.cuda} names a CUDA module of the site, which takes wheels on a toolchain."
+        minor = entry.cuda.rpartition(".")[0]
+        raise table.key_error("cuda", f'{cause}\nFor the host\'s toolkit, write "{minor}".')
     capabilities = _capabilities(file, entry.cuda, entry.release)
     for capability in capabilities:
         if not capability.builds_with(entry.cuda):
@@ -39,12 +43,13 @@ def load_entry(path: Path, file: MatrixFile, index: int) -> PyTorchEntry:
     return replace(entry, capabilities=capabilities)
 
 
-def _capabilities(file: MatrixFile, toolkit: str, release: str) -> tuple[Capability, ...]:
+def _capabilities(file: MatrixFile, toolkit: str, release: str) -> tuple[Architecture, ...]:
     """Return those that the matrix names, or else the defaults and the nodes'."""
     if file.package.capabilities:
-        return tuple(sorted(set(file.package.capabilities)))
+        return distinct(file.package.capabilities)
     declared = [(node, node.capability) for node in file.nodes.values() if node.capability]
     needed = {gpu for node, gpu in declared if node.takes(release)}
     # Also other entries' nodes, since entries with one toolkit share their libraries.
     optional = {*DEFAULT_CAPABILITIES, *(gpu for _, gpu in declared)}
-    return tuple(sorted(needed | {gpu for gpu in optional if gpu.builds_with(toolkit)}))
+    needed |= {gpu for gpu in optional if gpu.builds_with(toolkit)}
+    return distinct(map(Architecture, needed))

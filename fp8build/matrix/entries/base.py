@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from fp8build.host.cuda import Capability
+from fp8build.host.cuda import Architecture
 from fp8build.host.module import Module, Toolchain
 from fp8build.host.torch_releases import last_of
 from fp8build.matrix.schema import PyTorchTable
@@ -69,7 +69,7 @@ class PyTorchEntry(abc.ABC):
     version: str
     python: str  # "" if only its lock has the version
     cuda: str | None
-    capabilities: tuple[Capability, ...]  # to build for; none without a toolkit
+    capabilities: tuple[Architecture, ...]  # unless the site has others; none without a toolkit
     toolchain: Toolchain | None  # None is EasyBuild's SYSTEM
     env: tuple[tuple[str, str], ...]
 

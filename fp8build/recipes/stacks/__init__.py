@@ -20,7 +20,16 @@ _KINDS: dict[str, type[Stack]] = {
 }
 
 
-def stacks_of(matrix: Matrix, prefix: Prefix, cells: Sequence[Cell] | None = None) -> list[Stack]:
+def stacks_of(
+    matrix: Matrix,
+    prefix: Prefix,
+    cells: Sequence[Cell] | None = None,
+    *,
+    for_any_site: bool = False,
+) -> list[Stack]:
     """Return one for each entry of the cells, by default for each of the matrix."""
     entries = matrix.entries if cells is None else entries_of(cells)
-    return [_KINDS[entry.origin](matrix, entry, prefix) for entry in entries]
+    stacks = [_KINDS[entry.origin](matrix, entry, prefix) for entry in entries]
+    for stack in stacks:
+        stack.for_any_site = for_any_site
+    return stacks

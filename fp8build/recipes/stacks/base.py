@@ -13,7 +13,8 @@ from typing import Any
 
 from packaging.version import Version
 
-from fp8build.host.cuda import newest_gcc
+from fp8build.host import easybuild
+from fp8build.host.cuda import Architecture, distinct, newest_gcc
 from fp8build.host.module import Module
 from fp8build.host.prefix import Prefix
 from fp8build.host.requirements import CMake, Cuda, Gcc, Python, ToolRequirement
@@ -47,9 +48,10 @@ class Stack(abc.ABC):
     toolchain_key = "toolchain"  # the entry's key that names it
     easybuild_version: str | None = None  # if its recipes need an older EasyBuild
     hotfix_module: Module | None = None
+    for_any_site = False  # whether its recipes are for version control, and ignore this site
 
     def __init__(self, matrix: Matrix, entry: PyTorchEntry, prefix: Prefix) -> None:
-        self.matrix, self.entry, self.locks = matrix, entry, LockFolders(matrix, prefix)
+        self.matrix, self.entry, self.locks = matrix, entry, LockFolders(prefix, matrix.folder)
         self.module, self.toolchain = matrix.module_of(entry), entry.toolchain
 
     # What each kind of entry says of its PyTorch.
@@ -234,9 +236,28 @@ class Stack(abc.ABC):
     def toolkit(self) -> Module | None:
         return self.host_cuda.module if self.host_cuda else None
 
+    @functools.cached_property
+    def capabilities(self) -> tuple[Architecture, ...]:
+        """What to build for: the matrix's own, else the site's, else the entry's defaults."""
+        toolkit = self.entry.cuda
+        if toolkit is None or self.matrix.package.capabilities or self.for_any_site:
+            return self.entry.capabilities
+        listed = easybuild.site_capabilities()
+        listed = [a if a.builds_with(toolkit) else Architecture(a.capability) for a in listed]
+        usable = [item for item in listed if item.builds_with(toolkit)]
+        gpus = filter(None, (cell.node.capability for cell in self.matrix.cells))
+        lacking = [g for g in gpus if g.builds_with(toolkit) and not g.runs(a.sm for a in usable)]
+        return distinct(
+            [*usable, *map(Architecture, lacking)] if usable else self.entry.capabilities
+        )
+
+    @property
+    def host_cmake(self) -> CMake:
+        return CMake.for_suffixes({item.suffix for item in self.capabilities})
+
     @property
     def cmake(self) -> Module:
-        return (self.toolchain_lock and self.toolchain_lock.cmake) or CMake().module
+        return (self.toolchain_lock and self.toolchain_lock.cmake) or self.host_cmake.module
 
     def gcc_range(self, cxx_standard: int | None = None) -> Gcc:
         """Return the compilers that suit nvcc and the standard, by default torch's."""
@@ -252,6 +273,12 @@ class Stack(abc.ABC):
     def library_compiler(self) -> Gcc | None:
         return None if self.toolchain else self.gcc_range(14)
 
+    @property
+    def nvcc_refuses_gcc(self) -> bool:
+        """Whether its toolchain's GCC is newer than its nvcc takes, as in upstream's foss/2022b."""
+        gcc, toolkit = self.toolchain_lock and self.toolchain_lock.gcc, self.entry.cuda
+        return bool(gcc and toolkit and Version(gcc).major > newest_gcc(toolkit))
+
     def why_no_compiler(self) -> str | None:
         entry, gcc = self.entry, self.gcc_range()
         if gcc.oldest > (gcc.newest or gcc.oldest):
@@ -264,7 +291,7 @@ class Stack(abc.ABC):
 
     @property
     def host_tools(self) -> list[ToolRequirement]:
-        python, cmake = Python(self.entry.python), CMake()
+        python, cmake = Python(self.entry.python), self.host_cmake
         wanted = [
             python if python.module == self.python else None,
             self.gcc_range() if self.hotfix_module else self.compiler,

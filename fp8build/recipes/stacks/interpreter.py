@@ -20,7 +20,7 @@ from fp8build.patches.hotfix.pack import pack
 from fp8build.patches.prove import UnpatchedTorch
 from fp8build.patches.releases import Releases
 from fp8build.recipes import wrappers
-from fp8build.recipes.render import Recipe, render
+from fp8build.recipes.render import PACKED_BY_FETCH, Recipe, render
 from fp8build.recipes.stacks.base import Stack
 
 
@@ -67,6 +67,8 @@ class InterpreterStack(Stack):
             homepage="(none)",
             description=f"Patches for {pytorch}, which take effect as torch is imported",
             reproducers=reproducers,
+            source_urls=(),
+            download_instructions=PACKED_BY_FETCH,
         )
         return [*recipes, hotfix]
 

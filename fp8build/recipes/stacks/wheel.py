@@ -8,7 +8,9 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from fp8build.host.module import Module
 from fp8build.host.prefix import Prefix
+from fp8build.host.requirements import Cuda
 from fp8build.host.tools import HostTools
 from fp8build.host.torch_build import TorchBuild
 from fp8build.matrix.entries.wheel import WheelEntry
@@ -49,6 +51,14 @@ class WheelStack(BinaryStack):
     @property
     def provided(self) -> dict[str, str]:
         return {wheel.name: wheel.version for wheel in self._lock.wheels}
+
+    @property
+    def host_cuda(self) -> Cuda | None:
+        return None if self.entry.site_cuda else super().host_cuda
+
+    @property
+    def toolkit(self) -> Module | None:
+        return super().toolkit or (None if self.is_prebuilt else self.entry.site_cuda)
 
     def portable_pytorch_recipes(self) -> list[Recipe]:
         return [self._pytorch_recipe("wheels", "its binary wheels", wheels=self._lock.wheels)]
