@@ -47,7 +47,8 @@ def _capabilities_in(folders: Sequence[Path]) -> set[Capability]:
 def for_stock_eb(prefix: Prefix, tool: Tool, recipes: Sequence[Path]) -> list[str]:
     """Return lines for `eb --robot` into any prefix, with the sources and wrappers fetched here."""
     upstream = downloaded_easyconfigs(prefix, easybuild.version())
-    robot = [*recipes, prefix.host_recipes, *([upstream] if upstream else [])]
+    # The wrappers of the tools that fp8build has chosen come before those that look for any.
+    robot = [prefix.host_recipes, *recipes, *([upstream] if upstream else [])]
     robot += easybuild.robot_paths()
     variables = {
         "EASYBUILD_SOURCEPATH": str(prefix.sources),

@@ -97,7 +97,7 @@ class RecipeFolder:
     def update(self) -> dict[Path, str]:
         """Bring the folder up to date, and return what was done to each file that differed."""
         plan = self._plan()
-        self._refuse(
+        refuse_to_replace(
             [p for p in self._recipes if p in plan and p.exists() and not self._is_ours(p)]
         )
         self._write_recipes()
@@ -123,7 +123,7 @@ class RecipeFolder:
         for path, content in patches.items():
             known = ours + hashlib.sha256(content).hexdigest()
             edited += [path] if path.exists() and sha256(path) not in known else []
-        self._refuse(edited)
+        refuse_to_replace(edited)
         self._write_recipes()
         for path, content in patches.items():
             write_atomically(path, content)
@@ -133,18 +133,19 @@ class RecipeFolder:
         for path, recipe in self._recipes.items():
             write_atomically(path, seal.sealed(path, recipe.text))
 
-    @staticmethod
-    def _refuse(paths: Sequence[Path]) -> None:
-        if paths:
-            causes = [f"{path} was not written by fp8build as it is now." for path in paths]
-            advice = "Nothing was changed. Move your version away, or delete it if it has no edits."
-            raise BadInput("\n".join([*causes, advice]))
+
+def refuse_to_replace(paths: Sequence[Path]) -> None:
+    if paths:
+        causes = [f"{path} was not written by fp8build as it is now." for path in paths]
+        advice = "Nothing was changed. Move your version away, or delete it if it has no edits."
+        raise BadInput("\n".join([*causes, advice]))
 
 
 def _unsealed_forms(recipe: Recipe) -> list[str]:
-    """Return its text, and what a release without seals and without check_package.py wrote."""
+    """Return its text, and what the release without seals wrote, which lacked these parts."""
     text = re.sub(r"(?s)\n# Checks the installed.*?\n'''\n", "", recipe.text)
     text = re.sub(r"(?s)    'python - %\(installdir.*?local_check \+ 'END',\n", "", text)
+    text = re.sub(r'(?s)\nusage = """.*?"""\n|# eb.s option --cuda.*?\n', "", text)
     return [recipe.text, text.replace("\nsanity_check_commands = [\n]\n", "")]
 
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import shlex
 from dataclasses import replace
+from typing import Any
 
 from fp8build.host.easybuild import is_before_5
 from fp8build.host.module import Module
 from fp8build.host.requirements import Tool, ToolRequirement
 from fp8build.matrix.environment import Environment
 from fp8build.patches.releases import Releases
-from fp8build.recipes import wrappers
-from fp8build.recipes.render import Recipe, render
+from fp8build.recipes import usage, wrappers
+from fp8build.recipes.render import PACKED_BY_FETCH, Recipe, render
 from fp8build.recipes.stacks.base import Stack
 from fp8build.sources.locks import tools_lock
 from fp8build.sources.metadata import import_name
@@ -49,6 +50,13 @@ def _test_dependencies_recipe(stack: Stack) -> Recipe:
     )
 
 
+def committed_recipes(stack: Stack) -> list[Recipe]:
+    """Return the portable recipes, with wrappers that find the host's tools when eb builds them."""
+    recipes = portable_recipes(stack)
+    needed = {module for recipe in recipes for module in recipe.dependencies}
+    return [*(wrappers.find_tool(t) for t in stack.host_tools if t.module in needed), *recipes]
+
+
 def all_recipes(
     stack: Stack, tools: dict[ToolRequirement, Tool], releases: Releases
 ) -> list[Recipe]:
@@ -75,11 +83,13 @@ def library_recipe(stack: Stack, module: Module, *, export: bool = False) -> Rec
         build_dependencies=[compiler.module if compiler else None, stack.cmake],
         dependencies=[stack.toolkit],
         tar=source.libraries[module.name],
-        homepage=source.homepage,
         description=f"The part of {stack.module.name} that does not depend on PyTorch",
-        capabilities=stack.entry.capabilities,
+        usage=[f"The module {stack.module.name} loads this one.", *usage.of_gpus(stack)],
+        capabilities=stack.capabilities,
+        nvcc_refuses_gcc=stack.nvcc_refuses_gcc,
         before_5=is_before_5(stack.easybuild_version),
         export=export,
+        **_addresses(stack),
     )
     return replace(recipe, of_package=True)
 
@@ -108,21 +118,32 @@ def package_recipe(stack: Stack, *, export: bool = False) -> Recipe:
         lock=lock,
         remote=source.remote,
         archive=archive or source.tar,
-        homepage=(lock and lock.homepage) or source.homepage,
+        usage=usage.of_package(stack, imports[0] if imports else named),
         description=" ".join(((lock and lock.description) or source.description).split()),
-        capabilities=() if stack.is_prebuilt else entry.capabilities,
+        capabilities=() if stack.is_prebuilt else stack.capabilities,
         # A library of the package takes its CUDA from the toolkit alone.
         wheel_headers=bool(has_nvidia and stack.toolkit and not stack.libraries),
-        exports=[*_instead_of_git(stack), *_exports(stack.environment)],
+        exports=[*_instead_of_git(stack), *_for_nvcc(stack), *_exports(stack.environment)],
         imports=named if not imports or named in imports else None,
         check=_check_arguments(stack, named),
         pip_check=stack.pip_check,
         sanity=stack.environment.sanity,
         before_5=is_before_5(stack.easybuild_version),
         export=export,
+        **_addresses(stack),
     )
     patches, sdist = (*recipe.patches, *source.dependency_patches), lock.sdist if lock else None
     return replace(recipe, patches=patches, of_package=True, sdist=sdist, inline=bool(lock))
+
+
+def _addresses(stack: Stack) -> dict[str, Any]:
+    """Return where the package is at home, and where eb or a person finds its archives."""
+    package, source, lock = stack.matrix.package, stack.matrix.source, stack.package_lock
+    return {
+        "homepage": package.homepage or (lock and lock.homepage) or source.homepage,
+        "source_urls": [url.replace("%(version)s", source.version) for url in package.source_urls],
+        "download_instructions": package.download_instructions or PACKED_BY_FETCH,
+    }
 
 
 def _check_arguments(stack: Stack, named: str | None) -> str | None:
@@ -142,6 +163,10 @@ def _instead_of_git(stack: Stack) -> list[str]:
     if metadata.takes_data_from_git:
         commands.append("echo >> MANIFEST.in && sed -i '1i graft .' MANIFEST.in && ")
     return commands
+
+
+def _for_nvcc(stack: Stack) -> list[str]:
+    return ["export NVCC_APPEND_FLAGS=-allow-unsupported-compiler && "] * stack.nvcc_refuses_gcc
 
 
 def _exports(environment: Environment) -> list[str]:

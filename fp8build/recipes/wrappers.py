@@ -38,9 +38,36 @@ def wrap_tool(requirement: ToolRequirement, tool: Tool) -> Recipe:
     )
 
 
+def find_tool(wanted: ToolRequirement) -> Recipe:
+    """Return a wrapper's recipe without a path: it looks for the tool when eb builds it."""
+    oldest = newest = wanted.module.version
+    if isinstance(wanted, Gcc):
+        oldest, newest = str(wanted.oldest), str(wanted.newest or 999)
+        majors = range(wanted.newest or 20, wanted.oldest - 1, -1)
+        program, candidates = "g++", ["g++", *(f"g++-{major}" for major in majors)]
+    elif isinstance(wanted, Cuda):
+        folders = ('"$CUDA_HOME"', f"/usr/local/cuda-{oldest}", "/usr/local/cuda")
+        program, candidates = "nvcc", [*(f"{folder}/bin/nvcc" for folder in folders), "nvcc"]
+    elif isinstance(wanted, Python):
+        program, candidates = "python", [f"/usr/bin/python{oldest}", f"python{oldest}", "python3"]
+    else:
+        program, candidates, newest = "cmake", ["cmake"], "999"
+    return render(
+        "found_tool",
+        wanted.module,
+        homepage="(none)",
+        description=f"{wanted}, as this host has it",
+        wanted=wanted,
+        program=program,
+        candidates=candidates,
+        oldest=oldest,
+        newest=newest,
+    )
+
+
 def wrap_python(module: Module, program: Path) -> Recipe:
     """Return the recipe of a venv, which ignores ~/.local and gives eb a `python` with pip."""
-    customize = resources.files(__package__).joinpath("sitecustomize.py.txt").read_text()
+    customize = resources.files(__package__).joinpath("templates/sitecustomize.py.txt").read_text()
     return _wrapper(
         module,
         f"Python {module.version} of this host",

@@ -12,6 +12,7 @@ from fp8build.store.builds import SANITY_RECORD, Build
 from fp8build.util.records import fingerprint, read_record, write_record
 
 _OF_THE_CHECK = {"local_check", "modulename", "options", "sanity_check_commands"}
+_INFORMATIVE = {"download_instructions", "source_urls", "usage"}  # not worth a new build
 
 
 class SanityRecord(BaseModel):
@@ -33,7 +34,7 @@ def checksum_of(text: str, *, with_check: bool = True) -> str | None:
         tree = ast.parse(text)
     except (SyntaxError, ValueError):
         return None
-    return fingerprint(_plain(tree, set() if with_check else _OF_THE_CHECK))
+    return fingerprint(_plain(tree, _INFORMATIVE if with_check else _INFORMATIVE | _OF_THE_CHECK))
 
 
 def inputs_of(recipe: Recipe) -> str:

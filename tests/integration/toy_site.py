@@ -96,7 +96,7 @@ class ToySite:
         python = [
             f"{self._host('Python-3.10')['programs']['python'][0]} -m venv .",
             f"cp -r {tools}/wheel* {site}",  # EasyBuild's Python has it too
-            f"mkdir lib/python && cp {ROOT}/fp8build/recipes/sitecustomize.py.txt "
+            f"mkdir lib/python && cp {ROOT}/fp8build/recipes/templates/sitecustomize.py.txt "
             "lib/python/sitecustomize.py",
         ]
         self._write(
