@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import itertools
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from fp8build.host import easybuild
+from fp8build.host import data, easybuild
 from fp8build.host.cuda import Capability
+from fp8build.matrix.exclusions import built_in
 from fp8build.matrix.schema import ExclusionTable
-from fp8build.patches.catalog import CatalogPatch
+from fp8build.patches.catalog import CatalogPatch, load_catalog
 from fp8build.recipes.render import MARK
 from fp8build.util.errors import BadInput
 from fp8build.util.files import is_writable, write_atomically
@@ -35,13 +36,32 @@ def write(
     settings = script.with_suffix(".json")
     if site_hooks and site_hooks.name == FILENAME:  # the site uses earlier generated hooks
         try:
-            earlier = read_json(stored := site_hooks.with_suffix(".json"))["site_hooks"]
-        except (ValueError, LookupError, TypeError):
+            earlier = read_json(stored := site_hooks.with_suffix(".json")).get("site_hooks")
+        except (ValueError, AttributeError):
             raise BadInput(f"{stored} is not as fp8build wrote it.\nDelete both files.") from None
         site_hooks = earlier and Path(earlier)
+    for patch in catalog:
+        write_atomically(folder / patch.name, patch.patch.stored)
+    site_file = site_hooks and str(site_hooks.absolute())
+    document = {"site_hooks": site_file, **_settings(catalog, rules, lambda patch: patch.name)}
+    write_atomically(settings, json.dumps(document, indent=1) + "\n")
+    write_atomically(script, (data.PATCHES / FILENAME).read_bytes())
+    return script
+
+
+def shipped_settings() -> str:
+    """Return the JSON file for the hooks in fp8build's own folder of patches."""
+    document = _settings(load_catalog(data.PATCHES), built_in(), lambda patch: patch.table.file)
+    return json.dumps(document, indent=1) + "\n"
+
+
+def _settings(
+    catalog: list[CatalogPatch], rules: list[ExclusionTable], file: Callable[[CatalogPatch], str]
+) -> dict[str, object]:
     patches = [
         {
             "name": patch.name,
+            "file": file(patch),
             "level": patch.level,
             "sha256": patch.patch.sha256,
             "same_as": patch.table.same_as,
@@ -50,8 +70,6 @@ def write(
         }
         for patch in catalog
     ]
-    for patch in catalog:
-        write_atomically(folder / patch.name, patch.patch.stored)
     excluded = [
         {
             "test": rule.tests,
@@ -62,11 +80,7 @@ def write(
         }
         for rule in rules
     ]
-    site_file = site_hooks and str(site_hooks.absolute())
-    document = {"site_hooks": site_file, "patches": patches, "exclusions": excluded}
-    write_atomically(settings, json.dumps(document, indent=1) + "\n")
-    write_atomically(script, Path(__file__).with_name("hooks_script.py").read_bytes())
-    return script
+    return {"patches": patches, "exclusions": excluded}
 
 
 def for_stock_eb(capabilities: Iterable[Capability]) -> dict[str, str]:
@@ -95,4 +109,8 @@ def intervals(range: SpecifierSet) -> list[tuple[_Release, _Release]]:
         edges |= {(major, minor, patch), (major, minor, patch + 1)}
         edges |= {(major, minor + 1, 0), (major + 1, 0, 0)}
     ordered = sorted(edges)
-    return [pair for pair in zip(ordered, ordered[1:]) if ".".join(map(str, pair[0])) in range]
+    found: list[tuple[_Release, _Release]] = []
+    for first, end in zip(ordered, ordered[1:]):
+        if ".".join(map(str, first)) in range:
+            found.append((found.pop()[0] if found and found[-1][1] == first else first, end))
+    return found

@@ -1,6 +1,7 @@
-"""EasyBuild hooks written by "fp8build hooks". Run that again instead of changing this file.
+"""EasyBuild hooks that give each build of PyTorch our patches and exclusions: eb --hooks FILE.
 
-It runs in eb's own Python, which may be 3.6, and imports nothing of fp8build.
+The JSON file of the same name lists them, and is generated. This one runs in eb's own Python, which
+may be 3.6, and imports nothing of fp8build.
 """
 
 import datetime
@@ -13,12 +14,29 @@ import subprocess
 from typing import Any
 from urllib.parse import unquote
 
+from easybuild.tools.config import build_option
+from easybuild.tools.options import EasyBuildOptions
+
 _BY_NAME = {"8.0": r"\bA(100|30|800)\b", "8.6": r"\bA(2|10G?|16|40)\b|RTX (30|A)\d"}
 _HERE = os.path.dirname(os.path.abspath(__file__))
 with open(os.path.splitext(__file__)[0] + ".json", encoding="utf-8") as _file:
     _SETTINGS = json.load(_file)
 
-_SITE = runpy.run_path(_SETTINGS["site_hooks"]) if _SETTINGS["site_hooks"] else {}
+
+def _site_hooks() -> "str | None":
+    """Return the hooks file that these have replaced, and so must call."""
+    if "site_hooks" in _SETTINGS:
+        return _SETTINGS["site_hooks"]  # type: ignore[no-any-return]
+    if "FP8BUILD_STOCK_EB" in os.environ:
+        return json.loads(os.environ["FP8BUILD_STOCK_EB"])["site_hooks"]  # type: ignore[no-any-return]
+    configured = EasyBuildOptions(go_args=[], envvar_prefix="EASYBUILD", with_include=False)
+    path, in_use = configured.options.hooks, build_option("hooks", default=None)
+    is_replaced = path and in_use and not os.path.samefile(path, in_use)
+    return path if is_replaced and os.path.samefile(in_use, __file__) else None
+
+
+_SITE_FILE = _site_hooks()
+_SITE = runpy.run_path(_SITE_FILE) if _SITE_FILE else {}
 if "FP8BUILD_STOCK_EB" in os.environ:  # these hooks replace those of "fp8build env --eb"
     _SITE = runpy.run_path(json.loads(os.environ["FP8BUILD_STOCK_EB"])["script"], {"SITE": _SITE})
 globals().update((name, hook) for name, hook in _SITE.items() if name.endswith("_hook"))
@@ -60,7 +78,7 @@ def _add_patches(ec: Any) -> None:
         needed = _covers(patch["releases"], ec["version"]) and (patch["python"] or not from_wheels)
         if not needed or {patch["name"], *patch["same_as"]} & set(listed):
             continue
-        item = {"name": os.path.join(_HERE, patch["name"]), "level": patch["level"]}
+        item = {"name": os.path.join(_HERE, patch["file"]), "level": patch["level"]}
         place = len(ec["sources"]) + (len(listed) if from_wheels else len(ec["patches"]))
         if from_wheels:
             item["sourcepath"] = "lib/python%(pyshortver)s/site-packages"
