@@ -1,4 +1,4 @@
-"""Writes recipes for version control: easyconfigs/ and locks/ beside a matrix, or for upstream."""
+"""Writes recipes for version control: easyconfigs/ and locks/ beside a matrix."""
 
 from __future__ import annotations
 
@@ -7,29 +7,52 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fp8build.host import data
+from fp8build.host.module import Module
 from fp8build.host.prefix import Prefix
 from fp8build.host.tools import HostTools
-from fp8build.matrix.cells import Cell, Matrix
+from fp8build.matrix.cells import Matrix
+from fp8build.matrix.load import load_matrix
 from fp8build.patches.catalog import load_catalog
 from fp8build.patches.easyconfig import read_easyconfigs
 from fp8build.recipes import layout
 from fp8build.recipes.folder import RecipeFolder
-from fp8build.recipes.generate import library_recipe, package_recipe, portable_recipes
+from fp8build.recipes.generate import committed_recipes
+from fp8build.recipes.locks import LockFolders
+from fp8build.recipes.render import Recipe
 from fp8build.recipes.stacks import stacks_of
 from fp8build.recipes.stacks.base import Stack
-from fp8build.recipes.stacks.easyconfig import OLDEST_GENERATION
 from fp8build.sources.locks import LockFile, read_lock
-from fp8build.util import progress
-from fp8build.util.errors import BadInput
-from fp8build.util.files import is_writable, write_atomically
+from fp8build.util.files import write_atomically
 
 
 def folder(matrix: Matrix) -> Path:
     return matrix.folder / "easyconfigs"
 
 
+def stacks_in_folder(matrix: Matrix, prefix: Prefix) -> list[Stack]:
+    """Return those of the matrix and of its `extra_recipes`, whose files all go beside it."""
+    stacks = stacks_of(matrix, prefix, for_any_site=True)
+    for index, name in enumerate(matrix.extra_recipes):
+        if not (path := matrix.folder / os.path.expanduser(name)).is_file():
+            message = f"{path} is not a file.\nName a matrix, starting from this file."
+            raise matrix.key_error(["extra_recipes", index], message)
+        for stack in stacks_of(load_matrix(path), prefix, for_any_site=True):
+            stack.locks = LockFolders(prefix, matrix.folder, path.parent)
+            stacks.append(stack)
+    return stacks
+
+
 def _recipe_folder(matrix: Matrix, stacks: Sequence[Stack], prefix: Prefix) -> RecipeFolder:
-    recipes = [recipe for stack in stacks for recipe in portable_recipes(stack)]
+    first: dict[Module, tuple[Recipe, Matrix]] = {}
+    for stack in stacks:
+        for recipe in committed_recipes(stack):
+            other, owner = first.setdefault(recipe.module, (recipe, stack.matrix))
+            is_same = (other.text, other.checksums) == (recipe.text, recipe.checksums)
+            if not is_same and owner is not stack.matrix:
+                cause = f"{owner.path} and {stack.matrix.path} give {recipe.module} differently."
+                advice = "Give both the same [package] table."
+                raise matrix.key_error(["extra_recipes"], f"{cause}\n{advice}")
+    recipes = [recipe for recipe, _ in first.values()]
     return RecipeFolder(folder(matrix), recipes, prefix.state / "recipes")
 
 
@@ -46,7 +69,7 @@ def _changed_locks(matrix: Matrix, stacks: Sequence[Stack]) -> dict[Path, LockFi
 
 def check(matrix: Matrix, prefix: Prefix) -> dict[Path, str]:
     """Return what `update` would change. Nothing is written or downloaded."""
-    stacks = stacks_of(matrix, prefix)
+    stacks = stacks_in_folder(matrix, prefix)
     missing = [spec for s in stacks for spec in s.lock_specs() if not s.locks.find(spec)]
     locked = [stack for stack in stacks if stack.is_locked]
     paths = [matrix.folder / "locks" / spec.filename for spec in missing]
@@ -68,7 +91,7 @@ def lacking_patches(matrix: Matrix, *, generated: bool = True) -> list[str]:
 
 def update(matrix: Matrix, tools: HostTools) -> dict[Path, str]:
     """Write the files, and return what was done to each one that changed."""
-    stacks = stacks_of(matrix, tools.prefix)
+    stacks = stacks_in_folder(matrix, tools.prefix)
     for stack in stacks:
         if not stack.is_locked:
             with tools.prefix.locked():
@@ -78,25 +101,3 @@ def update(matrix: Matrix, tools: HostTools) -> dict[Path, str]:
         write_atomically(path, lock.text())
         changes[path] = "wrote"
     return changes
-
-
-def export(matrix: Matrix, cells: Sequence[Cell], tools: HostTools, target: Path) -> list[Path]:
-    """Write each recipe with its checksums in it, and its patches beside it."""
-    if not is_writable(target):
-        raise BadInput(f"{target}: cannot write there.\nChoose another folder for --export.")
-    if target.resolve() == folder(matrix).resolve():
-        raise BadInput(f"{target} holds the generated recipes.\nChoose another for --export.")
-    recipes = []
-    for stack in stacks_of(matrix, tools.prefix, cells):
-        if stack.entry.module.of_site and not stack.is_locked:
-            with tools.prefix.locked():
-                stack.lock(tools)
-        if why := stack.why_not_exported():
-            progress.say(f"{stack.entry.id} is left out: {why}.", "yellow")
-            continue
-        recipes += [library_recipe(stack, module, export=True) for module in stack.libraries]
-        recipes.append(package_recipe(stack, export=True))
-    if not recipes:
-        advice = f'Add one with from = "easyconfig", on a toolchain from {OLDEST_GENERATION} on.'
-        raise BadInput(f"{matrix.path}: no entry is one for upstream.\n{advice}")
-    return RecipeFolder(target, recipes).export()

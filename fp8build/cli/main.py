@@ -7,12 +7,13 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 import click
 
-from fp8build.build import committed, fetch, hooks
+from fp8build.build import committed, export, fetch, hooks
 from fp8build.cli import reports, shell
 from fp8build.cli.init import write_matrix
 from fp8build.cli.options import PATH, EbCommand, Options, option, shared_options
@@ -130,15 +131,21 @@ def doctor_command(**given: Any) -> int:
 @shared_options
 @click.option("--check", is_flag=True, help="Write nothing, and fail if a file would change.")
 @click.option("--export", "folder", type=PATH, metavar="DIR", help="Write there, for upstream.")
-def recipes_command(check: bool, folder: Path | None, **given: Any) -> int:
+@click.option("--easystack", type=PATH, metavar="FILE", help="Also list them there, for eb.")
+def recipes_command(check: bool, folder: Path | None, easystack: Path | None, **given: Any) -> int:
     """Write easyconfigs/ and locks/ beside the matrix, for all of its entries."""
-    if check and folder:
-        raise click.UsageError("--check writes nothing, so it does not go with --export.")
-    matrix, cells, tools = Options(**given).open()
+    if sum(map(bool, (check, folder, easystack))) > 1:
+        raise click.UsageError("Give only one of --check, --export and --easystack.")
+    options = Options(**given)
+    matrix, _, tools = replace(options, pytorch=(), node=()).open()
+    chosen = export.select(matrix, tools.prefix, options.pytorch, options.node)
     if folder:
-        for path in committed.export(matrix, cells, tools, folder.expanduser()):
+        for path in export.for_upstream(matrix, chosen, tools, folder.expanduser()):
             click.echo(f"wrote: {os.path.relpath(path)}")
         return 0
+    if easystack:
+        export.easystack(matrix, chosen, easystack := easystack.expanduser())
+        click.echo(f"wrote: {os.path.relpath(easystack)}")
     changes = committed.check(matrix, tools.prefix) if check else committed.update(matrix, tools)
     for path, change in changes.items():
         click.echo(f"{change}: {os.path.relpath(path)}")

@@ -40,19 +40,30 @@ class Easyconfig(BaseModel):
     sources: list[str]
     patches: list[PatchItem]
     checksums: dict[str, list[str]]  # the acceptable ones for each file
+    checksum_count: int  # of the items in its own list
+    excluded_tests: list[str]  # on every processor
 
-    def patch_problems(self, catalog: Iterable[CatalogPatch]) -> Iterator[str]:
+    def lacking(self, catalog: Iterable[CatalogPatch]) -> list[CatalogPatch]:
+        """Return the patches in range that could apply, and that it lists under no name."""
+        listed = {os.path.basename(item.name) for item in self.patches}
+        return [
+            patch
+            for patch in covering(catalog, self.version)
+            if patch.is_python or not self.from_wheels
+            if listed.isdisjoint([patch.name, *patch.table.same_as])
+        ]
+
+    def patch_problems(self, catalog: Sequence[CatalogPatch]) -> Iterator[str]:
         """Describe each patch in range that it lacks, or lists with another checksum."""
         if self.name != "PyTorch" or not self.version[:1].isdigit():
             return
-        listed = {os.path.basename(item.name) for item in self.patches}
+        listed, lacking = {os.path.basename(i.name) for i in self.patches}, self.lacking(catalog)
         for patch in covering(catalog, self.version):
-            can_apply = patch.is_python or not self.from_wheels
-            if patch.name in listed:
-                if patch.patch.sha256 not in self.checksums.get(patch.name, [patch.patch.sha256]):
-                    yield f"has another checksum for {patch.name}"
-            elif can_apply and listed.isdisjoint(patch.table.same_as):
+            sums = self.checksums.get(patch.name, [patch.patch.sha256])
+            if patch in lacking:
                 yield f"lacks {patch.name}: {patch.table.fixes}"
+            elif patch.name in listed and patch.patch.sha256 not in sums:
+                yield f"has another checksum for {patch.name}"
 
 
 def read_easyconfig_text(path: Path) -> str:
@@ -127,6 +138,8 @@ def _describe(path: str) -> dict[str, Any]:
         "version": version,
         "from_wheels": is_conda or all(".whl" in source for source in sources),
         "sources": sources,
+        "checksum_count": len(config.get("checksums", [])),
+        "excluded_tests": config.get("excluded_tests", {}).get("", []),
         "patches": [item.model_dump() for item in patches],
         "checksums": {file: sums for file, given in checksums.items() if (sums := _sums(given))},
     }

@@ -77,7 +77,7 @@ def easybuild_venv(tools: HostTools, version: str) -> easybuild.EasyBuildVenv:
         venv = [str(python), "-I", "-m", "venv", str(folder)]
         env = {**os.environ, "PIP_CONSTRAINT": os.devnull, "PIP_USER": "0"}
         with progress.step(f"Installing EasyBuild {version}"):
-            for command in (venv, [*pip, *packages, "pycodestyle"]):
+            for command in (venv, [*pip, *packages, "pycodestyle", "pyyaml"]):
                 result = capture(command, env=env, timeout=None)
                 if result.returncode:
                     cause = f"pip could not install EasyBuild {version}:\n{stderr_tail(result)}"
