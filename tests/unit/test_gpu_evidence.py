@@ -75,6 +75,6 @@ def test_the_forms_of_expected_skips(tmp_path):
 
 
 def test_every_matrix_of_fp8ext_expects_the_same_skips():
-    names = ["matrix.toml", "examples/site/matrix.toml", "fp8build/cli/builtin.toml"]
+    names = ["matrix.toml", "ci/matrix.toml", "fp8build/cli/builtin.toml"]
     own, *others = (tomli.loads((ROOT / name).read_text())["package"] for name in names)
     assert [package["expected_skips"] for package in others] == [own["expected_skips"]] * 2
