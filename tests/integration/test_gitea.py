@@ -221,8 +221,8 @@ def test_a_renamed_repository_gets_its_report_and_lists_all_its_comments(gitea, 
     assert client.comments_since(project.name, last.created_at + timedelta(seconds=1)) == []
 
 
-def test_the_workflow_passes_actionlint(program):
-    subprocess.run([program("actionlint"), ROOT / "ci/github-workflow.yml"], check=True)
+def test_the_workflows_pass_actionlint(program):
+    subprocess.run([program("actionlint"), *ROOT.glob(".github/workflows/*")], check=True)
 
 
 def test_the_cron_line_is_a_command_of_today(gitea, tmp_path):
