@@ -15,10 +15,10 @@ from fp8build.recipes.stacks import stacks_of
 from fp8build.report.terminal import print_table
 from fp8build.util.errors import Error
 from fp8build.util.files import write_atomically
-from sweep import processors, recipes, releases, table
+from sweep import processors, releases, table
 from sweep.ledger import HERE, ROOT, Ledger
 
-_PARTS = ("releases", "processors", "recipes")
+_PARTS = ("releases", "processors")
 _PAGE = ROOT / "docs" / "support.md"
 
 
@@ -37,10 +37,8 @@ def main(
 ) -> None:
     """Builds and tests fp8ext everywhere that this host can. A whole sweep writes the docs."""
     tools, sweep = HostTools(Prefix.at(prefix)), load_matrix(HERE / "matrix.toml")
-    site = stacks_of(load_matrix(ROOT / "examples/site/matrix.toml"), tools.prefix)
     stacks = stacks_of(sweep, tools.prefix)
-    steps = [*processors.steps(sweep, tools), *recipes.steps(site, tools)]
-    steps += releases.steps(stacks, tools, keep=keep)
+    steps = [*processors.steps(sweep, tools), *releases.steps(stacks, tools, keep=keep)]
     names = [entry.id for entry in entries_of(sweep.select(pytorch))]
     chosen = [
         step
@@ -53,7 +51,7 @@ def main(
     findings = {step.name: found for step in steps if (found := ledger.current(step))}
     if docs or chosen == steps:
         before, _, rest = _PAGE.read_text().partition(table.START)
-        text = table.START + table.tables(stacks, site, findings) + table.END
+        text = table.START + table.tables(stacks, findings) + table.END
         write_atomically(_PAGE, before + text + rest.partition(table.END)[2])
 
     problems = [f"{s.name}: {f.error if f else 'not run'}" for s, f in taken if not f or f.error]

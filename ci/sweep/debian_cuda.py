@@ -1,4 +1,4 @@
-"""CUDA 11.8, whose compiler conda-forge lacks, from the host's mirror of Debian 12."""
+"""CUDA 11, whose compiler conda-forge lacks, from the host's mirror of Debian."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from fp8build.util.errors import Unavailable
 from fp8build.util.files import remove_tree
 
 VERSION = "11.8"
+_SUITES = {"11.2": "bullseye", VERSION: "bookworm"}
 _PACKAGES = ("nvidia-cuda-toolkit", "nvidia-cuda-dev")
 _OWN = "usr/lib/nvidia-cuda-toolkit"
 # Debian spreads the toolkit over /usr. These put it back into NVIDIA's layout.
@@ -34,18 +35,18 @@ LIBRARIES =+ $(_SPACE_) "-L$(TOP)/lib64"
 """
 
 
-def unpack(folder: Path) -> Path:
+def unpack(folder: Path, version: str = VERSION) -> Path:
     profile = folder / "bin" / "nvcc.profile"
     if profile.exists():
         return folder
     remove_tree(folder)
     folder.mkdir(parents=True)
     with (
-        progress.step(f"Unpacking CUDA {VERSION} from Debian"),
+        progress.step(f"Unpacking CUDA {version} from Debian"),
         tempfile.TemporaryDirectory(dir=folder) as name,
     ):
         scratch = Path(name)
-        debian.run_apt("deb", "bookworm non-free", ["download", *_PACKAGES], scratch)
+        debian.run_apt("deb", f"{_SUITES[version]} non-free", ["download", *_PACKAGES], scratch)
         for package in scratch.glob("*.deb"):
             if subprocess.run(["dpkg-deb", "--extract", package, scratch]).returncode:
                 raise Unavailable(f"dpkg-deb cannot unpack {package.name}.\nSet CUDA_HOME instead.")

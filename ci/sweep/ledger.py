@@ -30,7 +30,7 @@ class Finding(BaseModel):
 
 @dataclass(frozen=True)
 class Step:
-    part: Literal["releases", "processors", "recipes"]
+    part: Literal["releases", "processors"]
     name: str
     inputs: str
     run: Callable[[], Finding]

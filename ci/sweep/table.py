@@ -11,7 +11,6 @@ from sweep.processors import TRIPLETS
 
 START, END = "<!-- make sweep writes from here -->\n", "<!-- to here -->\n"
 _RELEASES = ("PyTorch", "From", "Python", "Kernels", "Built", "Suite", "Run on a GPU")
-_SITE = ("Module", "Nodes", "Resolved", "Built", "Run on a GPU")
 _PROCESSORS = ("Processor", "Portable kernels under qemu")
 Findings = Mapping[str, Finding]
 
@@ -34,7 +33,7 @@ def agreement(findings: Findings) -> str:
     return f"The {shared} digests that all {tested} tested releases give agree"
 
 
-def tables(sweep: Sequence[Stack], site: Sequence[Stack], findings: Findings) -> str:
+def tables(sweep: Sequence[Stack], findings: Findings) -> str:
     cells = [finding.cell for finding in findings.values() if finding.cell]
     processors = ", ".join(sorted({cell.processor for cell in cells if cell.processor})) or "none"
     passed = sum(cell.verdict == "passed" for cell in cells)
@@ -44,8 +43,6 @@ def tables(sweep: Sequence[Stack], site: Sequence[Stack], findings: Findings) ->
         f"{len(sweep)} releases passed.\n{agreement(findings)}.\n",
         "## Releases\n",
         _table(_RELEASES, _releases(sweep, findings)),
-        "## The site matrix\n",
-        _table(_SITE, _site(site, findings)),
         "## Other processors\n",
         _table(_PROCESSORS, ((name, _outcome(findings.get(name))) for name in TRIPLETS)),
     ]
@@ -65,9 +62,9 @@ def _built(cell: CellResult | None) -> str:
     return "yes" if cell and cell.build and cell.build.verdict == "passed" else "no"
 
 
-def _gpu(cell: CellResult | None, capability: str | None = None) -> str:
+def _gpu(cell: CellResult | None) -> str:
     ran = cell and cell.verdict == "passed" and cell.gpu_ran and cell.gpu
-    return ran.name if ran and capability in (None, ran.capability) else "no"
+    return ran.name if ran else "no"
 
 
 def _releases(sweep: Sequence[Stack], findings: Findings) -> Iterator[Sequence[str]]:
@@ -81,18 +78,3 @@ def _releases(sweep: Sequence[Stack], findings: Findings) -> Iterator[Sequence[s
         origin = f"{entry.origin}, {f'CUDA {cuda}' if cuda else 'CPU'}"
         kernels = f"CUDA {entry.cuda}" if entry.cuda else "CPU"
         yield entry.release, origin, entry.python, kernels, _built(cell), suite, _gpu(cell)
-
-
-def _site(site: Sequence[Stack], findings: Findings) -> Iterator[Sequence[str]]:
-    by_module = {finding.cell.module: finding.cell for finding in findings.values() if finding.cell}
-    for stack in site:
-        entry = stack.entry
-        module = str(stack.matrix.module_of(entry))
-        nodes = [cell.node for cell in stack.matrix.cells if cell.entry is entry]
-        cell = by_module.get(module)
-        resolved = (
-            _outcome(findings.get(entry.module.stem)) if entry.module.of_site else _built(cell)
-        )
-        gpus = ", ".join(f"{node.name}: {_gpu(cell, str(node.capability))}" for node in nodes)
-        names = ", ".join(node.name for node in nodes)
-        yield f"`{module}`", names, resolved, _built(cell), gpus

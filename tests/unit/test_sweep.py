@@ -41,18 +41,14 @@ def test_only_what_has_passed_on_the_same_inputs_is_skipped(tmp_path):
 
 
 def test_the_table_claims_no_more_than_has_run(tmp_path):
-    site = load_matrix(ROOT / "examples/site/matrix.toml")
-    both = [stacks_of(matrix, Prefix.at(tmp_path)) for matrix in (SWEEP, site)]
     findings = {"1.11.0": finding("1.11.0", "a"), "2.7.1": finding("2.7.1", "b")}
-    text = table.tables(*both, findings)
+    text = table.tables(stacks_of(SWEEP, Prefix.at(tmp_path)), findings)
     assert "2 of 18 releases passed.\n1 digests differ" in text
     assert "| 2.6.0 | conda, CPU | 3.11 | CPU | no | not run | no |" in text
-    assert "-conda-CUDA-12.4` | a100 | yes | yes | a100: no |" in text
-    assert "-CUDA-11.3.1` | a100 | not run | no | a100: no |" in text
 
 
 def test_one_release_does_not_agree_with_itself():
-    findings = {"1.11.0": finding("1.11.0", "a"), "recipes": Finding()}
+    findings = {"1.11.0": finding("1.11.0", "a"), "aarch64": Finding()}
     assert "No digests were compared" in table.agreement(findings)
     findings["2.7.1"] = finding("2.7.1", "a")
     assert "all 2 tested releases give agree" in table.agreement(findings)

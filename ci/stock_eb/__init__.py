@@ -1,0 +1,1 @@
+"""Checks the committed easyconfigs with stock EasyBuild, and writes their index."""
