@@ -18,9 +18,10 @@ CXX_FILES = $(shell find ci extension tests -name build -prune -o -regex '.*\.\(
 NEWEST = $$($(FP8BUILD) list | awk 'END { print $$NF }')
 IN_NEWEST = eval "$$($(FP8BUILD) env)" && module load $(NEWEST) &&
 SIMULATED = eval "$$($(BIN)/python tests/simulated.py $(PREFIX))" && ci/simulated-gpu h100
+STOCK_EB = PYTHONPATH=ci $(BIN)/python -m stock_eb --prefix $(PREFIX)/stock-eb
 SHELL := bash
 
-.PHONY: run test test-unit test-long test-simulated test-simulated-cluster sweep lint types format recipes build bench bench-linear bench-host bench-accumulation bench-build bench-supervision bench-reports finetune generate peers env
+.PHONY: run test test-unit test-long test-simulated test-simulated-cluster test-recipes pytorch-source sweep lint types format recipes dist build bench bench-linear bench-host bench-accumulation bench-build bench-supervision bench-reports finetune generate peers env
 
 run: $(VENV)/.tool  # build and test matrix.toml
 	$(FP8BUILD) run $(ARGS)
@@ -45,6 +46,14 @@ test-simulated-cluster: $(VENV)/.test  # eb, Slurm and Gitea, with a simulated A
 	ci/packages
 	$(BIN)/pytest -m own_target -s tests/cuda/test_simulated_cluster.py $(ARGS)
 
+test-recipes: $(VENV)/.tool  # stock eb, on stand-in toolchains; it writes the easyconfigs' index
+	$(STOCK_EB) resolve
+	$(STOCK_EB) build $(ARGS)
+
+pytorch-source: $(VENV)/.tool  # a source build without and with the hooks; it writes docs/support.md
+	ci/packages source
+	$(STOCK_EB) pytorch-source
+
 sweep: $(VENV)/.tool  # every PyTorch release, toolkit and processor; it writes docs/support.md
 	ci/packages sweep
 	PYTHONPATH=ci $(BIN)/python -m sweep --prefix $(PREFIX)/sweep $(ARGS)
@@ -57,7 +66,7 @@ lint: $(VENV)/.lint
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 types: $(VENV)/.lint build  # what imports torch is checked against the newest one
-	$(BIN)/mypy fp8build ci/sweep extension/setup.py benchmarks/{builds,reports,supervision}.py \
+	$(BIN)/mypy fp8build ci/dist ci/stock_eb ci/sweep extension/setup.py benchmarks/{builds,reports,supervision}.py \
 		--exclude 'probe.py|install.py'
 	$(IN_NEWEST) MYPYPATH=tests/cuda/simulation/python $(BIN)/mypy --python-executable python --follow-imports=silent --cache-dir .mypy_cache/torch \
 		extension/fp8ext $(addprefix benchmarks/,accumulation.py casts.py host_time.py linear.py) examples patches \
@@ -69,9 +78,12 @@ format: $(VENV)/.lint
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CXX_FILES)
 
-recipes: $(VENV)/.tool
+recipes: $(VENV)/.tool  # easyconfigs/, its index, and what the hooks read
 	$(FP8BUILD) recipes
-	$(FP8BUILD) recipes --matrix examples/site/matrix.toml
+	$(STOCK_EB) write
+
+dist:  # the source archives and patches, beside the easyconfigs. It needs only python3.
+	@ci/dist
 
 build: $(VENV)/.tool
 	$(FP8BUILD) build
