@@ -1,4 +1,4 @@
-"""The other ways in: pip for the extension, a wheel of fp8build, and the README's stock eb."""
+"""The other ways in: pip for the extension, a wheel of fp8build, and stock eb with its tools."""
 
 import os
 import re
@@ -22,6 +22,7 @@ def torch_only(release, *tools):
     return f"{release.setup}\nmodule load {modules}\n"
 
 
+@pytest.mark.long
 def test_pip_builds_all_three_layers_without_nvcc(oldest, tmp_path):
     script = f"""
         cp -r {ROOT}/extension . && python -m venv venv
@@ -68,10 +69,9 @@ def test_the_wheel_works_away_from_the_checkout(tmp_path):
 
 
 @pytest.mark.long
-def test_the_readme_s_stock_eb_line_fills_an_empty_prefix(prefix, tmp_path):
-    (lines,) = re.findall(
-        r"```sh\n(fp8build fetch\n.*?)```", (ROOT / "README.md").read_text(), re.S
-    )
+def test_the_guide_s_lines_for_stock_eb_fill_an_empty_prefix(prefix, tmp_path):
+    page = (ROOT / "docs/admins/how-to/stock-easybuild.md").read_text()
+    (lines,) = re.findall(r"```sh\n(fp8build fetch\n.*?)```", page, re.S)
     fp8build("fetch", "--prefix", prefix)
     start = f'fp8build() {{ FP8BUILD_PREFIX={prefix} {sys.executable} -m fp8build "$@"; }}\n'
     new_shell(start + lines.replace("~/fp8-stock", str(tmp_path)), cwd=ROOT)

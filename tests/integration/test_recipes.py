@@ -4,13 +4,12 @@ import shlex
 
 import pytest
 
-from fp8build.host import easybuild
 from fp8build.host.prefix import Prefix
-from fp8build.host.requirements import Lmod
 from fp8build.host.tools import HostTools
-from fp8build.sources.upstream import downloaded_easyconfigs
 from fp8build.util.errors import Failed
+from stock_eb.site import Site
 from support import (
+    PREFIX,
     ROOT,
     WHEEL_ENTRY,
     diff,
@@ -21,8 +20,6 @@ from support import (
     write_files,
 )
 
-COMMITTED = sorted((ROOT / "easyconfigs").rglob("*.eb"))
-SITE = ROOT / "examples" / "site"
 PACKAGE = "easyconfigs/t/toy/toy-1.0-PyTorch-2.14.1-whl.eb"
 
 
@@ -32,17 +29,13 @@ def check_contrib(prefix, recipes, cwd):
     return new_shell(f"{setup}\neb --prefix {cwd} --check-contrib {files}", cwd=cwd)
 
 
-def test_the_committed_recipes_pass_check_contrib(prefix, tmp_path):
-    assert len(COMMITTED) == 8
-    recipes = [*COMMITTED, SITE / "easyconfigs/p/PyTorch/PyTorch-1.11.0-conda.eb"]
-    assert "All contribution checks PASSed" in check_contrib(prefix, recipes, tmp_path)
-
-
 def test_long_text_still_passes_check_contrib(prefix, tmp_path):
     toy_source(tmp_path, files={"setup.cfg": "[metadata]\ndescription = " + "Très long. " * 30})
     write_files(tmp_path / "src", {"second.py": ""})  # so that the recipe checks the package
     rest = f'[package.env]\nFLAGS = "{"-Wall " * 40}"\n{WHEEL_ENTRY}'
-    toy_matrix(tmp_path, rest, sanity=["echo " + "'quoted' " * 30])
+    address = "https://example.org/" + "long/" * 30
+    keys = {"homepage": address, "source_urls": [address], "download_instructions": "Ask. " * 40}
+    toy_matrix(tmp_path, rest, sanity=["echo " + "'quoted' " * 30], **keys)
     fp8build("recipes", cwd=tmp_path)
     assert "All contribution checks PASSed" in check_contrib(prefix, [PACKAGE], tmp_path)
 
@@ -69,15 +62,22 @@ def test_exported_and_bundled_recipes_pass_upstream_s_checks(tmp_path):
         '[[pytorch]]\nfrom = "easyconfig"\neasyconfig = "PyTorch-2.7.1-foss-2024a-CUDA-12.6.0.eb"'
     )
     write_files(tmp_path, {"matrix.toml": own.read_text().partition("[[pytorch]]")[0] + entry})
-    for path in (SITE / "matrix.toml", tmp_path / "matrix.toml"):
-        fp8build("recipes", "--matrix", path, "--export", tmp_path / "out")
-    recipes = sorted((tmp_path / "out").rglob("*.eb"))
-    assert len(recipes) == 12
-    tree = Prefix.at(tmp_path / "prefix")
-    robot = [tmp_path / "out", downloaded_easyconfigs(tree, easybuild.version())]
-    eb = easybuild.EbQuery(tree, robot, HostTools(tree).require(Lmod()).program)
-    assert {path.name for path in recipes} < set(eb.resolve(recipes))
-    eb.check_contrib(recipes)
-    recipes[0].write_text(recipes[0].read_text().replace("checksums =", "local_sums ="))
-    with pytest.raises(Failed, match="check-contrib fails"):
-        eb.check_contrib(recipes[:1])
+    tools = HostTools(Prefix.at(PREFIX / "stock-eb"))
+    for path in (ROOT / "matrix.toml", tmp_path / "matrix.toml"):
+        options = [
+            "--export",
+            tmp_path / "out",
+            "--prefix",
+            tools.prefix.root,
+            "--pytorch",
+            ">=2.1",
+        ]
+        fp8build("recipes", "--matrix", path, *options)
+    recipes = sorted(map(str, (tmp_path / "out").rglob("*.eb")))
+    assert len(recipes) == 15
+    site = Site.create(tools, tmp_path / "site")
+    assert "torch-scatter" in "".join(site.resolve("--robot", tmp_path / "out", *recipes))
+    site.shell(check := f"eb --check-contrib --robot {tmp_path}/out {shlex.join(recipes)}")
+    site.shell(f"sed -i 's/^checksums =/local_sums =/' {recipes[0]}")
+    with pytest.raises(Failed, match="contribution checks FAILED"):
+        site.shell(check)

@@ -16,7 +16,7 @@ from markdown_it.token import Token
 from fp8build.cli.main import cli
 
 ROOT = Path(__file__).resolve().parents[2]
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("easyconfigs/*.md")])
 COMMANDS_PAGE = ROOT / "docs/admins/reference/commands.md"
 FLAG = re.compile(r"(?<![\w-])--[a-z][a-z-]*")
 
