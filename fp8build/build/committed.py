@@ -17,7 +17,6 @@ from fp8build.patches.easyconfig import read_easyconfigs
 from fp8build.recipes import layout
 from fp8build.recipes.folder import RecipeFolder
 from fp8build.recipes.generate import committed_recipes
-from fp8build.recipes.locks import LockFolders
 from fp8build.recipes.render import Recipe
 from fp8build.recipes.stacks import stacks_of
 from fp8build.recipes.stacks.base import Stack
@@ -30,15 +29,13 @@ def folder(matrix: Matrix) -> Path:
 
 
 def stacks_in_folder(matrix: Matrix, prefix: Prefix) -> list[Stack]:
-    """Return those of the matrix and of its `extra_recipes`, whose files all go beside it."""
+    """Return those of the matrix and of its `extra_recipes`, whose easyconfigs all go beside it."""
     stacks = stacks_of(matrix, prefix, for_any_site=True)
     for index, name in enumerate(matrix.extra_recipes):
         if not (path := matrix.folder / os.path.expanduser(name)).is_file():
             message = f"{path} is not a file.\nName a matrix, starting from this file."
             raise matrix.key_error(["extra_recipes", index], message)
-        for stack in stacks_of(load_matrix(path), prefix, for_any_site=True):
-            stack.locks = LockFolders(prefix, matrix.folder, path.parent)
-            stacks.append(stack)
+        stacks += stacks_of(load_matrix(path), prefix, for_any_site=True)
     return stacks
 
 
@@ -56,11 +53,11 @@ def _recipe_folder(matrix: Matrix, stacks: Sequence[Stack], prefix: Prefix) -> R
     return RecipeFolder(folder(matrix), recipes, prefix.state / "recipes")
 
 
-def _changed_locks(matrix: Matrix, stacks: Sequence[Stack]) -> dict[Path, LockFile]:
+def _changed_locks(stacks: Sequence[Stack]) -> dict[Path, LockFile]:
     locks = {}
     for stack in stacks:
         for spec in stack.lock_specs():
-            path, lock = matrix.folder / "locks" / spec.filename, stack.locks.get(spec)
+            path, lock = stack.matrix.folder / "locks" / spec.filename, stack.locks.get(spec)
             shipped = data.LOCKS.parent in path.parents and (data.LOCKS / spec.filename).exists()
             if read_lock(spec.model, path) != lock if path.exists() else not shipped:
                 locks[path] = lock
@@ -70,10 +67,14 @@ def _changed_locks(matrix: Matrix, stacks: Sequence[Stack]) -> dict[Path, LockFi
 def check(matrix: Matrix, prefix: Prefix) -> dict[Path, str]:
     """Return what `update` would change. Nothing is written or downloaded."""
     stacks = stacks_in_folder(matrix, prefix)
-    missing = [spec for s in stacks for spec in s.lock_specs() if not s.locks.find(spec)]
+    paths = [
+        stack.matrix.folder / "locks" / spec.filename
+        for stack in stacks
+        for spec in stack.lock_specs()
+        if not stack.locks.find(spec)
+    ]
     locked = [stack for stack in stacks if stack.is_locked]
-    paths = [matrix.folder / "locks" / spec.filename for spec in missing]
-    paths += _changed_locks(matrix, locked)
+    paths += _changed_locks(locked)
     locks = {path: "stale" if path.exists() else "missing" for path in paths}
     return {**locks, **_recipe_folder(matrix, locked, prefix).differences()}
 
@@ -97,7 +98,7 @@ def update(matrix: Matrix, tools: HostTools) -> dict[Path, str]:
             with tools.prefix.locked():
                 stack.lock(tools)
     changes = _recipe_folder(matrix, stacks, tools.prefix).update()
-    for path, lock in _changed_locks(matrix, stacks).items():
+    for path, lock in _changed_locks(stacks).items():
         write_atomically(path, lock.text())
         changes[path] = "wrote"
     return changes

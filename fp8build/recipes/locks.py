@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 from fp8build.host import data
 from fp8build.host.prefix import Prefix
 from fp8build.host.tools import HostTools
+from fp8build.matrix.cells import Matrix
 from fp8build.sources.locks import LockFile, read_lock
 from fp8build.util.errors import FETCH_FIRST, Unavailable
 from fp8build.util.files import write_atomically
@@ -30,9 +31,9 @@ class LockSpec(Generic[Lock]):
 class LockFolders:
     """The places of lock files: beside the matrix, in fp8build, and in the install prefix."""
 
-    def __init__(self, prefix: Prefix, *matrix_folders: Path) -> None:
+    def __init__(self, matrix: Matrix, prefix: Prefix) -> None:
         made = [(p.shared_state or p.state) / "locks" for p in (prefix.parent, prefix) if p]
-        self._folders = [*(folder / "locks" for folder in matrix_folders), data.LOCKS, *made]
+        self._folders = [matrix.folder / "locks", data.LOCKS, *made]
         self._read: dict[str, Any] = {}
 
     def find(self, spec: LockSpec[Lock]) -> Lock | None:

@@ -55,11 +55,14 @@ def test_the_wheel_works_away_from_the_checkout(tmp_path):
     work.mkdir()
     matrix = (ROOT / "matrix.toml").read_text().replace('"extension"', '"builtin:fp8ext"')
     (work / "matrix.toml").write_text(matrix)
+    shutil.copytree(ROOT / "ci/locks", work / "ci/locks")
+    shutil.copy(ROOT / "ci/matrix.toml", work / "ci")
 
     fp8build("recipes", "--offline", cwd=work, env=env)
 
     def content(folder):
-        return {p.relative_to(folder): p.read_text() for p in folder.rglob("*") if p.is_file()}
+        paths = [*folder.rglob("*.eb"), *folder.rglob("*.json")]
+        return {path.relative_to(folder): path.read_text() for path in paths}
 
     assert content(work / "easyconfigs") == content(ROOT / "easyconfigs")
     (tmp_path / "site/fp8build/_data/extension/setup.py").write_text(

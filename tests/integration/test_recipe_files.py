@@ -4,6 +4,7 @@ import ast
 import hashlib
 import json
 import re
+import shutil
 
 import pytest
 from easybuild.framework.easyconfig.easyconfig import resolve_template
@@ -40,7 +41,7 @@ def test_the_committed_recipes_are_current():
 
 
 def test_recipes_and_locks_hold_no_path_and_no_address():
-    for path in [*COMMITTED, *(ROOT / "locks").iterdir()]:
+    for path in [*COMMITTED, *ROOT.glob("locks/*"), *ROOT.glob("ci/locks/*")]:
         text = re.sub(r"^homepage = .*", "", path.read_text(), flags=re.MULTILINE)
         text = re.sub(r'(?s)local_wrap = r""".*?"""', "", text)  # it looks in the usual places
         assert re.findall(r"""["' =]/\w+|://""", text) == [], path
@@ -159,6 +160,7 @@ def test_an_edited_export_is_not_replaced(tmp_path):
         return for_upstream(matrix, select(matrix, tools.prefix, (), ()), tools, tmp_path / "out")
 
     toy_source(tmp_path)
+    shutil.copytree(ROOT / "ci/locks", tmp_path / "locks")
     entry = 'from = "easyconfig"\neasyconfig = "PyTorch-2.7.1-foss-2024a-CUDA-12.6.0.eb"'
     toy_matrix(tmp_path, f"[[pytorch]]\n{entry}", patches=["a.patch"])
     export(2)
@@ -193,6 +195,7 @@ def test_two_packages_share_a_folder(tmp_path):
 
 def test_export_writes_for_current_toolchains_with_checksums_and_patches(tmp_path):
     toy_source(tmp_path)
+    shutil.copytree(ROOT / "ci/locks", tmp_path / "locks")
     write_files(tmp_path, {"toy-1.0_fix.patch": diff("toy/__init__.py", "VALUE = 1\n", "V = 2\n")})
     names = ("1.13.1-foss-2022a-CUDA-11.7.0", "2.7.1-foss-2024a-CUDA-12.6.0")
     entries = [f'[[pytorch]]\nfrom = "easyconfig"\neasyconfig = "PyTorch-{n}.eb"\n' for n in names]
