@@ -1,5 +1,7 @@
 """What the generated easyconfigs say: capabilities, addresses, help, and the files made of them."""
 
+import shutil
+
 import pytest
 import yaml
 
@@ -28,6 +30,7 @@ H100 = '[nodes.h100]\ncapability = "H100"\n'
 
 def stack_of(folder, rest=NEW_ENTRY, for_any_site=False, **package):
     toy_source(folder)
+    shutil.copytree(ROOT / "ci/locks", folder / "locks", dirs_exist_ok=True)
     matrix = load_matrix(toy_matrix(folder, rest, gpu_tests="*", **package))
     return stacks_of(matrix, Prefix.at(folder / "prefix"), for_any_site=for_any_site)[0]
 
@@ -43,6 +46,7 @@ def keys_of(text):
         ("", NEW_ENTRY, None, "8.0 8.9 9.0"),
         ("8.6, 9.0a", NEW_ENTRY, None, "8.6 9.0a"),
         ("8.6, 9.0a", NEW_ENTRY, "10.0f; 8.0+PTX", "8.0 10.0f"),
+        ("10.0f", NEW_ENTRY, None, "10.0"),
         ("9.0a", NEW_ENTRY + H100, None, "9.0a"),
         ("8.0", NEW_ENTRY + H100, None, "8.0 9.0"),
         ("3.5, 7.0, 8.0", NEW_ENTRY, None, "8.0"),
@@ -72,6 +76,16 @@ def test_ptx_reaches_torch_and_a_suffix_needs_its_toolkit(tmp_path):
     assert '"8.0+PTX;' in options
     with pytest.raises(BadInput, match=r"CUDA 12\.8 cannot build for capability 10\.0f"):
         stack_of(tmp_path, NEW_ENTRY.replace("13.0", "12.8"), capabilities=["10.0f"])
+
+
+def test_a_toolchain_s_cmake_gives_way_to_one_that_takes_the_suffix(tmp_path):
+    entry = FOSS_ENTRY.replace("1.13.1-foss-2022a-CUDA-11.7.0", "2.1.2-foss-2022b-CUDA-12.0.0")
+    found = [stack_of(tmp_path, entry, capabilities=name).cmake for name in ("9.0", "9.0a")]
+    assert list(map(str, found)) == ["CMake/3.24.3-GCCcore-12.2.0", "CMake/3.25.1-host"]
+
+
+def test_no_lock_of_a_toolchain_ships_since_a_site_s_easyconfig_may_differ():
+    assert [path for path in (ROOT / "locks").iterdir() if '"cmake"' in path.read_text()] == []
 
 
 def test_addresses_come_from_the_matrix_or_else_the_metadata(tmp_path):
@@ -122,7 +136,7 @@ def test_extra_recipes_share_the_folder_and_must_agree(tmp_path):
 def test_an_easystack_has_the_matrix_s_capabilities_and_an_edited_one_is_kept(tmp_path):
     stack, path = stack_of(tmp_path, capabilities=["9.0a"]), tmp_path / "stack.yaml"
     for _ in range(2):
-        export.easystack(stack.matrix, [stack], path)
+        path.write_text(export.easystack(stack.matrix, [stack], path))
     options = {"options": {"cuda-compute-capabilities": "9.0a"}}
     assert yaml.safe_load(path.read_text()) == {
         "easyconfigs": [{f"{stack.module.stem}.eb": options}]

@@ -51,7 +51,7 @@ class Stack(abc.ABC):
     for_any_site = False  # whether its recipes are for version control, and ignore this site
 
     def __init__(self, matrix: Matrix, entry: PyTorchEntry, prefix: Prefix) -> None:
-        self.matrix, self.entry, self.locks = matrix, entry, LockFolders(prefix, matrix.folder)
+        self.matrix, self.entry, self.locks = matrix, entry, LockFolders(matrix, prefix)
         self.module, self.toolchain = matrix.module_of(entry), entry.toolchain
 
     # What each kind of entry says of its PyTorch.
@@ -243,7 +243,11 @@ class Stack(abc.ABC):
         if toolkit is None or self.matrix.package.capabilities or self.for_any_site:
             return self.entry.capabilities
         listed = easybuild.site_capabilities()
-        listed = [a if a.builds_with(toolkit) else Architecture(a.capability) for a in listed]
+        suffixes = "af" if self.matrix.source.libraries else "a"  # torch's extensions know no f
+        listed = [
+            a if a.suffix in suffixes and a.builds_with(toolkit) else Architecture(a.capability)
+            for a in listed
+        ]
         usable = [item for item in listed if item.builds_with(toolkit)]
         gpus = filter(None, (cell.node.capability for cell in self.matrix.cells))
         lacking = [g for g in gpus if g.builds_with(toolkit) and not g.runs(a.sm for a in usable)]
@@ -257,7 +261,8 @@ class Stack(abc.ABC):
 
     @property
     def cmake(self) -> Module:
-        return (self.toolchain_lock and self.toolchain_lock.cmake) or self.host_cmake.module
+        own, host = self.toolchain_lock and self.toolchain_lock.cmake, self.host_cmake
+        return own if own and Version(own.version) >= Version(host.oldest) else host.module
 
     def gcc_range(self, cxx_standard: int | None = None) -> Gcc:
         """Return the compilers that suit nvcc and the standard, by default torch's."""

@@ -87,4 +87,5 @@ class EasyconfigStack(Stack):
         too_old = version[:4] < OLDEST_GENERATION[:4] if version.startswith("20") else too_old
         if too_old or self.easybuild_version:
             return f"upstream takes nothing for toolchains before {OLDEST_GENERATION}"
-        return "its toolchain has no CMake" if self.libraries and not lock.cmake else None
+        lacks_cmake = self.libraries and not self.cmake.of_site
+        return f"its toolchain has no {self.host_cmake}" if lacks_cmake else None
