@@ -4,6 +4,7 @@ The JSON file of the same name lists them, and is generated. This one runs in eb
 may be 3.6, and imports nothing of fp8build.
 """
 
+import argparse
 import datetime
 import json
 import logging
@@ -14,6 +15,7 @@ import subprocess
 from typing import Any
 from urllib.parse import unquote
 
+from easybuild.tools.build_log import EasyBuildError
 from easybuild.tools.config import build_option
 from easybuild.tools.options import EasyBuildOptions
 
@@ -29,10 +31,20 @@ def _site_hooks() -> "str | None":
         return _SETTINGS["site_hooks"]  # type: ignore[no-any-return]
     if "FP8BUILD_STOCK_EB" in os.environ:
         return json.loads(os.environ["FP8BUILD_STOCK_EB"])["site_hooks"]  # type: ignore[no-any-return]
-    configured = EasyBuildOptions(go_args=[], envvar_prefix="EASYBUILD", with_include=False)
-    path, in_use = configured.options.hooks, build_option("hooks", default=None)
-    is_replaced = path and in_use and not os.path.samefile(path, in_use)
-    return path if is_replaced and os.path.samefile(in_use, __file__) else None
+    if os.path.realpath(build_option("hooks", default=None) or "") != os.path.realpath(__file__):
+        return None  # the site's hooks have called these
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--configfiles")
+    parser.add_argument("--ignoreconfigfiles")
+    given = [
+        "--" + "=".join(pair) for pair in vars(parser.parse_known_args()[0]).items() if pair[1]
+    ]
+    options = EasyBuildOptions(go_args=given, envvar_prefix="EASYBUILD", with_include=False).options
+    if options.hooks and not os.path.isfile(options.hooks):
+        raise EasyBuildError("The hooks file of the configuration is missing: %s", options.hooks)
+    return (
+        options.hooks if options.hooks and not os.path.samefile(options.hooks, __file__) else None
+    )
 
 
 _SITE_FILE = _site_hooks()
