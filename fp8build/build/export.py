@@ -26,7 +26,7 @@ from fp8build.recipes.stacks.base import Stack
 from fp8build.recipes.stacks.easyconfig import OLDEST_GENERATION
 from fp8build.util import progress
 from fp8build.util.errors import BadInput, Unavailable
-from fp8build.util.files import is_writable, write_atomically
+from fp8build.util.files import is_writable
 
 
 def select(
@@ -53,27 +53,28 @@ def for_upstream(
             with tools.prefix.locked():
                 stack.lock(tools)
         if why := stack.why_not_exported():
-            progress.say(f"{stack.entry.id} is left out: {why}.", "yellow")
+            progress.say(f"The package for {stack.entry.id} is left out: {why}.", "yellow")
             continue
         recipes += [library_recipe(stack, module, export=True) for module in stack.libraries]
         recipes.append(package_recipe(stack, export=True))
     with tools.prefix.locked():
-        recipes += _amended_pytorch([s for s in stacks if s.entry.module.of_site], tools)
+        amended = _amended_pytorch([s for s in stacks if s.entry.module.of_site], tools)
+    recipes += amended.values()
     if not recipes:
         advice = f'Add one with from = "easyconfig", on a toolchain from {OLDEST_GENERATION} on.'
         raise BadInput(f"{matrix.path}: no entry is one for upstream.\n{advice}")
-    return RecipeFolder(target, recipes).export()
+    return RecipeFolder(target, recipes).export(amended)
 
 
-def _amended_pytorch(stacks: Sequence[Stack], tools: HostTools) -> list[Recipe]:
-    """Return each entry's easyconfig of PyTorch that lacks a patch or an exclusion, with those."""
+def _amended_pytorch(stacks: Sequence[Stack], tools: HostTools) -> dict[str, Recipe]:
+    """Return each easyconfig of PyTorch that lacks a patch or an exclusion, by its earlier text."""
     paths = {}
     for stack in stacks:
         try:
             paths[stack] = stack.site_recipes(tools).find(stack.entry.module)
         except Unavailable as error:
             progress.say(f"{stack.entry.module} is not amended: {error}", "yellow")
-    recipes, today = [], datetime.date.today()
+    recipes, today = {}, datetime.date.today()
     for stack, found in zip(paths, read_easyconfigs(list(paths.values()))):
         rules = {
             rule.tests: rule
@@ -82,17 +83,18 @@ def _amended_pytorch(stacks: Sequence[Stack], tools: HostTools) -> list[Recipe]:
             if rule.expires >= today and (not rule.pytorch or found.version in rule.pytorch)
         }
         if (patches := found.lacking(stack.patches)) or rules:
-            text = seal.body_of(read_easyconfig_text(found.path).replace("\r\n", "\n"))
+            before = read_easyconfig_text(found.path)
+            text = seal.body_of(before.replace("\r\n", "\n"))
             text = amend.with_exclusions(
                 amend.with_patches(text, found, patches), [*rules.values()]
             )
             applied = tuple(patch.applied for patch in patches)
-            recipes.append(Recipe(stack.entry.module, f"{text.rstrip()}\n", (), patches=applied))
+            recipes[before] = Recipe(stack.entry.module, f"{text.rstrip()}\n", (), patches=applied)
     return recipes
 
 
-def easystack(matrix: Matrix, stacks: Sequence[Stack], path: Path) -> None:
-    """Write the list of the packages' recipes. eb finds their dependencies itself."""
+def easystack(matrix: Matrix, stacks: Sequence[Stack], path: Path) -> str:
+    """Return the text for `path`: the packages' recipes. eb finds their dependencies itself."""
     if path.is_dir() or not is_writable(path.absolute().parent):
         raise BadInput(f"{path}: cannot write there.\nChoose another file for --easystack.")
     if path.exists() and not seal.is_intact(path, read_easyconfig_text(path).replace("\r\n", "\n")):
@@ -117,5 +119,7 @@ def easystack(matrix: Matrix, stacks: Sequence[Stack], path: Path) -> None:
     command = ["eb", "--easystack", path.name, "--robot", robot]
     command += ["--experimental"] if easybuild.is_before_5(version) else []
     head = f"{MARK} In this file's folder, run:\n#   {' '.join(shlex.join(command).split())}\n"
+    if any(stack.entry.module.of_site for stack in stacks):
+        head += '# To patch a source build of PyTorch, add: --hooks "$(fp8build hooks)"\n'
     body = yaml.safe_dump({"easyconfigs": list(items.values())})
-    write_atomically(path, seal.sealed(path, head + body))
+    return seal.sealed(path, head + body)

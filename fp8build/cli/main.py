@@ -38,6 +38,7 @@ from fp8build.run.rundir import RunDir
 from fp8build.store.builds import KEEP_DAYS, BuildStore
 from fp8build.util import progress
 from fp8build.util.errors import Error, Unavailable
+from fp8build.util.files import write_atomically
 from fp8build.util.process import ignore_signal
 from fp8build.util.scrub import masking
 
@@ -143,10 +144,12 @@ def recipes_command(check: bool, folder: Path | None, easystack: Path | None, **
         for path in export.for_upstream(matrix, chosen, tools, folder.expanduser()):
             click.echo(f"wrote: {os.path.relpath(path)}")
         return 0
-    if easystack:
-        export.easystack(matrix, chosen, easystack := easystack.expanduser())
-        click.echo(f"wrote: {os.path.relpath(easystack)}")
+    stack_file = easystack and easystack.expanduser()
+    listing = export.easystack(matrix, chosen, stack_file) if stack_file else ""
     changes = committed.check(matrix, tools.prefix) if check else committed.update(matrix, tools)
+    if stack_file:
+        write_atomically(stack_file, listing)
+        changes[stack_file] = "wrote"
     for path, change in changes.items():
         click.echo(f"{change}: {os.path.relpath(path)}")
     lacking = committed.lacking_patches(matrix, generated=bool(check and changes))

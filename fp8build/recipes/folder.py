@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from fp8build.host.module import Module
@@ -110,14 +110,18 @@ class RecipeFolder:
                 write_atomically(path, text)
         return {path: "removed" if text is None else "wrote" for path, text in plan.items()}
 
-    def export(self) -> list[Path]:
-        """Write the recipes with their patches beside them, and remove nothing."""
+    def export(self, amended: Collection[str] = ()) -> list[Path]:
+        """Write the recipes with their patches beside them, and remove nothing.
+
+        A file with one of the `amended` texts may be replaced, since its recipe has all of it.
+        """
         patches = {
             path.with_name(patch.name): patch.stored
             for path, recipe in self._recipes.items()
             for patch, _ in recipe.patches
         }
         edited = [path for path in self._recipes if path.exists() and not self._is_ours(path)]
+        edited = [path for path in edited if self._present[path] not in amended]
         # A patch is as we wrote it if one of our recipes has its checksum.
         ours = "".join(text for path, text in self._present.items() if self._is_ours(path))
         for path, content in patches.items():

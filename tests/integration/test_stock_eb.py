@@ -77,10 +77,10 @@ def test_the_committed_hooks_patch_a_build_and_keep_the_site_s(clone, sources, t
         """
     own = f"def end_hook():\n    open('{tmp_path}/site-ran', 'w').close()\n"
     config = f"[config]\nhooks = {tmp_path}/own.py\n"
-    files = {"PyTorch-1.13.1.eb": recipe, "own.py": own, ".config/easybuild/config.cfg": config}
+    files = {"PyTorch-1.13.1.eb": recipe, "own.py": own, "site.cfg": config}
     write_files(tmp_path, files)
 
-    hooks = "--hooks clone/patches/fp8build_hooks.py"
+    hooks = f"--configfiles {tmp_path}/site.cfg --hooks clone/patches/fp8build_hooks.py"
     site.shell(f"tar cf pytorch.tar pytorch && eb {hooks} PyTorch-1.13.1.eb", tmp_path)
 
     assert "weight_fp32" in (tmp_path / "software/PyTorch/1.13.1" / PREPACK).read_text()
@@ -105,6 +105,8 @@ def test_eb_resolves_an_easystack(clone, tmp_path):
 
 def test_an_export_adds_to_upstream_s_pytorch_only_what_it_lacks(tmp_path):
     site, out = Site.create(TOOLS, tmp_path / "site"), tmp_path / "out"
+    name = "p/PyTorch/PyTorch-2.1.2-foss-2023a-CUDA-12.1.1.eb"
+    write_files(out, {name: (site.upstream / name).read_text()})  # as in a clone of upstream
     fp8build("recipes", "--export", out, "--prefix", TOOLS.prefix.root, "--offline")
 
     amended = read_easyconfigs(sorted(out.glob("p/PyTorch/*.eb")))
@@ -121,7 +123,6 @@ def test_an_export_adds_to_upstream_s_pytorch_only_what_it_lacks(tmp_path):
         assert "distributed/test_distributed_spawn" in recipe.excluded_tests
     assert (out / "p/PyTorch" / HOPPER.name).read_text() == HOPPER.read_text()
     assert not (out / "p/PyTorch" / FP16.name).exists()  # upstream has its equal
-    name = "p/PyTorch/PyTorch-2.1.2-foss-2023a-CUDA-12.1.1.eb"
     theirs, ours = ((top / name).read_text().splitlines() for top in (site.upstream, out))
     added = [line for line in ours if line not in theirs]
     assert [line for line in ours if line not in added] == theirs
