@@ -29,6 +29,16 @@ _EXCLUDED = "distributed/test_distributed_spawn"
 # With RPATH, eb calls the compiler through a new path each time, and ccache finds nothing.
 _EB = f"eb {RECIPE} --disable-rpath --rebuild --ignore-locks"
 _HOOKS = "--hooks patches/fp8build_hooks.py"
+_PROBE = """
+import os
+from easybuild.easyblocks.generic.pythonpackage import PythonPackage
+def pre_fetch_hook(block):
+    def show(*args, **kwargs):
+        print(block.cfg["runtest"], flush=True)
+        os._exit(0)
+    PythonPackage.test_step = show
+    block.test_step()
+"""
 _PAGE = ROOT / "docs" / "support.md"
 _START, _END = "<!-- make pytorch-source writes from here -->\n", "<!-- to here -->\n"
 
@@ -36,6 +46,11 @@ _START, _END = "<!-- make pytorch-source writes from here -->\n", "<!-- to here 
 def run(tools: HostTools) -> None:
     """Raise Failed unless all is as it should be, and else write the results into the docs."""
     site, start = prepare(tools), time.monotonic()
+    for capability in ("8.0", "9.0", ""):
+        command = _test_command(site, capability)
+        wanted = f"-x {_EXCLUDED}" if capability == "8.0" else f"test_type_info {_EXCLUDED}"
+        if not command.endswith(wanted):
+            raise Failed(f"On capability {capability or 'none'}, eb would run: {command}")
     with progress.step(f"Building {_PYTORCH} without the hooks, at {site.root}"):
         site.shell(f"{_EB} --skip-test-step")
     if (without := _reproduce(site)) == "passes":
@@ -47,23 +62,17 @@ def run(tools: HostTools) -> None:
     (log,) = site.root.glob(f"software/{_PYTORCH}/easybuild/easybuild-*.log")
     if f"-x {_EXCLUDED}" not in read_text(log) or "Running test_type_info" not in read_text(log):
         raise Failed(f"{log} shows no run of PyTorch's tests that leaves out {_EXCLUDED}.")
-    for capability in ("9.0", ""):
-        said = site.shell(f"{_with_gpu(site, capability)}\n{_EB} {_HOOKS} --extended-dry-run")
-        command = re.search(r"run_test.py .*", said)
-        if command is None or "-x" in command[0].split():
-            raise Failed(f"On capability {capability or 'none'}, eb would run: {command}")
     rows = {
         "Without the hooks, the fp16 reproducer": without,
         "With them, it": outcome,
         "PyTorch's `test_type_info`, run by the easyblock": "passes",
         f"`{_EXCLUDED}` on a mock A100": "left out",
-        "The same on a mock H100, and without a GPU": "in the test command of `eb -x`",
+        "The same on a mock H100, and without a GPU": "stays in the test command",
         "fp8ext's suite on this PyTorch": _test_fp8ext(site, tools),
     }
-    model = re.findall(r"model name\s*: (.*)", read_text(Path("/proc/cpuinfo")))[0]
     minutes = round((time.monotonic() - start) / 60)
     progress.say(f"All passed in {minutes} minutes.")
-    lines = [f"Run on {datetime.date.today()}; processor: {model}.\n", "| Check | Result |"]
+    lines = [f"Run on {datetime.date.today()}.\n", "| Check | Result |"]
     lines += ["|---|---|", *(f"| {check} | {result} |" for check, result in rows.items()), ""]
     before, _, rest = read_text(_PAGE).partition(_START)
     write_atomically(_PAGE, before + _START + "\n".join(lines) + _END + rest.partition(_END)[2])
@@ -74,6 +83,13 @@ def _with_gpu(site: Site, capability: str) -> str:
     write_atomically(mock := site.root / "mock/nvidia-smi", f"#!/bin/sh\necho {capability}\n")
     mock.chmod(0o755)
     return f"PATH={mock.parent}:$PATH"
+
+
+def _test_command(site: Site, capability: str) -> str:
+    """Return what the easyblock would run on such a GPU. Its dry run stops before the tests."""
+    write_atomically(probe := site.root / "mock/probe.py", _PROBE)
+    said = site.shell(f"{_with_gpu(site, capability)}\nEASYBUILD_HOOKS={probe} {_EB} {_HOOKS}")
+    return said.splitlines()[-1].strip()
 
 
 def _reproduce(site: Site) -> str:
