@@ -83,7 +83,7 @@ def examine(matrix: Matrix, cells: Sequence[Cell], tools: HostTools) -> list[Fin
 def _matrix(matrix: Matrix, stacks: Iterable[Stack], prefix: Prefix) -> Iterator[Finding]:
     try:
         gather_tests(matrix)
-        if committed.check(matrix, prefix) and committed.folder(matrix).exists():
+        if committed.folder(matrix).exists() and committed.check(matrix, prefix):
             yield Finding("warning", "easyconfigs/ is out of date. Run fp8build recipes.")
         for problem in committed.lacking_patches(matrix, generated=False):
             yield Finding("warning", problem)
