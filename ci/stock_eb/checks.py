@@ -67,7 +67,8 @@ def build(site: Site, stack: Stack, *options: str) -> list[str]:
 def test(site: Site, modules: str) -> str:
     """Run fp8ext's suite with these modules loaded, and return its counts."""
     report = site.root / "junit.xml"
-    pytest = f"python -m pytest -q -p no:cacheprovider --junit-xml={report} --pyargs fp8ext.testing"
+    pytest = "python -m pytest -q -p no:cacheprovider --pyargs fp8ext.testing"
+    pytest += f" --junit-xml={report} -o junit_family=xunit1"  # which has record_property
     site.shell(f"module load {modules}\n{pytest}", cwd=site.root)
     cases = list(ElementTree.parse(report).iter("testcase"))
     ran = [case.attrib["classname"] for case in cases if case.find("skipped") is None]

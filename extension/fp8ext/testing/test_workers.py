@@ -34,5 +34,6 @@ def test_a_rank_that_dies_or_hangs_fails_the_run(call, words):
             ranks.run(*call)
 
 
-def test_too_few_gpus_are_named():
-    assert "a GPU for each of 999 rank(s)" in Ranks.why_unavailable(999, "cuda")
+def test_what_ranks_lack_is_named():
+    lacking = "a GPU for each of 999 rank(s)" if dist.is_available() else "no torch.distributed"
+    assert lacking in Ranks.why_unavailable(999, "cuda")
