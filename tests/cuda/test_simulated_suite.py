@@ -119,6 +119,21 @@ def test_every_cuda_test_passes_or_is_listed(any_simulation, card, tmp_path):
     assert kernels == all_kernels()
 
 
+def test_a_program_may_end_right_after_its_backward_pass(simulation):
+    """On one core, with no switch of the GIL, autograd's thread is still at work at the end."""
+    code = """
+        import os, sys
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        import torch
+        sys.setswitchinterval(100)
+        x = torch.ones(3, device="cuda", requires_grad=True)
+        grad = torch.autograd.grad(2 * x, [x], torch.ones_like(x))
+        print(grad[0].shape[0])
+        del grad
+        """
+    assert simulation.python("h100", code) == "3\n"
+
+
 def test_the_command_names_what_it_lacks(newest):
     tool = ROOT / "ci/simulated-gpu"
     assert "invalid choice: 'h200'" in new_shell(f"{tool} h200 true", expect=2)
