@@ -52,17 +52,25 @@ def first_of(names: Sequence[str]) -> str:
 class CellId:
     entry: str
     node: Optional[str] = None  # None for a result that belongs to the run as a whole
+    package: Optional[str] = None  # None if the matrix has only one
 
     def __str__(self) -> str:
-        return self.entry if self.node is None else f"{self.entry}@{self.node}"
+        start = self.entry if self.package is None else f"{self.package}:{self.entry}"
+        return start if self.node is None else f"{start}@{self.node}"
+
+    @property
+    def filename(self) -> str:
+        """The id without a colon, which would split a path in variables such as PYTHONPATH."""
+        return str(self).replace(":", "+")
 
 
 def _read_id(stored: object) -> CellId:
     """Parse a cell's id, which format 1 stores as text. Nothing else parses one."""
     if not isinstance(stored, (str, CellId)):
         raise ValueError("it must be a string")
-    entry, at, node = str(stored).rpartition("@")
-    return CellId(entry, node) if at else CellId(node)
+    start, at, node = str(stored).rpartition("@")
+    package, _, entry = (start if at else node).rpartition(":")
+    return CellId(entry, node if at else None, package or None)
 
 
 _StoredId = Annotated[CellId, PlainValidator(_read_id), PlainSerializer(str, str)]
@@ -145,9 +153,14 @@ class CellResult(_Record):
     def passing_backends(self) -> list[str]:
         return sorted({t.backend for t in self.tests if t.backend and t.outcome == "passed"})
 
+    def digests_of(self, test: CaseResult) -> dict[str, str]:
+        """Return a test's digests, under names that no other package of the run has."""
+        start = f"{self.id.package}:" if self.id.package else ""
+        return {start + name: value for name, value in test.digests.items()}
+
     @property
     def digest_names(self) -> set[str]:
-        return {name for test in self.tests for name in test.digests}
+        return {name for test in self.tests if test.digests for name in self.digests_of(test)}
 
     @property
     def still_failing(self) -> list[str]:
@@ -261,7 +274,7 @@ class Results(_Record):
         seen: dict[str, dict[str, list[str]]] = {}
         for cell in self.cells:
             for test in cell.tests:
-                for name, value in test.digests.items():
+                for name, value in cell.digests_of(test).items() if test.digests else ():
                     seen.setdefault(name, {}).setdefault(value, []).append(f"{cell.id} {test.id}")
         return seen
 

@@ -47,7 +47,7 @@ def prefix():
 def _release(prefix, entry):
     setup = fp8build("env", "--prefix", prefix).stdout
     tools = f"fp8build-tools/1-Python-{entry.python}-host"
-    return Release(prefix, setup, str(MATRIX.module_of(entry)), tools)
+    return Release(prefix, setup, str(MATRIX.packages[0].module(entry)), tools)
 
 
 @pytest.fixture(scope="session", params=MATRIX.entries, ids=lambda entry: entry.id)

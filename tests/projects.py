@@ -22,7 +22,9 @@ def supervised(folder, tests, *, package="toy", forgotten=(), env=NO_PLUGINS, **
     site = folder / "module/lib/python3/site-packages"
     ignore = shutil.ignore_patterns(*forgotten)
     shutil.copytree(folder / "src" / package, site / package.rpartition("/")[2], ignore=ignore)
-    suite = gather_tests(load_matrix(toy_matrix(folder, tests=tests, version="1.0", **keys)))
+    suite = gather_tests(
+        *load_matrix(toy_matrix(folder, tests=tests, version="1.0", **keys)).packages
+    )
     work = write_workdir(suite, folder / "module", folder / "cell/work")
     path = ":".join(filter(None, [env.get("PYTHONPATH"), str(site)]))
     env = {**clean_environment(), **env, "PYTHONPATH": path}

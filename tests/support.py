@@ -123,6 +123,16 @@ OLD_ENTRY = '[[pytorch]]\nfrom = "wheel"\nversion = "1.11.0"\npython = "3.10"\nc
 WHEEL_ENTRY = '[[pytorch]]\nfrom = "wheel"\nversion = "2.14.1"\npython = "3.11"\n'
 
 
+def several_packages(folder, packages, rest=WHEEL_ENTRY):
+    """Writes a matrix with a [[package]] for each name, by default from `folder`/NAME/src."""
+    tables = "".join(
+        "[[package]]\n" + toml(**{"name": name, "source": f"{name}/src", "tests": "tests", **keys})
+        for name, keys in packages.items()
+    )
+    (path := folder / "matrix.toml").write_text(f"format = 1\n{tables}{textwrap.dedent(rest)}")
+    return path
+
+
 def toy_matrix(folder, rest=WHEEL_ENTRY, **package):
     """Writes `folder`/matrix.toml for the toy project. `rest` follows the [package] table."""
     keys = {"name": "toy", "source": "src", "tests": ["tests"], **package}

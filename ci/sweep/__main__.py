@@ -9,7 +9,6 @@ import click
 
 from fp8build.host.prefix import Prefix
 from fp8build.host.tools import HostTools
-from fp8build.matrix.cells import entries_of
 from fp8build.matrix.load import load_matrix
 from fp8build.recipes.stacks import stacks_of
 from fp8build.report.terminal import print_table
@@ -39,7 +38,7 @@ def main(
     tools, sweep = HostTools(Prefix.at(prefix)), load_matrix(HERE / "matrix.toml")
     stacks = stacks_of(sweep, tools.prefix)
     steps = [*processors.steps(sweep, tools), *releases.steps(stacks, tools, keep=keep)]
-    names = [entry.id for entry in entries_of(sweep.select(pytorch))]
+    names = [cell.entry.id for cell in sweep.select(pytorch)]
     chosen = [
         step
         for step in steps

@@ -26,7 +26,7 @@ def steps(stacks: Sequence[Stack], tools: HostTools, *, keep: bool) -> Iterator[
             [(r.text, r.checksums) for r in portable_recipes(stack)] if stack.is_locked else []
         )
         run = functools.partial(_run, stack, tools, None if keep else stacks[index + 1 :])
-        yield Step("releases", stack.entry.id, repr([recipes, stack.matrix.package]), run)
+        yield Step("releases", stack.entry.id, repr([recipes, stack.package.table]), run)
 
 
 def _run(stack: Stack, tools: HostTools, later: Sequence[Stack] | None) -> Finding:

@@ -40,10 +40,18 @@ def architectures(
     folders = [selection[part].root for part in [module, *(stack.libraries if is_package else [])]]
     prebuilt = stack.package_lock.device_code if stack.package_lock else ()
     found = _device_code(folders, cuobjdump, stack.capabilities, prebuilt)
-    if is_package and not found:
+    if is_package and not found and _is_meant_for_cuda(stack, tools):
         cause = "The build holds no CUDA code, though its PyTorch entry names a toolkit."
         raise Failed(f"{cause}\nMake the package use nvcc, or remove cuda from the entry.")
     return found
+
+
+def _is_meant_for_cuda(stack: Stack, tools: HostTools) -> bool:
+    """Return False for one without CUDA files, if the entry's toolkit may be for another."""
+    if len(stack.matrix.packages) == 1:
+        return True
+    files = stack.fetched_files(tools.prefix) or stack.package.source.files
+    return not files or any(name.endswith((".cu", ".cuh")) for name in files)
 
 
 def _libraries(folders: Sequence[Path]) -> Iterator[tuple[Path, ELFFile]]:

@@ -48,9 +48,9 @@ class Builder:
     def stage(
         self, stacks: Sequence[Stack], *, hotfix_only: bool = False
     ) -> dict[str, StagedBuild]:
-        """Build each entry without publishing it. One that fails stops no other."""
+        """Build each target without publishing it. One that fails stops only what requires it."""
         adopt_permissions(self._prefix)
-        builds = {}
+        builds: dict[str, StagedBuild] = {}
         with self._prefix.locked():
             with self._prefix.publishing(), contextlib.suppress(PermissionError):
                 self._store.prune()
@@ -58,13 +58,18 @@ class Builder:
                 start = time.monotonic()
                 target = (hotfix_only and stack.hotfix_module) or stack.module
                 staged = StagedBuild(result=BuildResult(status="not-run"), target=str(target))
+                required = () if hotfix_only else stack.requires
+                staged.requires = [own.module for own in required]
                 try:
+                    for own in required:
+                        if builds[own.target.id].result.verdict != "passed":
+                            raise Unavailable(f"{target} needs {own.module}, which was not built.")
                     self._stage(stack, target, staged)
                 except Error as error:
                     staged.result = result = _result_of(error)
                     progress.say(str(error) + (f"\nLog: {result.log}" if result.log else ""), "red")
                 staged.result.seconds = round(time.monotonic() - start, 1)
-                builds[stack.entry.id] = staged
+                builds[stack.target.id] = staged
         return builds
 
     def _stage(self, stack: Stack, target: Module, staged: StagedBuild) -> None:
@@ -171,7 +176,7 @@ class BuildSpec(BaseModel):
     site: Optional[Path] = None
     inputs: str  # the matrix's checksum
     prefix: Prefix
-    entries: list[str]
+    entries: list[str]  # the ids of its targets
     eb_arguments: list[str]
     offline: bool
 
@@ -185,7 +190,7 @@ def execute(spec: BuildSpec, logs: Path, cores: int | None) -> StagedBuilds:
     matrix = load_matrix(spec.matrix, spec.site)
     if matrix.checksum() != spec.inputs:
         raise Unavailable("The matrix, the source or a patch has changed since the run began.")
-    stacks = [stack for stack in stacks_of(matrix, spec.prefix) if stack.entry.id in spec.entries]
+    stacks = [stack for stack in stacks_of(matrix, spec.prefix) if stack.target.id in spec.entries]
     arguments = [*([f"--parallel={cores}"] if cores else []), *spec.eb_arguments]
     tools = HostTools(spec.prefix, offline=spec.offline)
     return StagedBuilds(entries=Builder(tools, lambda: logs, arguments).stage(stacks))

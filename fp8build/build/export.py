@@ -16,7 +16,7 @@ from fp8build.host import easybuild
 from fp8build.host.prefix import Prefix
 from fp8build.host.tools import HostTools
 from fp8build.matrix import exclusions
-from fp8build.matrix.cells import Matrix
+from fp8build.matrix.cells import Matrix, targets_of
 from fp8build.patches.easyconfig import read_easyconfig_text, read_easyconfigs
 from fp8build.recipes import amend, seal
 from fp8build.recipes.folder import RecipeFolder, refuse_to_replace
@@ -29,14 +29,13 @@ from fp8build.util.errors import BadInput, Unavailable
 from fp8build.util.files import is_writable
 
 
-def select(
-    matrix: Matrix, prefix: Prefix, pytorch: Sequence[str], nodes: Sequence[str]
-) -> list[Stack]:
-    """Return the stacks that --pytorch and --node select, among those of `extra_recipes` too."""
+def select(matrix: Matrix, prefix: Prefix, *selection: Sequence[str]) -> list[Stack]:
+    """Return the stacks that Matrix.select chooses, among those of `extra_recipes` too."""
     stacks = committed.stacks_in_folder(matrix, prefix)
     cells = [cell for stack in stacks for cell in stack.matrix.cells if cell.entry is stack.entry]
-    chosen = replace(matrix, cells=tuple(cells)).select(pytorch, nodes)
-    return [stack for stack in stacks if any(cell.entry is stack.entry for cell in chosen)]
+    chosen = replace(matrix, cells=tuple(dict.fromkeys(cells))).select(*selection)
+    targets = set(targets_of(chosen))
+    return [stack for stack in stacks if stack.target in targets]
 
 
 def for_upstream(
@@ -53,12 +52,13 @@ def for_upstream(
             with tools.prefix.locked():
                 stack.lock(tools)
         if why := stack.why_not_exported():
-            progress.say(f"The package for {stack.entry.id} is left out: {why}.", "yellow")
+            progress.say(f"The package for {stack.target.id} is left out: {why}.", "yellow")
             continue
         recipes += [library_recipe(stack, module, export=True) for module in stack.libraries]
         recipes.append(package_recipe(stack, export=True))
     with tools.prefix.locked():
-        amended = _amended_pytorch([s for s in stacks if s.entry.module.of_site], tools)
+        of_site = {stack.entry: stack for stack in stacks if stack.entry.module.of_site}
+        amended = _amended_pytorch(list(of_site.values()), tools)
     recipes += amended.values()
     if not recipes:
         advice = f'Add one with from = "easyconfig", on a toolchain from {OLDEST_GENERATION} on.'
@@ -106,9 +106,9 @@ def easystack(matrix: Matrix, stacks: Sequence[Stack], path: Path) -> str:
     for stack in stacks:
         name = stack.module.recipe_path.name
         if stack.easybuild_version != version:
-            cause = f"{stack.entry.id} is left out: it needs EasyBuild {stack.easybuild_version}."
+            cause = f"{stack.target.id} is left out: it needs EasyBuild {stack.easybuild_version}."
             progress.say(f"{cause} Give it a file of its own with --pytorch.", "yellow")
-        elif stack.matrix.package.capabilities and stack.capabilities:
+        elif stack.package.table.capabilities and stack.capabilities:
             options = {"cuda-compute-capabilities": ",".join(map(str, stack.capabilities))}
             items[name] = {name: {"options": options}}
         else:

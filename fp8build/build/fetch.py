@@ -38,8 +38,8 @@ def provide_recipes(stack: Stack, tools: HostTools) -> list[Recipe]:
 
 def fetch_sources(stack: Stack, recipes: Iterable[Recipe], prefix: Prefix, offline: bool) -> None:
     """Fetch the recipes' sources, and check that their patches apply and the tests exist."""
-    source = stack.matrix.source
-    for recipe in recipes:
+    source, required = stack.package.source, {own.module for own in stack.requires}
+    for recipe in (recipe for recipe in recipes if recipe.module not in required):
         folder = prefix.sources / recipe.module.folder
         if recipe.module == stack.module:
             _check_version(stack)
@@ -59,12 +59,12 @@ def fetch_sources(stack: Stack, recipes: Iterable[Recipe], prefix: Prefix, offli
             paths = [folder / wheel.filename for wheel in recipe.wheels]
             check_wheels(source.dependency_patches, paths)
         if recipe.module == stack.module and source.remote:
-            gather_tests(stack.matrix, stack.fetched_files(prefix))
+            gather_tests(stack.package, stack.fetched_files(prefix))
 
 
 def _check_version(stack: Stack) -> None:
     """Refuse, before a long compile, a source that is certain to install another version."""
-    stated, version = stack.metadata.certain_version, Version(stack.module.version)
+    stated, version = stack.package.metadata.certain_version, Version(stack.module.version)
     with contextlib.suppress(InvalidVersion):
         if stated and version not in (Version(stated), Version(Version(stated).public)):
             cause = f"The source is version {stated}, so it cannot be built as {stack.module}."
@@ -91,8 +91,8 @@ def fetch(stacks: Sequence[Stack], tools: HostTools, target: Prefix | None = Non
                     stack.site_recipes(tools).download()
                 if (site := SiteBuilder(stack, target_tools)).missing():
                     site.fetch()
-                progress.say(f"{stack.entry.id}: everything is here")
+                progress.say(f"{stack.target.id}: everything is here")
             except Error as error:
-                progress.say(f"{stack.entry.id}: {error}", "red")
+                progress.say(f"{stack.target.id}: {error}", "red")
                 errors.append(error)
     return errors

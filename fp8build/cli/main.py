@@ -24,7 +24,7 @@ from fp8build.host.requirements import module_tool
 from fp8build.host.tools import HostTools
 from fp8build.jobs.job import JobDir
 from fp8build.matrix import exclusions
-from fp8build.matrix.cells import Matrix
+from fp8build.matrix.cells import Cell
 from fp8build.matrix.load import load_matrix
 from fp8build.patches.catalog import load_catalog
 from fp8build.pulls.github import PullRequestId
@@ -97,7 +97,7 @@ def run_command(
 def list_command(**given: Any) -> None:
     """List the cells and their modules."""
     options = Options(**given)
-    _print_cells(load_matrix(options.matrix), options.pytorch, options.node)
+    _print_cells(load_matrix(options.matrix).select(options.pytorch, options.node, options.package))
 
 
 @cli.command("init")
@@ -105,14 +105,14 @@ def list_command(**given: Any) -> None:
 def init_command(**given: Any) -> None:
     """Write a first matrix from the site's PyTorch modules and GPU nodes."""
     options = Options(**given)
-    _print_cells(write_matrix(options.matrix, options.open_prefix(), options.pytorch))
+    _print_cells(write_matrix(options.matrix, options.open_prefix(), options.pytorch).cells)
     progress.say(f"Wrote {options.matrix}. Check it, and start with: fp8build run")
 
 
-def _print_cells(matrix: Matrix, pytorch: Sequence[str] = (), nodes: Sequence[str] = ()) -> None:
+def _print_cells(cells: Sequence[Cell]) -> None:
     rows = []
-    for cell in matrix.select(pytorch, nodes):
-        gpu, module = cell.node.capability or "-", matrix.module_of(cell.entry)
+    for cell in cells:
+        gpu, module = cell.node.capability or "-", cell.target.module
         rows.append((str(cell.id), cell.entry.python or "-", str(gpu), str(module)))
     print_table(("Cell", "Python", "GPU", "Module"), rows)
 
@@ -138,8 +138,8 @@ def recipes_command(check: bool, folder: Path | None, easystack: Path | None, **
     if sum(map(bool, (check, folder, easystack))) > 1:
         raise click.UsageError("Give only one of --check, --export and --easystack.")
     options = Options(**given)
-    matrix, _, tools = replace(options, pytorch=(), node=()).open()
-    chosen = export.select(matrix, tools.prefix, options.pytorch, options.node)
+    matrix, _, tools = replace(options, pytorch=(), node=(), package=()).open()
+    chosen = export.select(matrix, tools.prefix, options.pytorch, options.node, options.package)
     if folder:
         for path in export.for_upstream(matrix, chosen, tools, folder.expanduser()):
             click.echo(f"wrote: {os.path.relpath(path)}")

@@ -31,6 +31,7 @@ class Options:
     run_dir: Path | None
     pytorch: tuple[str, ...]
     node: tuple[str, ...]
+    package: tuple[str, ...]
     offline: bool
 
     def __post_init__(self) -> None:
@@ -61,7 +62,7 @@ class Options:
 
     def open(self) -> tuple[Matrix, list[Cell], HostTools]:
         matrix = load_matrix(self.matrix)
-        return matrix, matrix.select(self.pytorch, self.node), self.host_tools()
+        return matrix, matrix.select(self.pytorch, self.node, self.package), self.host_tools()
 
     def set_aside_a_finished_run(self, *, rerun: bool) -> None:
         """Move a finished run aside, so that it is not taken for a new one that fails to start."""
@@ -99,6 +100,7 @@ def shared_options(command: Function) -> Function:
         option("--run-dir", "DIR", run_dir_help, type=PATH),
         option("--pytorch", "SPEC", "Only this name, version or range.", multiple=True),
         option("--node", "NAME", "Only this node.", multiple=True),
+        option("--package", "NAME", "Only this package and what it requires.", multiple=True),
         click.option("--offline", is_flag=True, help="Download nothing."),
     ]
     for add_option in reversed(options):

@@ -115,9 +115,10 @@ def prove_command(
         raise BadInput(f"--interpreter: {error}") from None
     matrix = options.matrix_if_any()
     cells = matrix.select(options.pytorch, options.node) if matrix else []
+    stacks = stacks_of(matrix, tools.prefix, cells) if matrix else ()
     candidates = [
         prove.Candidate(stack.entry.id, stack.entry.release, partial(stack.unpatched_torch, tools))
-        for stack in (stacks_of(matrix, tools.prefix, cells) if matrix else ())
+        for stack in {stack.entry: stack for stack in stacks}.values()
     ]
     for extra in interpreters:
         set_up = partial(prove.UnpatchedTorch.of, extra)

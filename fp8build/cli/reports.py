@@ -138,7 +138,7 @@ def pull_request_run(
     options: Options, client: GitHubClient, site: str | None, pr_matrix: str, eb_args: Sequence[str]
 ) -> PullRequestRun:
     prefix, site_matrix = options.open_prefix(), options.matrix_path_if_any()
-    chosen = options.pytorch, options.node, options.offline
+    chosen = options.pytorch, options.node, options.package, options.offline
     return PullRequestRun(client, prefix, site_matrix, pr_matrix, *chosen, eb_args, site)
 
 

@@ -92,6 +92,14 @@ class ModuleNaming:
                 return file
         return self.entry(top) / f"{module}{'.lua' if self.syntax == 'Lua' else ''}"
 
+    def folder(self, top: Path, module: Module) -> Path:
+        """Return the folder under `top` with the module's file and its other versions'."""
+        file, toolchain = self.file(top, module), module.toolchain
+        if file.exists() or not (self.hierarchical and toolchain):
+            return file.parent
+        on_it = (f for folder in hierarchy_levels(top, module.name) for f in folder.iterdir())
+        return next((f.parent for f in on_it if f"-{toolchain}" in str(root_in(f))), file.parent)
+
     def variables(self, command: Path, module_path: Sequence[Path]) -> dict[str, str]:
         """Return the variables that make the module tool search `module_path` in this order."""
         env = {self.command_variable: str(command), "LMOD_IGNORE_CACHE": "1"}

@@ -1,4 +1,4 @@
-"""A validated matrix: its PyTorch entries, its nodes, and a cell for each pair that runs."""
+"""A validated matrix: its packages, PyTorch entries and nodes, and the cells that they make."""
 
 from __future__ import annotations
 
@@ -6,17 +6,16 @@ import contextlib
 import hashlib
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fp8build.host.cuda import Capability
 from fp8build.host.module import Module
 from fp8build.matrix.entries.base import PyTorchEntry
-from fp8build.matrix.environment import Environment
-from fp8build.matrix.schema import DRAIN_SECONDS, QUEUE_SECONDS, ExclusionTable, PackageTable
+from fp8build.matrix.packages import Package
+from fp8build.matrix.schema import DRAIN_SECONDS, QUEUE_SECONDS, ExclusionTable
 from fp8build.patches.catalog import load_catalog
 from fp8build.results import CellId
-from fp8build.sources.package import PackageSource
 from fp8build.util.errors import BadInput
 from fp8build.util.toml import Key, key_error
 from fp8build.util.versions import parse_range
@@ -35,29 +34,50 @@ class Node:
 
 
 @dataclass(frozen=True)
+class Target:
+    """One build: a package for an entry."""
+
+    package: Package
+    entry: PyTorchEntry
+
+    @property
+    def id(self) -> str:
+        """Its name among those of one install prefix."""
+        return str(CellId(self.entry.id, package=self.package.label))
+
+    @property
+    def module(self) -> Module:
+        return self.package.module(self.entry)
+
+    @property
+    def requires(self) -> list[Target]:
+        return [replace(self, package=package) for package in self.package.requires]
+
+
+@dataclass(frozen=True)
 class Cell:
+    package: Package
     entry: PyTorchEntry
     node: Node
 
     @property
     def id(self) -> CellId:
-        return CellId(self.entry.id, self.node.name)
+        return CellId(self.entry.id, self.node.name, self.package.label)
+
+    @property
+    def target(self) -> Target:
+        return Target(self.package, self.entry)
 
 
 @dataclass(frozen=True)
 class Matrix:
     path: Path
-    package: PackageTable
-    source: PackageSource
+    packages: tuple[Package, ...]  # in build order, as the cells are
     entries: tuple[PyTorchEntry, ...]
     cells: tuple[Cell, ...]
     exclusions: tuple[ExclusionTable, ...] = ()
     site: Path | None = None  # the site's matrix, if the nodes come from there
     extra_recipes: tuple[str, ...] = ()
-
-    @property
-    def title(self) -> str:
-        return f"{self.package.name} {self.source.version}"
 
     @property
     def folder(self) -> Path:
@@ -66,49 +86,50 @@ class Matrix:
     def key_error(self, key: Key, message: str) -> BadInput:
         return key_error(self.path, key, message)
 
-    def module_of(self, entry: PyTorchEntry) -> Module:
-        return Module(self.package.name, self.source.version, entry.package_suffix, entry.toolchain)
-
-    def environment(self, entry: PyTorchEntry) -> Environment:
-        return Environment(self.package, dict(entry.env))
-
-    def require_secrets(self, cells: Iterable[Cell]) -> None:
-        """Raise BadInput if the caller lacks a variable that the matrix only names."""
-        for environment in map(self.environment, entries_of(cells)):
-            for name in (name for name in environment.from_caller if not os.environ.get(name)):
-                message = f"{name} is not set.\nExport it before you start fp8build."
-                raise self.key_error(["package", "secrets"], message)
-
     def checksum(self) -> str:
-        """Return a checksum of the matrix, the source and all patches."""
-        tars = [self.source.tar, *self.source.libraries.values()]
-        patches = [patch for patch, _ in self.source.patches]
-        patches += [listed.patch for listed in load_catalog(self.folder)]
-        sums = "".join([*(tar.sha256 for tar in tars), *(patch.sha256 for patch in patches)])
+        """Return a checksum of the matrix, the sources and all patches."""
+        listed = (listed.patch.sha256 for listed in load_catalog(self.folder))
+        sums = "".join([*(s for package in self.packages for s in package.checksums), *listed])
         texts = b"".join(path.read_bytes() for path in (self.path, self.site) if path)
         return hashlib.sha256(texts + sums.encode()).hexdigest()
 
-    def select(self, pytorch: Sequence[str] = (), nodes: Sequence[str] = ()) -> list[Cell]:
-        """Return the cells that --pytorch and --node select. Each value must match a cell."""
+    def select(
+        self, pytorch: Sequence[str] = (), nodes: Sequence[str] = (), packages: Sequence[str] = ()
+    ) -> list[Cell]:
+        """Return the cells that --pytorch, --node and --package select. Each must match a cell."""
         nodes = [canonical_name(name, [cell.node.name for cell in self.cells]) for name in nodes]
+        packages = [canonical_name(n, [c.package.name for c in self.cells]) for n in packages]
+        named = {cell.package for cell in self.cells if cell.package.name in packages}
+        wanted = {needed for package in named for needed in (package, *package.requires)}
         cells = [
             cell
             for cell in self.cells
             if (not pytorch or any(_matches(cell.entry, spec) for spec in pytorch))
             and (not nodes or cell.node.name in nodes)
+            and (not packages or cell.package in wanted)
         ]
         unmatched = [
             *(f"--pytorch {s}" for s in pytorch if not any(_matches(c.entry, s) for c in cells)),
             *(f"--node {name}" for name in nodes if all(c.node.name != name for c in cells)),
+            *(f"--package {n}" for n in packages if all(c.package.name != n for c in cells)),
         ]
         if unmatched:
-            wanted, ids = " with ".join(unmatched), ", ".join(str(cell.id) for cell in self.cells)
-            raise BadInput(f"{self.path}: no cell for {wanted}.\nThe cells are {ids}.")
+            asked, ids = " with ".join(unmatched), ", ".join(str(cell.id) for cell in self.cells)
+            raise BadInput(f"{self.path}: no cell for {asked}.\nThe cells are {ids}.")
         return cells
 
 
-def entries_of(cells: Iterable[Cell]) -> list[PyTorchEntry]:
-    return list(dict.fromkeys(cell.entry for cell in cells))
+def targets_of(cells: Iterable[Cell]) -> list[Target]:
+    return list(dict.fromkeys(cell.target for cell in cells))
+
+
+def require_secrets(cells: Iterable[Cell]) -> None:
+    """Raise BadInput if the caller lacks a variable that the matrix only names."""
+    for target in targets_of(cells):
+        for name in target.package.environment(target.entry).from_caller:
+            if not os.environ.get(name):
+                message = f"{name} is not set.\nExport it before you start fp8build."
+                raise target.package.key_error(["secrets"], message)
 
 
 def canonical_name(name: str, names: Sequence[str]) -> str:

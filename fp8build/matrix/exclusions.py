@@ -51,6 +51,7 @@ def may_apply(exclusion: ExclusionTable, cell: Cell) -> bool:
     capability = cell.node.capability
     return (
         exclusion.node in (None, cell.node.name)
+        and exclusion.package in (None, cell.package.name)
         and (exclusion.pytorch is None or cell.entry.release in exclusion.pytorch)
         and (not exclusion.capability or capability is None or capability in exclusion.capability)
     )
@@ -64,6 +65,7 @@ def _applies(exclusion: ExclusionTable, cell: Cell, result: CellResult) -> bool:
 
 def where(exclusion: ExclusionTable) -> str:
     limits = [
+        exclusion.package and f"package {exclusion.package}",
         exclusion.node and f"node {exclusion.node}",
         exclusion.capability and f"capability {' or '.join(map(str, exclusion.capability))}",
         exclusion.pytorch and f"PyTorch {exclusion.pytorch}",

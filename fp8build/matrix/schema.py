@@ -20,7 +20,7 @@ FORMAT = 1
 SCHEDULER_KEYS = ("sbatch",)  # the keys of a node that hold a scheduler's options
 QUEUE_SECONDS = 48 * 3600.0
 DRAIN_SECONDS = 60.0
-MAX_ENTRIES, MAX_NODES, MAX_CELLS, MAX_EXCLUSIONS = 64, 64, 512, 1000
+MAX_PACKAGES, MAX_ENTRIES, MAX_NODES, MAX_CELLS, MAX_EXCLUSIONS = 64, 64, 64, 512, 1000
 
 
 def _at_least(oldest: str) -> AfterValidator:
@@ -159,6 +159,7 @@ def _as_skips(value: object) -> object:
 class PackageTable(Table):
     name: Name = key('name = "fp8ext"')
     source: Text = key('source = "extension"')
+    requires: Annotated[list[Name], BeforeValidator(as_list)] = key('requires = ["labops"]', [])
     imports: Optional[_Imports] = key('imports = ["fp8ext"]', None, min_length=1)
     tests: Texts = key('tests = ["--pyargs", "fp8ext.testing"]', min_length=1)
     gpu_tests: Optional[Text] = key('gpu_tests = "*cuda*"', None)
@@ -219,6 +220,7 @@ class NodeTable(Table):
 class ExclusionTable(Table):
     tests: Text = key('tests = "*test_ring_attention*"')
     suite: Literal["package", "pytorch"] = key('suite = "pytorch"', "package")
+    package: Optional[Text] = key('package = "labops"', None)
     node: Optional[Text] = key('node = "a100"', None)
     capability: _Capabilities = key('capability = "8.0"', [])
     pytorch: Optional[Range] = key('pytorch = "<2.0"', None)
@@ -226,9 +228,18 @@ class ExclusionTable(Table):
     expires: Annotated[datetime.date, PlainValidator(_as_date)] = key("expires = 2027-06-30")
 
 
+def _as_tables(value: object) -> object:
+    return value if isinstance(value, list) else [value]
+
+
 class MatrixFile(Table):
     format: int = key(f"format = {FORMAT}")
-    package: PackageTable = key("[package] with name, source and tests")
+    packages: Annotated[list[PackageTable], BeforeValidator(_as_tables)] = key(
+        "[package] with name, source and tests",
+        alias="package",
+        min_length=1,
+        max_length=MAX_PACKAGES,
+    )
     pytorch: list[PyTorchTable] = key(
         "[[pytorch]], once for each release", min_length=1, max_length=MAX_ENTRIES
     )

@@ -14,8 +14,9 @@ from fp8build.host import easybuild
 from fp8build.host.prefix import Prefix
 from fp8build.host.tools import HostTools
 from fp8build.matrix import exclusions
-from fp8build.matrix.cells import Node
+from fp8build.matrix.cells import Node, targets_of
 from fp8build.matrix.load import load_matrix, load_nodes, parse
+from fp8build.matrix.schema import PackageTable
 from fp8build.patches.catalog import load_catalog
 from fp8build.pulls.github import GitHubClient, PullRequest, PullRequestId
 from fp8build.recipes import layout
@@ -41,6 +42,7 @@ class PullRequestRun:
     pr_matrix: str = "matrix.toml"
     pytorch: Sequence[str] = ()
     nodes: Sequence[str] = ()
+    packages: Sequence[str] = ()
     offline: bool = False
     eb_arguments: Sequence[str] = ()
     site: str | None = None
@@ -95,12 +97,13 @@ class PullRequestRun:
         others = {checkout / name for name in changed} - ({*recipes, *patches} - listed)
         if path.is_file() and (not recipes or others):
             plan.matrix = matrix = load_matrix(path, site=self.site_matrix)
-            offered = parse(self.site_matrix).package.secrets if self.site_matrix else []
-            asked = (name for e in matrix.entries for name in matrix.environment(e).from_caller)
+            offered = {name for table in self._site_packages() for name in table.secrets}
+            targets = targets_of(matrix.cells)
+            asked = (name for t in targets for name in t.package.environment(t.entry).from_caller)
             if taken := [name for name in asked if name not in offered]:
                 raise Unavailable(f"It asks for {taken[0]}, which is not among the site's secrets.")
             try:
-                plan.cells = matrix.select(self.pytorch, self.nodes)
+                plan.cells = matrix.select(self.pytorch, self.nodes, self.packages)
             except BadInput as error:  # the site's selection must not fail the pull request
                 raise Unavailable(str(error)) from None
             stale = set(committed.check(matrix, prefix)) & {checkout / name for name in changed}
@@ -141,11 +144,12 @@ class PullRequestRun:
         site_hooks = easybuild.site_config().get("hooks") if easybuild.is_configured() else None
         return hooks.write(folder, [], Path(site_hooks) if site_hooks else None, excluded)
 
+    def _site_packages(self) -> list[PackageTable]:
+        return parse(self.site_matrix).packages if self.site_matrix else []
+
     def _test_seconds(self) -> float:
-        package = parse(self.site_matrix).package if self.site_matrix else None
-        return (
-            package.timeout if package and "timeout" in package.model_fields_set else TEST_SECONDS
-        )
+        given = (p.timeout for p in self._site_packages() if "timeout" in p.model_fields_set)
+        return max(given, default=TEST_SECONDS)
 
     def _nodes(self) -> list[Node]:
         nodes = load_nodes(self.site_matrix) if self.site_matrix else [Node("local")]

@@ -13,11 +13,10 @@ from packaging.version import Version
 
 from fp8build.host.module import Module
 from fp8build.host.tools import HostTools
-from fp8build.matrix.cells import Matrix
+from fp8build.matrix.packages import Package
 from fp8build.recipes.locks import LockSpec
 from fp8build.sources import pypi
 from fp8build.sources.locks import PackageLock, Wheel, tools_lock
-from fp8build.sources.metadata import Metadata
 from fp8build.util.errors import Failed, Unavailable
 
 Versions = Mapping[str, str]  # by canonical name
@@ -27,11 +26,11 @@ Versions = Mapping[str, str]  # by canonical name
 class Dependencies:
     """The dependencies for one entry."""
 
-    matrix: Matrix
-    metadata: Metadata
+    package: Package
     module: Module
     python: str  # its version
     with_pytorch: Mapping[str, str]  # the versions of the packages that its PyTorch brings
+    with_required: Versions  # and those that the modules of the required packages bring
     python_program: Callable[[HostTools], Path]
     lock_suffix: str
 
@@ -39,42 +38,46 @@ class Dependencies:
     def _provided(self) -> Versions:
         provided: dict[str, str] = {canonicalize_name(n): v for n, v in self.with_pytorch.items()}
         # A build has the pinned setuptools, and before 3.12 each Python module has one too.
-        has_one = self.metadata.version_plugins or Version(self.python) < Version("3.12")
-        if has_one and "setuptools" not in _names(self.matrix.package.dependencies):
-            provided.setdefault("setuptools", _versions(tools_lock().wheels)["setuptools"])
-        return provided
+        has_one = self.package.metadata.version_plugins or Version(self.python) < Version("3.12")
+        if has_one and "setuptools" not in _names(self.package.table.dependencies):
+            provided.setdefault("setuptools", versions_of(tools_lock().wheels)["setuptools"])
+        return {**provided, **self.with_required}
 
     @functools.cached_property
     def _declared(self) -> list[Requirement]:
-        """What the source declares and PyTorch's module does not provide."""
+        """What the source declares and the modules below it do not provide."""
         python = {"python_version": ".".join(self.python.split(".")[:2])}
         python["python_full_version"] = self.python
-        listed, unmet = _names(self.matrix.package.dependencies), []
+        listed, unmet = _names(self.package.table.dependencies), []
         plugins = [Requirement(p.name) if _name(p) in self._provided else p for p in self._plugins]
-        for needed in [*self.metadata.requirements, *plugins]:
+        for needed in [*self.package.metadata.requirements, *plugins]:
             try:
                 if needed.marker and not needed.marker.evaluate(python):
                     continue
             except ValueError:
                 cause = f"it requires {needed}, with a condition that means nothing."
-                raise self.matrix.key_error(["package", "source"], cause) from None
+                raise self.package.key_error(["source"], cause) from None
             if _is_met(needed, self._provided) or (needed.url and _name(needed) in listed):
                 continue
             if needed.url:
                 cause = f"the source needs {needed.name} from an address, and a lock holds none."
                 advice = f'List a release on the index, as in dependencies = ["{needed.name}"].'
-                raise self.matrix.key_error(["package", "dependencies"], f"{cause}\n{advice}")
+                raise self.package.key_error(["dependencies"], f"{cause}\n{advice}")
             unmet.append(needed)
         return unmet
 
     @property
     def _plugins(self) -> list[Requirement]:
-        listed = _names(self.matrix.package.dependencies)
-        return [plugin for plugin in self.metadata.version_plugins if _name(plugin) not in listed]
+        listed = _names(self.package.table.dependencies)
+        return [
+            plugin
+            for plugin in self.package.metadata.version_plugins
+            if _name(plugin) not in listed
+        ]
 
     @functools.cached_property
     def of_package(self) -> LockSpec[PackageLock] | None:
-        source, listed = self.matrix.source, tuple(self.matrix.package.dependencies)
+        source, listed = self.package.source, tuple(self.package.table.dependencies)
         asked = (*listed, *map(str, self._declared))
         clashes = [needed for needed in self._declared if _name(needed) in self._provided]
 
@@ -87,8 +90,9 @@ class Dependencies:
             return pypi.resolve(source, asked, self._provided, python, folder)
 
         def is_current(lock: PackageLock) -> bool:
-            has_all = all(_is_met(needed, _versions(lock.wheels)) for needed in self._declared)
-            return lock.dependencies == asked or (lock.dependencies == listed and has_all)
+            has_all = all(_is_met(needed, versions_of(lock.wheels)) for needed in self._declared)
+            is_asked = lock.dependencies == asked or (lock.dependencies == listed and has_all)
+            return is_asked and self._copies_none(lock)
 
         if not (source.remote or asked):
             return None
@@ -97,15 +101,14 @@ class Dependencies:
 
     def of_tests(self, module: Module, package: PackageLock | None) -> LockSpec[PackageLock] | None:
         """Return the lock of `module`, which has what the package's own wheels lack."""
-        listed, source = self.matrix.package.test_dependencies, self.matrix.source
-        own = {**_versions(package.wheels if package else ())}
+        listed, source = self.package.table.test_dependencies, self.package.source
+        own = {**versions_of(package.wheels if package else ())}
         asked = (*listed, *(f"{name}=={version}" for name, version in own.items()))
-        project = source.remote.project if source.remote else self.metadata.name
-        own[canonicalize_name(project or self.module.name)] = source.version
+        own[self.package.project] = source.version
 
         def resolve(tools: HostTools) -> PackageLock:
             python, folder = self.python_program(tools), tools.prefix.sources / module.folder
-            pinned, fixed = _versions(tools_lock().wheels), {**self._provided, **own}
+            pinned, fixed = versions_of(tools_lock().wheels), {**self._provided, **own}
             try:
                 return pypi.resolve(None, asked, {**pinned, **fixed}, python, folder)
             except Unavailable:  # they may need another pytest
@@ -113,10 +116,17 @@ class Dependencies:
                 others = {name: v for name, v in fixed.items() if name not in of_pytest}
                 return pypi.resolve(None, asked, others, python, folder)
 
+        def is_current(lock: PackageLock) -> bool:
+            return lock.dependencies == asked and self._copies_none(lock)
+
         if not listed:
             return None
         name = f"{module.stem}{self.lock_suffix}"
-        return LockSpec(name, PackageLock, resolve, True, lambda lock: lock.dependencies == asked)
+        return LockSpec(name, PackageLock, resolve, True, is_current)
+
+    def _copies_none(self, lock: PackageLock) -> bool:
+        """Return whether it has no wheel that would shadow a required package's."""
+        return self.with_required.keys().isdisjoint(versions_of(lock.wheels))
 
 
 def _name(requirement: Requirement) -> str:
@@ -127,7 +137,7 @@ def _names(requirements: Sequence[str]) -> set[str]:
     return {_name(Requirement(text)) for text in requirements}
 
 
-def _versions(wheels: Sequence[Wheel]) -> Versions:
+def versions_of(wheels: Sequence[Wheel]) -> Versions:
     return {canonicalize_name(wheel.name): wheel.version for wheel in wheels}
 
 

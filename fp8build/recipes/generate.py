@@ -31,10 +31,11 @@ def portable_recipes(stack: Stack) -> list[Recipe]:
         before_5=is_before_5(stack.easybuild_version),
         pip_check=stack.toolchain_lock is None,
     )
-    libraries = [library_recipe(stack, module) for module in stack.libraries]
+    stacks = [*stack.requires, stack]
+    libraries = [library_recipe(own, module) for own in stacks for module in own.libraries]
     of_tests = [_test_dependencies_recipe(stack)] if stack.test_wheels else []
     pytorch = stack.portable_pytorch_recipes()
-    return [*libraries, test_tools, *pytorch, *of_tests, package_recipe(stack)]
+    return [*libraries, test_tools, *pytorch, *of_tests, *map(package_recipe, stacks)]
 
 
 def _test_dependencies_recipe(stack: Stack) -> Recipe:
@@ -63,9 +64,9 @@ def all_recipes(
     """Return all recipes in build order, with the wrappers of the host's `tools` first."""
     recipes = [wrappers.wrap_tool(wanted, tool) for wanted, tool in tools.items()]
     recipes += [*stack.host_pytorch_recipes(releases), *portable_recipes(stack)]
-    # A hotfix is built with the test tools, so it goes just before the package.
-    last = stack.module, stack.hotfix_module
-    return sorted(recipes, key=lambda recipe: [recipe.module == module for module in last])
+    # A hotfix is built with the test tools, so it goes just before the packages.
+    last, hotfix = {own.module for own in (*stack.requires, stack)}, stack.hotfix_module
+    return sorted(recipes, key=lambda recipe: (recipe.module in last, recipe.module == hotfix))
 
 
 def site_modules(stack: Stack) -> list[Module]:
@@ -76,7 +77,7 @@ def site_modules(stack: Stack) -> list[Module]:
 
 
 def library_recipe(stack: Stack, module: Module, *, export: bool = False) -> Recipe:
-    source, compiler = stack.matrix.source, stack.library_compiler
+    source, compiler = stack.package.source, stack.library_compiler
     recipe = render(
         "library",
         module,
@@ -96,21 +97,22 @@ def library_recipe(stack: Stack, module: Module, *, export: bool = False) -> Rec
 
 def package_recipe(stack: Stack, *, export: bool = False) -> Recipe:
     """Return the package's recipe: a bundle, if it comes with wheels or from an index."""
-    entry, source, lock = stack.entry, stack.matrix.source, stack.package_lock
+    entry, source, lock = stack.entry, stack.package.source, stack.package_lock
     archive = lock.archive if lock else None
     pytorch = [entry.module, stack.hotfix_module]
+    required = [own.module for own in stack.requires]
     builders = [stack.compiler.module] if stack.compiler else []
     builders += [] if stack.has_setuptools else [stack.test_tools]
     wheels = (wheel for recipe in stack.portable_pytorch_recipes() for wheel in recipe.wheels)
     has_nvidia = any(wheel.name.startswith("nvidia") for wheel in wheels)
     named = archive.imports if archive else import_name(stack.module.name, source.files)
-    imports = stack.matrix.package.imports
+    imports = stack.package.table.imports
     recipe = render(
         "bundle" if lock else "package",
         stack.module,
         build_dependencies=[] if stack.is_prebuilt else builders,
         # EasyBuild's sanity check of the device code needs the toolkit at run time too.
-        dependencies=[stack.python, stack.toolkit, *pytorch, *stack.libraries],
+        dependencies=[stack.python, stack.toolkit, *pytorch, *stack.libraries, *required],
         tar=None if archive else source.tar,
         patches=source.tar.patches,
         dependency_patches=source.dependency_patches,
@@ -138,7 +140,7 @@ def package_recipe(stack: Stack, *, export: bool = False) -> Recipe:
 
 def _addresses(stack: Stack) -> dict[str, Any]:
     """Return where the package is at home, and where eb or a person finds its archives."""
-    package, source, lock = stack.matrix.package, stack.matrix.source, stack.package_lock
+    package, source, lock = stack.package.table, stack.package.source, stack.package_lock
     return {
         "homepage": package.homepage or (lock and lock.homepage) or source.homepage,
         "source_urls": [url.replace("%(version)s", source.version) for url in package.source_urls],
@@ -148,7 +150,11 @@ def _addresses(stack: Stack) -> dict[str, Any]:
 
 def _check_arguments(stack: Stack, named: str | None) -> str | None:
     """Return the arguments for check_package.py, unless eb's import of `named` proves as much."""
-    source, imports, metadata = stack.matrix.source, stack.matrix.package.imports, stack.metadata
+    source, imports, metadata = (
+        stack.package.source,
+        stack.package.table.imports,
+        stack.package.metadata,
+    )
     is_certain = metadata.certain_version == source.version and named and metadata.is_only(named)
     if is_certain and imports in (None, [named]):
         return None
@@ -158,7 +164,7 @@ def _check_arguments(stack: Stack, named: str | None) -> str | None:
 
 def _instead_of_git(stack: Stack) -> list[str]:
     """Return the shell commands that tell a build what it would ask git, which a tar lacks."""
-    version, metadata = shlex.quote(stack.module.version), stack.metadata
+    version, metadata = shlex.quote(stack.module.version), stack.package.metadata
     commands = [f"export {name}={version} && " for name in metadata.version_variables]
     if metadata.takes_data_from_git:
         commands.append("echo >> MANIFEST.in && sed -i '1i graft .' MANIFEST.in && ")

@@ -156,7 +156,8 @@ class _Writer:
         if results.left_out and results.cells:
             entries = dict.fromkeys(f" --pytorch {cell.id.entry}" for cell in results.cells)
             nodes = dict.fromkeys(f" --node {cell.id.node or '-'}" for cell in results.cells)
-            options = "".join([*entries, *nodes])
+            packages = (f" --package {c.id.package}" for c in results.cells if c.id.package)
+            options = "".join([*dict.fromkeys(packages), *entries, *nodes])
         options += " --bench" * any(cell.bench for cell in results.cells)
         if results.pull:
             return f"fp8build run --from-pr '{results.pull}'{options}"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from fp8build.results import CellResult, ExclusionResult, Results, first_of
 
 COLUMNS = ("Cell", "Verdict", "Tests", "GPU", "Built for")
@@ -33,14 +35,15 @@ def tally(cell: CellResult) -> str:
 
 
 def grid(results: Results) -> tuple[list[str], dict[str, list[CellResult | None]]]:
-    """Return the nodes, and for each entry its cell on each of them."""
-    cells = {(cell.id.entry, cell.id.node or "-"): cell for cell in results.cells}
+    """Return the nodes, and for each build its cell on each of them."""
+    cells = {(str(replace(c.id, node=None)), c.id.node or "-"): c for c in results.cells}
     nodes = list(dict.fromkeys(node for _, node in cells))
     return nodes, {entry: [cells.get((entry, node)) for node in nodes] for entry, _ in cells}
 
 
 def row_title(results: Results) -> str:
-    return "Tested" if results.pull and any(not c.module for c in results.cells) else "PyTorch"
+    is_mixed = any(cell.id.package or (results.pull and not cell.module) for cell in results.cells)
+    return "Tested" if is_mixed else "PyTorch"
 
 
 def headline(results: Results) -> str:

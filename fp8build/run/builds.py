@@ -15,7 +15,7 @@ from fp8build.host.tools import HostTools
 from fp8build.jobs.dispatcher import Dispatcher
 from fp8build.jobs.job import JobDir, JobSecrets
 from fp8build.jobs.schedulers.base import JobEnd
-from fp8build.matrix.cells import Cell, Matrix, Node, entries_of
+from fp8build.matrix.cells import Cell, Matrix, Node, targets_of
 from fp8build.recipes.stacks import stacks_of
 from fp8build.recipes.stacks.base import Stack
 from fp8build.results import BuildResult
@@ -62,7 +62,7 @@ class PrefixBuilds:
         self._matrix, self._tools, self._run_dir = matrix, tools, run_dir
         self._eb_arguments = list(eb_arguments)
         self.groups = by_prefix(tools.prefix, cells)
-        self.stacks = {stack.entry: stack for stack in stacks_of(matrix, tools.prefix, cells)}
+        self.stacks = {stack.target: stack for stack in stacks_of(matrix, tools.prefix, cells)}
         self.jobs: dict[JobDir, PrefixCells] = {}
 
     def require_writable(self) -> None:
@@ -86,14 +86,15 @@ class PrefixBuilds:
                     site=matrix.site.absolute() if matrix.site else None,
                     inputs=matrix.checksum(),
                     prefix=group.prefix,
-                    entries=[entry.id for entry in entries_of(group.cells)],
+                    entries=[target.id for target in targets_of(group.cells)],
                     eb_arguments=self._eb_arguments,
                     offline=self._tools.offline,
                 )
                 job.create(spec, has_setup=bool(group.build_node.setup))
             self.jobs[job], env = group, easybuild.site_variables()
             # The job reads the matrix itself, and lacks only what that merely names.
-            named = {n: os.environ[n] for n in matrix.package.secrets if n in os.environ}
+            names = (name for cell in group.cells for name in cell.package.table.secrets)
+            named = {name: os.environ[name] for name in names if name in os.environ}
             secrets = JobSecrets(variables=named)
             dispatcher.submit(job, f"build for {group.name}", group.build_node, env, secrets)
 
@@ -101,7 +102,7 @@ class PrefixBuilds:
         if staged := read_record(ending.job.result, StagedBuilds):
             return staged.entries
         result = BuildResult(status="not-run", error=f"It was not built. {ending.failure}")
-        return {cell.entry.id: StagedBuild(result=result) for cell in self.jobs[ending.job].cells}
+        return {cell.target.id: StagedBuild(result=result) for cell in self.jobs[ending.job].cells}
 
     def build_here(self, group: PrefixCells) -> dict[str, StagedBuild]:
         own = builder.Builder(self._tools_of(group), self._run_dir.build_logs, self._eb_arguments)
@@ -109,10 +110,10 @@ class PrefixBuilds:
 
     def as_published(self, group: PrefixCells) -> dict[str, StagedBuild]:
         tools = self._tools_of(group)
-        return {s.entry.id: builder.as_published(s, tools) for s in self._stacks_of(group)}
+        return {s.target.id: builder.as_published(s, tools) for s in self._stacks_of(group)}
 
     def _stacks_of(self, group: PrefixCells) -> list[Stack]:
-        return [self.stacks[entry] for entry in entries_of(group.cells)]
+        return [self.stacks[target] for target in targets_of(group.cells)]
 
     def _tools_of(self, group: PrefixCells) -> HostTools:
         is_main = group.prefix is self._tools.prefix

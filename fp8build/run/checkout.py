@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from fp8build.matrix.cells import Matrix
+from fp8build.matrix.packages import Package
 from fp8build.matrix.pytest_paths import gather_tests
 from fp8build.patches.catalog import load_catalog
 from fp8build.util.process import capture
@@ -19,27 +20,40 @@ def _git(folder: Path, *arguments: str) -> str | None:
 
 
 def commit_of(matrix: Matrix) -> tuple[str | None, bool]:
-    """Return the commit, and whether what is tested differs from it."""
-    source = matrix.folder / os.path.expanduser(matrix.package.source)
-    folder = source if source.is_dir() and _git(source, "rev-parse", "HEAD") else matrix.folder
-    commit = _git(folder, "rev-parse", "HEAD")
-    if commit is None:
+    """Return the commit, and whether what is tested differs from it.
+
+    That is the source's commit if there is one package, and else the matrix's.
+    """
+    sources = {p: p.folder / os.path.expanduser(p.table.source) for p in matrix.packages}
+    heads = {p: _head(source) for p, source in sources.items() if source.is_dir()}
+    first = matrix.packages[0]
+    folder = sources[first] if len(sources) == 1 and heads.get(first) else matrix.folder
+    if (commit := _head(folder)) is None:
         return None, False
     changed = _git(folder, "status", "--porcelain", "--untracked-files=no") != ""
-    if folder == source:  # a file that git does not know may still be built or tested
-        known = set((_git(source, "ls-files", "-z", "--recurse-submodules") or "").split("\0"))
-        own = [name for name in matrix.source.files if (source / name).exists()]
-        changed |= any(name not in known and not _is_linked(source, name) for name in own)
-    return commit.strip(), changed or _has_untracked(folder, _inputs_beside(matrix, source))
+    # A file that git does not know may still be built or tested.
+    changed |= any(_adds_files(p, sources[p]) for p, head in heads.items() if head == commit)
+    beside = (path for p, source in sources.items() for path in _inputs_beside(p, source))
+    listed = (listed.patch.path for listed in load_catalog(matrix.folder))
+    return commit, changed or _has_untracked(folder, [*beside, *listed])
 
 
-def _inputs_beside(matrix: Matrix, source: Path) -> Iterator[Path]:
+def _head(folder: Path) -> str | None:
+    return (_git(folder, "rev-parse", "HEAD") or "").strip() or None
+
+
+def _adds_files(package: Package, source: Path) -> bool:
+    known = set((_git(source, "ls-files", "-z", "--recurse-submodules") or "").split("\0"))
+    own = [name for name in package.source.files if (source / name).exists()]
+    return any(name not in known and not _is_linked(source, name) for name in own)
+
+
+def _inputs_beside(package: Package, source: Path) -> Iterator[Path]:
     """Return the files outside the source's folder that decide what is built and tested."""
     yield source  # if it is an archive
-    tests = gather_tests(matrix).files
-    yield from (matrix.folder / name for name in tests if name not in matrix.source.files)
-    yield from (patch.path for patch, _ in matrix.source.patches)
-    yield from (listed.patch.path for listed in load_catalog(matrix.folder))
+    tests = gather_tests(package).files
+    yield from (package.folder / name for name in tests if name not in package.source.files)
+    yield from (patch.path for patch, _ in package.source.patches)
 
 
 def _has_untracked(folder: Path, files: Iterable[Path]) -> bool:

@@ -13,7 +13,7 @@ from fp8build.matrix import exclusions
 from fp8build.matrix.environment import line_checksum
 from fp8build.results import Results
 from fp8build.run.builds import PrefixBuilds, PrefixCells
-from fp8build.run.history import CellHistory, failed_earlier
+from fp8build.run.history import CellHistory, refusals
 from fp8build.run.plan import Plan
 from fp8build.run.rerun import PreviousRun
 from fp8build.run.rundir import RunDir, collect
@@ -99,16 +99,16 @@ class Coordinator:
     ) -> None:
         plan, self._staged[group] = self._plan, staged
         for cell in group.cells:
-            index, build = plan.cells.index(cell), staged[cell.entry.id]
+            index, build = plan.cells.index(cell), staged[cell.target.id]
             result, job = self.results.cells[index], JobDir(self._run_dir.cell(cell.id))
             result.build = build.result
             if build.result.verdict != "passed":
                 result.ended = True
                 continue
-            stack, audit = builds.stacks[cell.entry], plan.mode == "audit"
+            stack, audit = builds.stacks[cell.target], plan.mode == "audit"
             environment = stack.environment
             if not audit:
-                self._histories[index] = CellHistory(group.prefix, stack.matrix, cell, build)
+                self._histories[index] = CellHistory(group.prefix, cell, build)
             if not job.spec.exists():
                 spec = prepare(stack, group.prefix, build, cell, result, job.folder, audit=audit)
                 placement = self._dispatcher.schedulers[cell.node.scheduler].placement(cell.node)
@@ -153,15 +153,15 @@ class Coordinator:
         by_id = {result.id: result for result in self.results.cells}
         for group, staged in self._staged.items():
             failed = {
-                cell.entry.id: NOT_PASSED
+                cell.target.id: NOT_PASSED
                 for cell in plan.matrix.cells
                 if cell.id in by_id and by_id[cell.id].verdict != "passed"
                 if plan.tools.prefix.for_node(cell.node.prefix).root == group.prefix.root
             }
-            refused = {**failed_earlier(group.prefix, plan.matrix, staged), **failed}
+            refused = {**refusals(group.prefix, plan.matrix, staged), **failed}
             held = publish(group.prefix, staged, refused)
             for cell in group.cells:
-                by_id[cell.id].held_back = held.get(cell.entry.id)
+                by_id[cell.id].held_back = held.get(cell.target.id)
 
     def _save(self) -> None:
         results, plan = self.results, self._plan

@@ -21,7 +21,7 @@ from fp8build.host.requirements import Gcc, ToolRequirement, why_not_compiling
 from fp8build.host.tools import HostTools
 from fp8build.jobs.schedulers import new_schedulers
 from fp8build.matrix import exclusions
-from fp8build.matrix.cells import Cell, Matrix, entries_of
+from fp8build.matrix.cells import Cell, Matrix, targets_of
 from fp8build.matrix.pytest_paths import gather_tests
 from fp8build.recipes.generate import portable_recipes, site_modules
 from fp8build.recipes.stacks import stacks_of
@@ -52,18 +52,19 @@ class Finding:
 
 
 def examine(matrix: Matrix, cells: Sequence[Cell], tools: HostTools) -> list[Finding]:
-    stacks = {stack.entry: stack for stack in stacks_of(matrix, tools.prefix, cells)}
+    stacks = {stack.target: stack for stack in stacks_of(matrix, tools.prefix, cells)}
     locked = [stack for stack in stacks.values() if stack.is_locked]
     of_stacks = (requirement for stack in locked for requirement in stack.host_tools)
     wanted = list(dict.fromkeys([tools.module_tool, *of_stacks]))
     groups = [
-        (group.prefix, [stacks[entry] for entry in entries_of(group.cells)])
+        (group.prefix, [stacks[target] for target in targets_of(group.cells)])
         for group in by_prefix(tools.prefix, cells)
     ]
+    by_entry = {stack.entry: stack for stack in locked}
     of_input = [
         *_matrix(matrix, stacks.values(), tools.prefix),
-        *(finding for cell in cells for finding in _gpu(stacks[cell.entry], cell)),
-        *(finding for stack in locked for finding in _patches(stack, tools.prefix)),
+        *(finding for cell in cells for finding in _gpu(stacks[cell.target], cell)),
+        *(finding for stack in by_entry.values() for finding in _patches(stack, tools.prefix)),
     ]
     of_host = [
         *(
@@ -75,14 +76,15 @@ def examine(matrix: Matrix, cells: Sequence[Cell], tools: HostTools) -> list[Fin
         *_system(locked),
         *(_tool(tools, requirement) for requirement in wanted),
         *_schedulers(cells),
-        *_disk(tools, groups, wanted, unlocked=len(stacks) - len(locked)),
+        *_disk(tools, groups, wanted, unlocked=len({t.entry for t in stacks} - by_entry.keys())),
     ]
-    return [*of_input, *(replace(finding, of_host=True) for finding in of_host)]
+    return list(dict.fromkeys([*of_input, *(replace(f, of_host=True) for f in of_host)]))
 
 
 def _matrix(matrix: Matrix, stacks: Iterable[Stack], prefix: Prefix) -> Iterator[Finding]:
     try:
-        gather_tests(matrix)
+        for package in matrix.packages:
+            gather_tests(package)
         if committed.folder(matrix).exists() and committed.check(matrix, prefix):
             yield Finding("warning", "easyconfigs/ is out of date. Run fp8build recipes.")
         for problem in committed.lacking_patches(matrix, generated=False):
@@ -91,7 +93,7 @@ def _matrix(matrix: Matrix, stacks: Iterable[Stack], prefix: Prefix) -> Iterator
         yield Finding.of(error)
     for stack in stacks:
         if not stack.is_locked:
-            text = f"Entry {stack.entry.id} lacks a lock, so it is not checked yet."
+            text = f"Entry {stack.target.id} lacks a lock, so it is not checked yet."
             yield Finding("warning", text)
         elif not stack.is_prebuilt and (why := stack.why_no_compiler()):
             yield Finding.of(stack.key_error("toolchain" if stack.toolchain else "cuda", why))

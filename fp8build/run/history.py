@@ -7,41 +7,50 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fp8build.host.prefix import Prefix
-from fp8build.matrix.cells import Cell, Matrix
+from fp8build.matrix.cells import Cell, Matrix, targets_of
 from fp8build.matrix.environment import line_checksum
+from fp8build.matrix.packages import Package
 from fp8build.results import FAILING, CellResult
 from fp8build.store import history
+from fp8build.store.builds import BuildStore
 from fp8build.store.history import BuildHistory, Failures
 from fp8build.store.publish import StagedBuild
 from fp8build.testing.spec import CellSpec
 
 
-def _of_build(prefix: Prefix, matrix: Matrix, staged: StagedBuild) -> BuildHistory:
-    source = matrix.source
-    parts = [source.tar, *source.libraries.values()]
-    checksums = [*(tar.sha256 for tar in parts), *(patch.sha256 for patch, _ in source.patches)]
-    return BuildHistory(prefix, staged.installations, checksums)
+def _of_build(prefix: Prefix, package: Package, staged: StagedBuild) -> BuildHistory:
+    return BuildHistory(prefix, staged.installations, package.checksums)
 
 
-def failed_earlier(
-    prefix: Prefix, matrix: Matrix, staged: Mapping[str, StagedBuild]
-) -> dict[str, str]:
-    """Return why each entry must not be published whose build has a failure on record."""
-    histories = {e: _of_build(prefix, matrix, b) for e, b in staged.items() if b.installations}
-    return {entry: why for entry, own in histories.items() if (why := own.why_not_published())}
+def refusals(prefix: Prefix, matrix: Matrix, staged: Mapping[str, StagedBuild]) -> dict[str, str]:
+    """Return why targets must not be published, whatever their tests say now."""
+    found, store = {}, BuildStore(prefix)
+
+    def is_new(id: str) -> bool:
+        own = staged[id].installations[-1:] if id in staged else []
+        return any(store.published(new.module) != new for new in own)
+
+    for target in targets_of(matrix.cells):
+        build = staged.get(target.id)
+        own = build and build.installations and _of_build(prefix, target.package, build)
+        if own and (why := own.why_not_published()):
+            found[target.id] = why
+        if build is None and target.requires and store.versions_like(target.module):
+            why = f"users have {target.package.name}, which requires it. Select that package too"
+            found.update({other.id: why for other in target.requires if is_new(other.id)})
+    return found
 
 
 @dataclass
 class CellHistory:
     prefix: Prefix
-    matrix: Matrix
     cell: Cell
     staged: StagedBuild
 
     def __post_init__(self) -> None:
-        self._build = _of_build(self.prefix, self.matrix, self.staged)
+        self._build = _of_build(self.prefix, self.cell.package, self.staged)
         self._earlier, self._files = self._build.failures(self.cell.node.name), ""
-        self._key = self.prefix, self.matrix.module_of(self.cell.entry), self.cell.id
+        self._key = self.prefix, self.cell.target.module, self.cell.id
 
     def start(self, spec: CellSpec) -> None:
         """Tell the cell's job which tests must now pass."""
@@ -53,7 +62,7 @@ class CellHistory:
         """Record a cell that has ended, or that was interrupted."""
         failing = [test.id for test in result.tests if test.outcome in FAILING]
         # What broke outside any test is settled once the same tests have run to their end.
-        arguments, earlier = self.matrix.package.tests, self._earlier
+        arguments, earlier = self.cell.package.table.tests, self._earlier
         is_same = earlier.arguments in ("", line_checksum(shlex.join(arguments)))
         has_run = result.ended and not result.error and result.tests and is_same
         outside = [] if has_run else [id for id in earlier.tests if id.startswith("(")]
@@ -75,7 +84,8 @@ class CellHistory:
 
     def record_digests(self, result: CellResult, shared: set[str], differing: set[str]) -> None:
         """Record the digests that differ. One that once did must now agree with another cell's."""
-        earlier, own = self._earlier, {name: t.id for t in result.tests for name in t.digests}
+        earlier = self._earlier
+        own = {name: test.id for test in result.tests for name in result.digests_of(test)}
         outcomes = {test.id: test.outcome for test in result.tests}
         has_new_tests = bool(outcomes) and self._files not in ("", earlier.files)
 

@@ -11,13 +11,13 @@ from fp8build.host.prefix import Prefix
 from fp8build.host.site_prefix import adopt_permissions
 from fp8build.host.tools import HostTools
 from fp8build.jobs.dispatcher import Dispatcher
-from fp8build.matrix.cells import Cell, Matrix, entries_of
+from fp8build.matrix.cells import Cell, Matrix, require_secrets, targets_of
 from fp8build.recipes.stacks import stacks_of
 from fp8build.results import BuildResult, Results
 from fp8build.run import attach, doctor
 from fp8build.run.builds import PrefixBuilds
 from fp8build.run.coordinator import Coordinator
-from fp8build.run.history import failed_earlier
+from fp8build.run.history import refusals
 from fp8build.run.plan import Plan
 from fp8build.run.rerun import PreviousRun
 from fp8build.run.rundir import RunDir, RunState, live_holder_of
@@ -36,7 +36,7 @@ def build(
     force: bool = False,
 ) -> list[tuple[Module, BuildResult]]:
     """Build in each install prefix, and publish it untested, unless its tests have failed."""
-    matrix.require_secrets(cells)
+    require_secrets(cells)
     _require_free(run_dir)
     builds = PrefixBuilds(matrix, cells, tools, run_dir, eb_args)
     builds.require_writable()
@@ -49,19 +49,20 @@ def build(
             for error in filter(None, dict.fromkeys(s.result.error for s in staged.values())):
                 progress.say(f"{group.name}: {error}", "red")
     for group, staged in done.items():
-        refused = {} if force else failed_earlier(group.prefix, matrix, staged)
+        refused = {} if force else refusals(group.prefix, matrix, staged)
         _publish_untested(group.prefix, staged, refused)
     return [
-        (matrix.module_of(entry), staged[entry.id].result)
+        (target.module, staged[target.id].result)
         for group, staged in done.items()
-        for entry in entries_of(group.cells)
+        for target in targets_of(group.cells)
     ]
 
 
 def build_hotfixes(
     matrix: Matrix, cells: Sequence[Cell], tools: HostTools, run_dir: RunDir
 ) -> list[tuple[str, BuildResult]]:
-    stacks = [stack for stack in stacks_of(matrix, tools.prefix, cells) if stack.hotfix_module]
+    first = [cell for cell in cells if cell.package == cells[0].package]
+    stacks = [stack for stack in stacks_of(matrix, tools.prefix, first) if stack.hotfix_module]
     if not stacks:
         message = 'no entry asks for one.\nAdd hotfix = true to one with from = "interpreter".'
         raise matrix.key_error(["pytorch", "hotfix"], message)
@@ -69,7 +70,7 @@ def build_hotfixes(
     hotfixes, results = builder.Builder(tools, run_dir.build_logs, ()), []
     for stack in stacks:
         _publish_untested(tools.prefix, staged := hotfixes.stage([stack], hotfix_only=True), {})
-        results.append((str(stack.hotfix_module), staged[stack.entry.id].result))
+        results.append((str(stack.hotfix_module), staged[stack.target.id].result))
     return results
 
 
@@ -95,7 +96,7 @@ def check(plan: Plan) -> None:
     """Raise what would stop every cell, and warn of the rest that doctor finds."""
     if plan.matrix is None:
         return
-    plan.matrix.require_secrets(plan.cells)
+    require_secrets(plan.cells)
     findings = doctor.examine(plan.matrix, plan.cells, plan.tools) if plan.mode == "run" else []
     for finding in findings:
         if finding.level == "warning" or finding.exit_code == 3:
@@ -106,9 +107,9 @@ def check(plan: Plan) -> None:
         error = kind("\n".join(finding.text for finding in errors))
         error.exit_code = doctor.exit_code(errors)
         raise error
-    if plan.bench and not plan.matrix.package.bench:
+    if plan.bench and not any(cell.package.table.bench for cell in plan.cells):
         message = "--bench needs a command here.\nAdd one that prints ratios as JSON."
-        raise plan.matrix.key_error(["package", "bench"], message)
+        raise plan.cells[-1].package.key_error(["bench"], message)
 
 
 def execute(plan: Plan, run_dir: RunDir, *, rerun: bool = False) -> Results:

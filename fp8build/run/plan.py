@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from fp8build.host.tools import HostTools
-from fp8build.matrix.cells import Cell, Matrix, Node
+from fp8build.matrix.cells import Cell, Matrix, Node, targets_of
 from fp8build.matrix.environment import secrets_in_shell
+from fp8build.matrix.packages import Package
 from fp8build.matrix.pytest_paths import gather_tests
 from fp8build.results import CellResult, ExclusionResult, Results
 from fp8build.run.checkout import commit_of
@@ -36,16 +37,21 @@ class Plan:
     exclusions: list[ExclusionResult] = field(default_factory=list)  # of the easyconfigs
     settled: list[CellResult] = field(default_factory=list)  # failures known before any job
 
+    @property
+    def packages(self) -> list[Package]:
+        return list(dict.fromkeys(cell.package for cell in self.cells))
+
     def checksum(self) -> str:
         """Return the run's identity, which is equal for two commands that ask for the same."""
         prefix, matrix = self.tools.prefix, self.matrix
+        tests = (gather_tests(package).files for package in self.packages)
         asked = {
             "mode": self.mode,
             "cells": [str(cell.id) for cell in self.cells],
             "eb": list(self.eb_arguments),
             "bench": self.bench,
             "prefix": [prefix.root, prefix.software, prefix.modules, prefix.naming.settings],
-            "matrix": matrix and [matrix.checksum(), tree_checksum(gather_tests(matrix).files)],
+            "matrix": matrix and [matrix.checksum(), *map(tree_checksum, tests)],
             "easyconfigs": [
                 [s.recipe, s.capability, s.eb_arguments, n.name, n.options, n.setup, n.prefix]
                 for s, n in self.easyconfigs
@@ -59,8 +65,8 @@ class Plan:
         nodes = [*(cell.node for cell in self.cells), *(node for _, node in self.easyconfigs)]
         lines = [line for node in nodes for line in (*node.setup, *node.options)]
         found = secrets_in_shell(lines).union(*map(secrets_in, assignments_in(lines)))
-        if matrix := self.matrix:
-            found = found.union(*(matrix.environment(e).masked_in_reports for e in matrix.entries))
+        for target in targets_of(self.matrix.cells if self.matrix else ()):
+            found |= target.package.environment(target.entry).masked_in_reports
         return found
 
     def blank_results(self) -> Results:
@@ -71,13 +77,13 @@ class Plan:
         results.package = results.pull = self.pull
         results.commit, results.site = self.commit, self.site
         if matrix := self.matrix:
-            results.package = matrix.title
+            results.package = ", ".join(f"{p.name} {p.source.version}" for p in self.packages)
             results.commit, results.dirty = (self.commit, False) if self.pull else commit_of(matrix)
             results.left_out = [cell.id for cell in matrix.cells if cell not in self.cells]
             results.cells[:0] = [
                 CellResult(
                     id=cell.id,
-                    module=str(matrix.module_of(cell.entry)),
+                    module=str(cell.target.module),
                     capability=str(cell.node.capability) if cell.node.capability else None,
                     ended=False,
                 )

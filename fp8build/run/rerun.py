@@ -30,7 +30,7 @@ class PreviousRun:
     def carry_over(self, spec: CellSpec, job: JobDir) -> None:
         """Copy the results that are still valid into the job's folder."""
         id = spec.result.id
-        old_job = JobDir(self._folder / "cells" / str(id))
+        old_job = JobDir(self._folder / "cells" / id.filename)
         cell, old_spec = self._cells.get(id), read_record(old_job.spec, CellSpec)
         if cell is None or old_spec is None:
             return
@@ -52,4 +52,5 @@ class PreviousRun:
         if cell.had_its_gpu and not any(name.startswith("(") for name in failing):
             valid = (test for test in cell.tests if test.id not in unsettled)
             passed = (test for test in valid if test.outcome in ("passed", "xfailed"))
-            EventLog(job.folder).record(t for t in passed if self._differing.isdisjoint(t.digests))
+            agreeing = (t for t in passed if self._differing.isdisjoint(cell.digests_of(t)))
+            EventLog(job.folder).record(agreeing)

@@ -93,7 +93,7 @@ class RunDir:
         return self.path / "trees" / node
 
     def cell(self, id: CellId) -> Path:
-        return self.path / "cells" / str(id)
+        return self.path / "cells" / id.filename
 
     def save(self, run: Results) -> None:
         run.save(self.path)
@@ -172,7 +172,7 @@ def current_results(path: Path) -> Results:
     if not results.ended:
         cells = (path.parent if path.is_file() else path) / "cells"
         for index, cell in enumerate(results.cells):
-            if not cell.ended and (folder := cells / str(cell.id)).is_dir():
+            if not cell.ended and (folder := cells / cell.id.filename).is_dir():
                 results.cells[index] = collect(folder, cell)
         results.judge()
     return results

@@ -89,6 +89,14 @@ class BuildStore:
         """Return the installation that users load."""
         return Installation.of(module, self._prefix.visible_file(module))
 
+    def versions_like(self, module: Module) -> list[str]:
+        """Return the published versions of the module, for the same toolchain and suffix."""
+        naming = self._prefix.naming
+        end = naming.name(module).partition("/")[2].removeprefix(module.version)
+        files = naming.folder(self._prefix.module_path, module).glob("[0-9]*")
+        names = (file.name.removesuffix(".lua") for file in files if file.is_file())
+        return [name.removesuffix(end) for name in names if name.endswith(end)]
+
     def installations(self, module: Module) -> list[Installation]:
         """Return the published one, and then every finished build, the newest first."""
         finished = (build.installation for build in self.builds(module) if build.record.finished)

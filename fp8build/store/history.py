@@ -64,14 +64,18 @@ class BuildHistory:
 
 def last_passing_tests(prefix: Prefix, package: Module, cell: CellId) -> list[str]:
     """Return the ids of all tests in the cell's last passing run, of any version."""
-    files = (_folder(own, package) / f"{cell}.json" for own in (prefix, prefix.parent) if own)
+    files = (_passing_file(own, package, cell) for own in (prefix, prefix.parent) if own)
     runs = (read_record(file, PassingRun) for file in files)
     return next((run.tests for run in runs if run), [])
 
 
 def record_passing_tests(prefix: Prefix, package: Module, cell: CellId, tests: list[str]) -> None:
-    if is_writable(folder := _folder(prefix, package)):
-        write_record(folder / f"{cell}.json", PassingRun(tests=tests))
+    if is_writable(_folder(prefix, package)):
+        write_record(_passing_file(prefix, package, cell), PassingRun(tests=tests))
+
+
+def _passing_file(prefix: Prefix, package: Module, cell: CellId) -> Path:
+    return _folder(prefix, package) / f"{CellId(cell.entry, cell.node)}.json"
 
 
 def _folder(prefix: Prefix, package: Module) -> Path:

@@ -8,6 +8,7 @@ from typing import Optional
 from pydantic import BaseModel
 
 from fp8build.host import module_cache
+from fp8build.host.module import Module
 from fp8build.host.prefix import Prefix
 from fp8build.host.tools import HostTools
 from fp8build.results import BuildResult
@@ -19,12 +20,13 @@ NOT_PASSED = "not all of its cells passed"
 
 
 class StagedBuild(BaseModel):
-    """The build of one entry, which users cannot load yet."""
+    """The build of one target, which users cannot load yet."""
 
     result: BuildResult
     installations: list[Installation] = []  # each after its dependencies
     live_before: list[Installation] = []  # those that were published when the build began
     target: Optional[str] = None  # the module that was asked for
+    requires: list[Module] = []  # the modules of the packages that it needs
 
 
 def publish(
@@ -51,14 +53,12 @@ def publish(
                     held[entry] = f"another run has installed a newer {new.module} meanwhile"
                 elif store.build_of(new) is None:
                     held[entry] = f"its build of {new.module} was removed meanwhile"
-        # A published module that is not replaced must keep the dependencies it was tested with.
         while blocked := {
-            entry: f"it would replace {new.module} under {other}, which is held back"
+            entry: why
             for entry in staged.keys() - held.keys()
             for new in unpublished(entry)
             for other in held
-            if any(old.module == new.module for old in staged[other].live_before)
-            if any(str(old.module) == staged[other].target for old in staged[other].live_before)
+            if (why := _why_tied(new.module, other, staged[other]))
         }:
             held.update(blocked)
         chosen = [new for entry in staged if entry not in held for new in unpublished(entry)]
@@ -71,3 +71,16 @@ def publish(
         if prefix.module_file(module).exists():
             warn_of_dependents(prefix, module)
     return {entry: why for entry, why in held.items() if unpublished(entry)}
+
+
+def _why_tied(module: Module, id: str, held: StagedBuild) -> str | None:
+    """Return why a new build of `module` must wait for one that is held back."""
+    if str(module) == held.target:
+        return f"it needs {module}, which is held back"
+    if module in held.requires:
+        return f"{module} goes together with {held.target}, which is held back"
+    # A published module that is not replaced must keep the dependencies it was tested with.
+    live = {str(old.module) for old in held.live_before}
+    if live >= {str(module), held.target}:
+        return f"it would replace {module} under {id}, which is held back"
+    return None

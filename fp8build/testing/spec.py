@@ -76,7 +76,8 @@ def prepare(
 ) -> CellSpec:
     """Copy the test files into the cell's folder, and return the cell's spec."""
     matrix, installations, tools = stack.matrix, staged.installations, HostTools(prefix)
-    suite = gather_tests(matrix, stack.fetched_files(prefix))
+    table = stack.package.table
+    suite = gather_tests(stack.package, stack.fetched_files(prefix))
     work = write_workdir(suite, installations[-1].root, folder / "work")
     module_tool = tools.as_built(tools.module_tool)
     toolchain = stack.toolchain if prefix.naming.hierarchical else None
@@ -95,12 +96,12 @@ def prepare(
         left_out=work.left_out,
         env=stack.environment.public,
         secrets={n: stack.environment.checksums.get(n) for n in stack.environment.secret_names},
-        timeout=matrix.package.timeout,
-        retries=matrix.package.retries,
-        gpu_tests=matrix.package.gpu_tests,
+        timeout=table.timeout,
+        retries=table.retries,
+        gpu_tests=table.gpu_tests,
         expected_skips=[
             (rule.tests, rule.reason)
-            for rule in matrix.package.expected_skips
+            for rule in table.expected_skips
             if not rule.capability or cell.node.capability in rule.capability
             if rule.pytorch is None or cell.entry.release in rule.pytorch
         ],
@@ -111,5 +112,5 @@ def prepare(
             if audit or not exclusions.is_expired(e)
         ],
         audit=audit,
-        bench_timeout=matrix.package.bench_timeout,
+        bench_timeout=table.bench_timeout,
     )

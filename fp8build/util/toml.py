@@ -98,9 +98,16 @@ def read_toml(model: type[Model], path: Path, format: int = 1) -> Model:
         # A misspelt key comes first, since it explains a missing one.
         details = sorted(error.errors(), key=lambda detail: detail["type"] == "missing")
         first, more = details[:_MAX_ERRORS], len(details) - _MAX_ERRORS
-        messages = [str(key_error(path, item["loc"], _explain(item, model))) for item in first]
+        places = (_as_typed(item["loc"], document) for item in first)
+        messages = [str(key_error(path, at, _explain(i, model))) for at, i in zip(places, first)]
         messages += [f"There are {more} more mistakes."] if more > 0 else []
         raise BadInput("\n".join(messages)) from None
+
+
+def _as_typed(key: Key, document: dict[str, Any]) -> Key:
+    """Return the key without the index of a single table that stands for a list of them."""
+    is_single = isinstance(document.get(str(key[0])), dict) and list(key[1:2]) == [0]
+    return [key[0], *key[2:]] if is_single else key
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -60,7 +60,7 @@ def is_expected(reason, release, card):
     """Whether the committed matrix expects the skip."""
     return any(
         matcher(rule.reason)(reason.partition("\n")[0])
-        for rule in parse(ROOT / "matrix.toml").package.expected_skips
+        for rule in parse(ROOT / "matrix.toml").packages[0].expected_skips
         if rule.pytorch is None or release in rule.pytorch
         if not rule.capability or Capability.parse(card) in rule.capability
     )

@@ -14,7 +14,7 @@ def init(folder, *more, env=NO_TORCH):
 def test_with_nothing_it_takes_the_newest_and_overwrites_nothing(tmp_path):
     matrix = init(tmp_path)
     assert [(str(cell.id), cell.entry.cuda) for cell in matrix.cells] == [("2.14.1@local", None)]
-    assert list(matrix.source.libraries) == ["fp8kernels"]
+    assert list(matrix.packages[0].source.libraries) == ["fp8kernels"]
     text = matrix.path.read_text()
     assert "is there already" in fp8build("init", cwd=tmp_path, expect=2).stderr
     assert matrix.path.read_text() == text
@@ -22,7 +22,8 @@ def test_with_nothing_it_takes_the_newest_and_overwrites_nothing(tmp_path):
 
 def test_in_a_project_it_takes_that(tmp_path):
     matrix = init(toy_source(tmp_path), "--pytorch", "2.7")
-    assert (matrix.title, matrix.package.tests) == ("toy 1.0", ["tests"])
+    (toy,) = matrix.packages
+    assert (toy.name, toy.source.version, toy.table.tests) == ("toy", "1.0", ["tests"])
     assert [(entry.version, entry.origin) for entry in matrix.entries] == [("2.7.1", "conda")]
 
 

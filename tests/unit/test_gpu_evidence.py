@@ -65,7 +65,7 @@ def test_the_forms_of_expected_skips(tmp_path):
     def rules(text):
         matrix = toy_matrix(tmp_path)
         matrix.write_text(matrix.read_text().replace("[[pyt", f"expected_skips = {text}\n[[pyt"))
-        return load_matrix(matrix).package.expected_skips
+        return load_matrix(matrix).packages[0].table.expected_skips
 
     toy_source(tmp_path)
     assert rules('"a"') == rules('["a"]') == rules('[{ reason = "a", tests = "*" }]')

@@ -46,7 +46,10 @@ def test_a_patch_is_not_unpacked_past_its_limit(tmp_path):
 
 def test_a_checkpoint_in_the_source_is_named(tmp_path):
     sparse(toy_source(tmp_path) / "runs/last.ckpt", 3072 * MIB)
-    assert load_matrix(toy_matrix(tmp_path)).source.files["runs/last.ckpt"].size == 3072 * MIB
+    assert (
+        load_matrix(toy_matrix(tmp_path)).packages[0].source.files["runs/last.ckpt"].size
+        == 3072 * MIB
+    )
     sparse(tmp_path / "src/runs/best.ckpt", 4000 * MIB)
     with pytest.raises(BadInput, match=r"(?s)limit of 4 GiB.*runs/best\.ckpt"):
         load_matrix(tmp_path / "matrix.toml")
@@ -105,7 +108,7 @@ def peak_memory(folder, kind, mebibytes):
     matrix = toy_matrix(folder, source=kind)
     tracemalloc.start()
     try:
-        loaded = load_matrix(matrix).source
+        loaded = load_matrix(matrix).packages[0].source
         loaded.tar.write(folder / "out")
         write_tree(loaded.files, folder / "out")
         tree_checksum(loaded.files)

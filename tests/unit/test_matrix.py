@@ -25,15 +25,18 @@ def write(tmp_path):
 
 def test_a_matrix_of_format_1_opens_whole(write):
     matrix = load_matrix(write(SAMPLE))
-    assert [(str(cell.id), str(matrix.module_of(cell.entry))) for cell in matrix.cells] == [
+    assert [(str(cell.id), str(cell.target.module)) for cell in matrix.cells] == [
         ("1.11.0@local", "fp8ext/3.1-PyTorch-1.11.0-whl"),
         ("new@local", "fp8ext/3.1-PyTorch-2.14.1-new-CUDA-13.0"),
         ("new@a100", "fp8ext/3.1-PyTorch-2.14.1-new-CUDA-13.0"),
     ]
-    assert list(map(str, matrix.entries[1].capabilities)) == ["8.0", "9.0"]
+    assert list(map(str, matrix.packages[0].table.capabilities)) == ["8.0", "9.0"]
     assert matrix.cells[2].node.options == ("--partition=gpu",)
-    assert (matrix.package.timeout, matrix.package.env) == (60, {"FP8EXT_CAST": "portable"})
-    assert list(matrix.source.libraries) == ["fp8kernels"]
+    assert (matrix.packages[0].table.timeout, matrix.packages[0].table.env) == (
+        60,
+        {"FP8EXT_CAST": "portable"},
+    )
+    assert list(matrix.packages[0].source.libraries) == ["fp8kernels"]
 
 
 @pytest.mark.parametrize(

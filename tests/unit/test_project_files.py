@@ -179,7 +179,8 @@ def test_which_files_are_copied(tmp_path, tests, copied):
     toy_source(tmp_path, files={"conftest.py": "", "toy/test_own.py": ""})
     write_files(tmp_path, {"site/conftest.py": "", "site/gpu/test_site.py": ""})
     write_files(tmp_path, {"lib/python3/site-packages/toy/__init__.py": ""})
-    suite, work = gather_tests(load_matrix(toy_matrix(tmp_path, tests=tests))), tmp_path / "work"
+    (package,) = load_matrix(toy_matrix(tmp_path, tests=tests)).packages
+    suite, work = gather_tests(package), tmp_path / "work"
     assert write_workdir(suite, tmp_path, work).arguments == ["--rootdir=.", *tests]
     files = [path for path in work.rglob("*.py") if not path.is_symlink()]
     assert sorted(str(path.relative_to(work)) for path in files) == copied.split()

@@ -51,7 +51,7 @@ def test_text_in_a_matrix_arrives_unchanged_in_each_encoding(folder, text, encod
     path = toy_matrix(folder, sanity="HERE")
     quoted = json.dumps(text, ensure_ascii=False)
     path.write_bytes(path.read_text().replace('"HERE"', quoted).encode(encoding))
-    assert load_matrix(path).package.sanity == [text]
+    assert load_matrix(path).packages[0].table.sanity == [text]
 
 
 TEST_IDS = st.text(st.sampled_from("ab_:./-[]()!^\\|+ é"), min_size=1)

@@ -65,8 +65,9 @@ def test_the_site_s_capabilities_hold_unless_the_matrix_names_its_own(
 
     recipe = package_recipe(stack_of(tmp_path, rest, **package))
     assert keys_of(recipe.text)["cuda_compute_capabilities"] == built.split()
+    recipe_capabilities = stack_of(tmp_path, rest, **package).capabilities
     stack = stack_of(tmp_path, rest, for_any_site=True, **package)
-    assert stack.capabilities == stack.entry.capabilities
+    assert stack.capabilities == (recipe_capabilities if own else stack.entry.capabilities)
 
 
 def test_ptx_reaches_torch_and_a_suffix_needs_its_toolkit(tmp_path):

@@ -28,7 +28,7 @@ def commit(folder, files):
 
 
 def more_than_the_toy(folder, **package):
-    return set(load_matrix(toy_matrix(folder, **package)).source.files) - TOY
+    return set(load_matrix(toy_matrix(folder, **package)).packages[0].source.files) - TOY
 
 
 def test_in_a_checkout_git_says_what_belongs(tmp_path):
@@ -125,7 +125,7 @@ def archive_with(folder, kind, links):
 def test_an_archive_holds_what_its_links_lead_to(tmp_path, kind):
     links = {"tests/shared": "../common", "tests/b.py": "shared/../common/test_a.py"}
     links["c.py"] = "top/common/test_a.py" if kind == "tar" else "tests/b.py"
-    files = load_matrix(archive_with(tmp_path, kind, links)).source.files
+    files = load_matrix(archive_with(tmp_path, kind, links)).packages[0].source.files
     found = {name for name, file in files.items() if file.content == b"assert 0"}
     assert found == {"common/test_a.py", "tests/shared/test_a.py", "tests/b.py", "c.py"}
 

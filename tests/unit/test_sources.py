@@ -19,7 +19,7 @@ LIBRARY += 'version = "2.14.1"\npython = "3.11"\n'
 
 
 def checksums(matrix):
-    source = load_matrix(matrix).source
+    source = load_matrix(matrix).packages[0].source
     return source.tar.sha256, source.libraries["core"].sha256
 
 
@@ -64,7 +64,7 @@ def test_an_archive_stays_inside_its_folder(tmp_path):
 )
 def test_the_version_is_read_without_running_anything(tmp_path, files):
     toy_source(tmp_path, files={"setup.py": "raise SystemExit", **files})
-    assert load_matrix(toy_matrix(tmp_path)).source.version == "4.2"
+    assert load_matrix(toy_matrix(tmp_path)).packages[0].source.version == "4.2"
 
 
 def test_a_version_that_is_computed_must_be_given(tmp_path):

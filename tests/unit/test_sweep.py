@@ -15,7 +15,7 @@ SWEEP = load_matrix(ROOT / "ci/sweep/matrix.toml")
 
 def finding(release, digest):
     (entry,) = (entry for entry in SWEEP.entries if entry.id == release)
-    cell = CellResult(id=release, verdict="passed", module=str(SWEEP.module_of(entry)))
+    cell = CellResult(id=release, verdict="passed", module=str(SWEEP.packages[0].module(entry)))
     cell.build = BuildResult(status="built")
     cell.tests = [CaseResult(id="t", outcome="passed", digests={"cast": digest})]
     return Finding(cell=cell)

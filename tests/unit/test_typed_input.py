@@ -61,7 +61,7 @@ def folder(tmp_path):
 def matrix_of(folder, content):
     (path := folder / "matrix.toml").write_bytes(content)
     matrix = load_matrix(path)
-    return matrix.package, matrix.cells, matrix.exclusions
+    return matrix.packages[0].table, matrix.cells, matrix.exclusions
 
 
 def catalog_of(folder, content):

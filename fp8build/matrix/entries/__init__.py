@@ -35,7 +35,7 @@ def load_entry(path: Path, file: MatrixFile, index: int) -> PyTorchEntry:
         minor = entry.cuda.rpartition(".")[0]
         raise table.key_error("cuda", f'{cause}\nFor the host\'s toolkit, write "{minor}".')
     capabilities = _capabilities(file, entry.cuda, entry.release)
-    for capability in capabilities:
+    for capability in (item for p in file.packages for item in p.capabilities or capabilities):
         if not capability.builds_with(entry.cuda):
             cause = f"CUDA {entry.cuda} cannot build for capability {capability}."
             advice = "Choose another toolkit, or change package.capabilities or the node"
@@ -44,9 +44,7 @@ def load_entry(path: Path, file: MatrixFile, index: int) -> PyTorchEntry:
 
 
 def _capabilities(file: MatrixFile, toolkit: str, release: str) -> tuple[Architecture, ...]:
-    """Return those that the matrix names, or else the defaults and the nodes'."""
-    if file.package.capabilities:
-        return distinct(file.package.capabilities)
+    """Return the defaults and the nodes', for a package that names none."""
     declared = [(node, node.capability) for node in file.nodes.values() if node.capability]
     needed = {gpu for node, gpu in declared if node.takes(release)}
     # Also other entries' nodes, since entries with one toolkit share their libraries.

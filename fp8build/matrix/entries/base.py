@@ -69,7 +69,7 @@ class PyTorchEntry(abc.ABC):
     version: str
     python: str  # "" if only its lock has the version
     cuda: str | None
-    capabilities: tuple[Architecture, ...]  # unless the site has others; none without a toolkit
+    capabilities: tuple[Architecture, ...]  # unless a package or the site has others
     toolchain: Toolchain | None  # None is EasyBuild's SYSTEM
     env: tuple[tuple[str, str], ...]
 

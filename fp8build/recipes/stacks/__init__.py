@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fp8build.host.prefix import Prefix
-from fp8build.matrix.cells import Cell, Matrix, entries_of
+from fp8build.matrix.cells import Cell, Matrix, Target, targets_of
 from fp8build.recipes.stacks.base import Stack
 from fp8build.recipes.stacks.conda import CondaStack
 from fp8build.recipes.stacks.easyconfig import EasyconfigStack
@@ -27,9 +27,10 @@ def stacks_of(
     *,
     for_any_site: bool = False,
 ) -> list[Stack]:
-    """Return one for each entry of the cells, by default for each of the matrix."""
-    entries = matrix.entries if cells is None else entries_of(cells)
-    stacks = [_KINDS[entry.origin](matrix, entry, prefix) for entry in entries]
-    for stack in stacks:
+    """Return one for each target of the cells, by default of the whole matrix, in build order."""
+    stacks: dict[Target, Stack] = {}
+    for target in targets_of(matrix.cells if cells is None else cells):
+        stacks[target] = stack = _KINDS[target.entry.origin](matrix, target, prefix)
         stack.for_any_site = for_any_site
-    return stacks
+        stack.requires = [stacks[required] for required in target.requires]
+    return list(stacks.values())

@@ -1,11 +1,11 @@
-"""The modules that one PyTorch entry needs, from the host's compiler up to the package."""
+"""The modules that one package needs for one PyTorch entry, from the host's compiler up."""
 
 from __future__ import annotations
 
 import abc
 import functools
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -20,21 +20,19 @@ from fp8build.host.prefix import Prefix
 from fp8build.host.requirements import CMake, Cuda, Gcc, Python, ToolRequirement
 from fp8build.host.tools import HostTools
 from fp8build.host.torch_build import TorchBuild, oldest_gcc
-from fp8build.matrix.cells import Matrix
-from fp8build.matrix.entries.base import PyTorchEntry
+from fp8build.matrix.cells import Matrix, Target
 from fp8build.matrix.environment import Environment
 from fp8build.patches.bugs import Bug
 from fp8build.patches.catalog import CatalogPatch, covering, load_catalog
 from fp8build.patches.package import apply_series
 from fp8build.patches.prove import UnpatchedTorch
 from fp8build.patches.releases import Releases
-from fp8build.recipes.dependencies import Dependencies
+from fp8build.recipes.dependencies import Dependencies, versions_of
 from fp8build.recipes.locks import LockFolders, LockSpec
 from fp8build.recipes.render import Recipe
 from fp8build.recipes.site_recipes import SiteRecipes
 from fp8build.sources import pypi
 from fp8build.sources.locks import PackageLock, ToolchainLock, Wheel
-from fp8build.sources.metadata import Metadata
 from fp8build.sources.tree import SourceTree
 from fp8build.util.errors import BadInput, Unavailable
 
@@ -49,10 +47,12 @@ class Stack(abc.ABC):
     easybuild_version: str | None = None  # if its recipes need an older EasyBuild
     hotfix_module: Module | None = None
     for_any_site = False  # whether its recipes are for version control, and ignore this site
+    requires: Sequence[Stack] = ()  # those of the packages that it needs, in build order
 
-    def __init__(self, matrix: Matrix, entry: PyTorchEntry, prefix: Prefix) -> None:
-        self.matrix, self.entry, self.locks = matrix, entry, LockFolders(matrix, prefix)
-        self.module, self.toolchain = matrix.module_of(entry), entry.toolchain
+    def __init__(self, matrix: Matrix, target: Target, prefix: Prefix) -> None:
+        self.matrix, self.target, self.locks = matrix, target, LockFolders(matrix, prefix)
+        self.package, self.entry = target.package, target.entry
+        self.module, self.toolchain = target.module, target.entry.toolchain
 
     # What each kind of entry says of its PyTorch.
 
@@ -103,11 +103,14 @@ class Stack(abc.ABC):
         """Yield the entry's locks. Some are known only once those before them have been made."""
         first = list(filter(None, [self._toolchain_spec, *self.pytorch_locks()]))
         yield from first
-        if all(map(self.locks.find, first)):
-            package = self._dependencies.of_package
-            yield from filter(None, [package])
-            if package is None or self.locks.find(package):
-                yield from filter(None, [self._tests_spec])
+        if not all(map(self.locks.find, first)):
+            return
+        for stack in (*self.requires, self):
+            if package := stack._dependencies.of_package:
+                yield package
+                if not stack.locks.find(package):
+                    return
+        yield from filter(None, [self._tests_spec])
 
     @property
     def is_locked(self) -> bool:
@@ -145,14 +148,28 @@ class Stack(abc.ABC):
     def _dependencies(self) -> Dependencies:
         python = f"-cp{self.entry.python.replace('.', '')}" if self.entry.python else ""
         return Dependencies(
-            self.matrix,
-            self.metadata,
+            self.package,
             self.module,
             self.python.version,
             {**self.provided, "torch": self.entry.version},
+            self._from_required(),
             self.python_program,
             f"{python}-{platform.machine()}.json",
         )
+
+    def _from_required(self) -> dict[str, str]:
+        """Return the versions of the required packages, and of the wheels in their modules."""
+        found: dict[str, tuple[str, str]] = {}
+        for stack in self.requires:
+            wheels = stack.package_lock.wheels if stack.package_lock else ()
+            own = {**versions_of(wheels), stack.package.project: stack.module.version}
+            for name, version in own.items():
+                first, owner = found.setdefault(name, (version, stack.package.name))
+                if first != version:
+                    cause = f"{owner} brings {name} {first}, and {stack.package.name} {version}."
+                    advice = f'Give both the same, as in dependencies = ["{name}=={first}"].'
+                    raise self.package.key_error(["requires"], f"{cause}\n{advice}")
+        return {name: version for name, (version, _) in found.items()}
 
     @functools.cached_property
     def _tests_spec(self) -> LockSpec[PackageLock] | None:
@@ -173,12 +190,8 @@ class Stack(abc.ABC):
         return covering(load_catalog(self.matrix.folder), self.entry.release)
 
     @functools.cached_property
-    def metadata(self) -> Metadata:
-        return Metadata(self.matrix.source.files)
-
-    @functools.cached_property
     def environment(self) -> Environment:
-        return self.matrix.environment(self.entry)
+        return self.package.environment(self.entry)
 
     @property
     def is_prebuilt(self) -> bool:
@@ -187,14 +200,14 @@ class Stack(abc.ABC):
 
     @property
     def libraries(self) -> list[Module]:
-        source, suffix = self.matrix.source, self.entry.cuda_suffix
+        source, suffix = self.package.source, self.entry.cuda_suffix
         return [Module(name, source.version, suffix, self.toolchain) for name in source.libraries]
 
     def fetched_files(self, prefix: Prefix) -> SourceTree | None:
         """Return the patched files of a package from an index, once it has been fetched."""
         archive = self.package_lock and self.package_lock.archive
         files = archive and pypi.files_of(archive, prefix.sources / self.module.folder)
-        patches = self.matrix.source.tar.patches
+        patches = self.package.source.tar.patches
         return apply_series(patches, files, archive.filename) if archive and files else None
 
     # The tools that build it.
@@ -240,10 +253,12 @@ class Stack(abc.ABC):
     def capabilities(self) -> tuple[Architecture, ...]:
         """What to build for: the matrix's own, else the site's, else the entry's defaults."""
         toolkit = self.entry.cuda
-        if toolkit is None or self.matrix.package.capabilities or self.for_any_site:
+        if toolkit and self.package.table.capabilities:
+            return distinct(self.package.table.capabilities)
+        if toolkit is None or self.for_any_site:
             return self.entry.capabilities
         listed = easybuild.site_capabilities()
-        suffixes = "af" if self.matrix.source.libraries else "a"  # torch's extensions know no f
+        suffixes = "af" if self.package.source.libraries else "a"  # torch's extensions know no f
         listed = [
             a if a.suffix in suffixes and a.builds_with(toolkit) else Architecture(a.capability)
             for a in listed
@@ -296,12 +311,15 @@ class Stack(abc.ABC):
 
     @property
     def host_tools(self) -> list[ToolRequirement]:
+        stacks = (*self.requires, self)
+        return list(dict.fromkeys(tool for stack in stacks for tool in stack._own_tools() if tool))
+
+    def _own_tools(self) -> list[ToolRequirement | None]:
         python, cmake = Python(self.entry.python), self.host_cmake
-        wanted = [
+        return [
             python if python.module == self.python else None,
             self.gcc_range() if self.hotfix_module else self.compiler,
             self.host_cuda,
             self.library_compiler if self.libraries else None,
             cmake if self.libraries and cmake.module == self.cmake else None,
         ]
-        return list(dict.fromkeys(filter(None, wanted)))

@@ -10,7 +10,7 @@ from fp8build.host.module import Module
 from fp8build.host.prefix import Prefix
 from fp8build.host.tools import HostTools
 from fp8build.host.torch_build import TorchBuild
-from fp8build.matrix.cells import Matrix
+from fp8build.matrix.cells import Matrix, Target
 from fp8build.matrix.entries.easyconfig import EasyconfigEntry
 from fp8build.patches import bugs
 from fp8build.patches.bugs import Bug
@@ -28,8 +28,9 @@ class EasyconfigStack(Stack):
     entry: EasyconfigEntry
     pip_check, toolchain_key = True, "easyconfig"
 
-    def __init__(self, matrix: Matrix, entry: EasyconfigEntry, prefix: Prefix) -> None:
-        super().__init__(matrix, entry, prefix)
+    def __init__(self, matrix: Matrix, target: Target, prefix: Prefix) -> None:
+        super().__init__(matrix, target, prefix)
+        entry = self.entry
         self.easybuild_version, self.has_setuptools = entry.easybuild, bool(entry.toolchain)
 
     @property

@@ -11,7 +11,7 @@ from fp8build.host.naming import root_in
 from fp8build.host.prefix import Prefix
 from fp8build.host.tools import HostTools
 from fp8build.host.torch_build import TorchBuild
-from fp8build.matrix.cells import Matrix
+from fp8build.matrix.cells import Matrix, Target
 from fp8build.matrix.entries.interpreter import InterpreterEntry
 from fp8build.patches import bugs
 from fp8build.patches.bugs import Bug, TorchEnvironment
@@ -27,8 +27,9 @@ from fp8build.recipes.stacks.base import Stack
 class InterpreterStack(Stack):
     entry: InterpreterEntry
 
-    def __init__(self, matrix: Matrix, entry: InterpreterEntry, prefix: Prefix) -> None:
-        super().__init__(matrix, entry, prefix)
+    def __init__(self, matrix: Matrix, target: Target, prefix: Prefix) -> None:
+        super().__init__(matrix, target, prefix)
+        entry = self.entry
         self._interpreter = entry.interpreter
         if entry.hotfix:
             self.hotfix_module = Module("PyTorch-hotfix", entry.release, entry.module.suffix)
