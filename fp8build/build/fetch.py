@@ -20,6 +20,7 @@ from fp8build.recipes.generate import all_recipes
 from fp8build.recipes.render import Recipe
 from fp8build.recipes.stacks.base import Stack
 from fp8build.sources import conda, pypi, wheels
+from fp8build.sources.metadata import Metadata
 from fp8build.util import progress
 from fp8build.util.errors import Error, Failed
 from fp8build.util.files import write_atomically
@@ -29,6 +30,8 @@ def provide_recipes(stack: Stack, tools: HostTools) -> list[Recipe]:
     """Provide the stack's locks and host tools, and return all its recipes."""
     tools.provide(tools.module_tool)
     stack.lock(tools)
+    if not tools.offline and (warning := stack.check_origin()):
+        progress.say(f"warning: {warning}", "yellow")
     chosen = {wanted: tools.provide(wanted) for wanted in stack.host_tools}
     recipes = all_recipes(stack, chosen, Releases(tools.prefix, offline=tools.offline))
     wrappers = [recipe for recipe in recipes if recipe.of_host]
@@ -42,13 +45,13 @@ def fetch_sources(stack: Stack, recipes: Iterable[Recipe], prefix: Prefix, offli
     for recipe in (recipe for recipe in recipes if recipe.module not in required):
         folder = prefix.sources / recipe.module.folder
         if recipe.module == stack.module:
-            _check_version(stack)
+            _check_version(stack, stack.package.metadata)
         if prefix.parent:
             _link_downloads(recipe, prefix.parent.sources / recipe.module.folder, folder)
         wheels.fetch(recipe.wheels, stack.python_minor, folder, offline=offline)
         conda.fetch(recipe.packages, folder, offline=offline)
         if recipe.sdist:
-            pypi.fetch(source, recipe.sdist, folder, offline=offline)
+            pypi.fetch(stack.remote, recipe.sdist, folder, offline=offline)
         if recipe.tar:
             recipe.tar.write(folder)
         for patch, _ in recipe.patches:
@@ -58,13 +61,14 @@ def fetch_sources(stack: Stack, recipes: Iterable[Recipe], prefix: Prefix, offli
         if recipe.module == stack.module and source.dependency_patches:
             paths = [folder / wheel.filename for wheel in recipe.wheels]
             check_wheels(source.dependency_patches, paths)
-        if recipe.module == stack.module and source.remote:
-            gather_tests(stack.package, stack.fetched_files(prefix))
+        if recipe.module == stack.module and source.is_remote:
+            gather_tests(stack.package, files := stack.fetched_files(prefix))
+            _check_version(stack, Metadata(files or {}))
 
 
-def _check_version(stack: Stack) -> None:
+def _check_version(stack: Stack, metadata: Metadata) -> None:
     """Refuse, before a long compile, a source that is certain to install another version."""
-    stated, version = stack.package.metadata.certain_version, Version(stack.module.version)
+    stated, version = metadata.certain_version, Version(stack.module.version)
     with contextlib.suppress(InvalidVersion):
         if stated and version not in (Version(stated), Version(Version(stated).public)):
             cause = f"The source is version {stated}, so it cannot be built as {stack.module}."

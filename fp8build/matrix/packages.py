@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import graphlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -93,7 +93,8 @@ def load_packages(path: Path, file: MatrixFile) -> tuple[Package, ...]:
         loaded[index] = Package(table.name, index, path, table, source, metadata, tuple(requires))
     packages = tuple(loaded.values())
     for package in packages:
-        _refuse_private_copies(package, packages)
+        needed = [*package.metadata.requirements, *map(Requirement, package.table.dependencies)]
+        refuse_private_copies(package, packages, (requirement.name for requirement in needed))
     return packages
 
 
@@ -128,7 +129,7 @@ def _open(path: Path, table: PackageTable) -> tuple[PackageSource, Metadata]:
     source = open_source(SourceRequest(table.name, table.source, table.version, libraries, path))
     source = patched(source, libraries, [path.parent / name for name in table.patches])
     metadata = Metadata(source.files)
-    has_any = metadata.requirements or table.dependencies or source.remote
+    has_any = metadata.requirements or table.dependencies or source.is_remote
     if table.dependency_patches and not has_any:
         message = "the package has no dependencies.\nList them, or use the key patches."
         raise SourceError(message, "dependency_patches")
@@ -136,10 +137,11 @@ def _open(path: Path, table: PackageTable) -> tuple[PackageSource, Metadata]:
     return with_dependency_patches(source, paths), metadata
 
 
-def _refuse_private_copies(package: Package, packages: Sequence[Package]) -> None:
+def refuse_private_copies(
+    package: Package, packages: Sequence[Package], needed: Iterable[str]
+) -> None:
     """Refuse to take another package of the matrix from the index, where it would shadow that."""
-    needed = [*package.metadata.requirements, *map(Requirement, package.table.dependencies)]
-    names = {canonicalize_name(requirement.name) for requirement in needed}
+    names = set(map(canonicalize_name, needed))
     for other in packages:
         if other.project in names and other != package and other not in package.requires:
             cause = f"{package.name} needs {other.project}, which this matrix builds."

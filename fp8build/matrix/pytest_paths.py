@@ -30,10 +30,10 @@ class Suite:
 def gather_tests(package: Package, source: SourceTree | None = None) -> Suite:
     """Return the suite: the whole source, or if its tests are beside the matrix, those.
 
-    `source` has the files of a package from an index. Until it is given, a path that is not found
+    `source` has the files of a package that is fetched. Until it is given, a path that is not found
     is not an error.
     """
-    unseen = source is None and package.source.remote is not None
+    unseen = source is None and package.source.is_remote
     source, given, suite = source or package.source.files, package.table.tests, Suite()
     uses_source = "--pyargs" in given
     for before, argument in zip(["", *given], given):

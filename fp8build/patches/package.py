@@ -26,7 +26,7 @@ def patched(
     series: dict[str | None, list[RecipePatch]] = {}
     for index, path in enumerate(paths):
         patch = _read(path, [other.name for other in paths[:index]], "patches", index)
-        if source.remote:  # its files are not fetched yet, so `apply_series` checks it later
+        if source.is_remote:  # its files are not fetched yet, so `apply_series` checks it later
             series.setdefault(None, []).append(RecipePatch(patch, _level_by_name(patch, source)))
             continue
         snapshot = of_tree(files)

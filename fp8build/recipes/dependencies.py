@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,10 +13,11 @@ from packaging.version import Version
 
 from fp8build.host.module import Module
 from fp8build.host.tools import HostTools
-from fp8build.matrix.packages import Package
+from fp8build.matrix.packages import Package, refuse_private_copies
 from fp8build.recipes.locks import LockSpec
 from fp8build.sources import pypi
-from fp8build.sources.locks import PackageLock, Wheel, tools_lock
+from fp8build.sources.locks import PackageLock, SourceLock, Wheel, tools_lock
+from fp8build.sources.package import RemoteSource
 from fp8build.util.errors import Failed, Unavailable
 
 Versions = Mapping[str, str]  # by canonical name
@@ -27,6 +28,10 @@ class Dependencies:
     """The dependencies for one entry."""
 
     package: Package
+    others: Sequence[Package]  # of its matrix
+    remote: RemoteSource | None
+    source_lock: SourceLock | None
+    project: str  # its name for pip
     module: Module
     python: str  # its version
     with_pytorch: Mapping[str, str]  # the versions of the packages that its PyTorch brings
@@ -46,11 +51,14 @@ class Dependencies:
     @functools.cached_property
     def _declared(self) -> list[Requirement]:
         """What the source declares and the modules below it do not provide."""
+        plugins = [Requirement(p.name) if _name(p) in self._provided else p for p in self._plugins]
+        return self._unmet([*self.package.metadata.requirements, *plugins])
+
+    def _unmet(self, requirements: Iterable[Requirement]) -> list[Requirement]:
         python = {"python_version": ".".join(self.python.split(".")[:2])}
         python["python_full_version"] = self.python
         listed, unmet = _names(self.package.table.dependencies), []
-        plugins = [Requirement(p.name) if _name(p) in self._provided else p for p in self._plugins]
-        for needed in [*self.package.metadata.requirements, *plugins]:
+        for needed in requirements:
             try:
                 if needed.marker and not needed.marker.evaluate(python):
                     continue
@@ -64,6 +72,7 @@ class Dependencies:
                 advice = f'List a release on the index, as in dependencies = ["{needed.name}"].'
                 raise self.package.key_error(["dependencies"], f"{cause}\n{advice}")
             unmet.append(needed)
+        refuse_private_copies(self.package, self.others, map(_name, unmet))
         return unmet
 
     @property
@@ -87,14 +96,19 @@ class Dependencies:
                 advice = "Use another entry, or change that requirement with package.patches."
                 raise Failed(f"The source needs {needed}, and this entry has {has}.\n{advice}")
             python, folder = self.python_program(tools), tools.prefix.sources / self.module.folder
-            return pypi.resolve(source, asked, self._provided, python, folder)
+            known = self._provided, python, folder, self._unmet
+            lock = pypi.resolve(self.remote, source.version, asked, *known)
+            refuse_private_copies(self.package, self.others, versions_of(lock.wheels))
+            return lock
 
         def is_current(lock: PackageLock) -> bool:
             has_all = all(_is_met(needed, versions_of(lock.wheels)) for needed in self._declared)
             is_asked = lock.dependencies == asked or (lock.dependencies == listed and has_all)
-            return is_asked and self._copies_none(lock)
+            pinned = self.source_lock and self.source_lock.filename
+            is_pinned = not pinned or (lock.sdist and lock.sdist.filename) == pinned
+            return is_asked and is_pinned and self._copies_none(lock)
 
-        if not (source.remote or asked):
+        if not (source.is_remote or asked):
             return None
         name = f"{self.module.stem}{self.lock_suffix}"
         return LockSpec(name, PackageLock, resolve, not clashes, is_current)
@@ -104,17 +118,17 @@ class Dependencies:
         listed, source = self.package.table.test_dependencies, self.package.source
         own = {**versions_of(package.wheels if package else ())}
         asked = (*listed, *(f"{name}=={version}" for name, version in own.items()))
-        own[self.package.project] = source.version
+        own[canonicalize_name(self.project)] = source.version
 
         def resolve(tools: HostTools) -> PackageLock:
             python, folder = self.python_program(tools), tools.prefix.sources / module.folder
             pinned, fixed = versions_of(tools_lock().wheels), {**self._provided, **own}
             try:
-                return pypi.resolve(None, asked, {**pinned, **fixed}, python, folder)
+                return pypi.resolve(None, "", asked, {**pinned, **fixed}, python, folder)
             except Unavailable:  # they may need another pytest
                 of_pytest = {"pytest", "pluggy", "iniconfig"}.difference(own)
                 others = {name: v for name, v in fixed.items() if name not in of_pytest}
-                return pypi.resolve(None, asked, others, python, folder)
+                return pypi.resolve(None, "", asked, others, python, folder)
 
         def is_current(lock: PackageLock) -> bool:
             return lock.dependencies == asked and self._copies_none(lock)

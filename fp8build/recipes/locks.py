@@ -36,10 +36,12 @@ class LockFolders:
         self._folders = [matrix.folder / "locks", data.LOCKS, *made]
         self._read: dict[str, Any] = {}
 
+    def paths(self, spec: LockSpec[Lock]) -> list[Path]:
+        return list(filter(Path.exists, (folder / spec.filename for folder in self._folders)))
+
     def find(self, spec: LockSpec[Lock]) -> Lock | None:
         if self._read.get(spec.filename) is None:
-            paths = filter(Path.exists, (folder / spec.filename for folder in self._folders))
-            locks = (read_lock(spec.model, path) for path in paths)
+            locks = (read_lock(spec.model, path) for path in self.paths(spec))
             self._read[spec.filename] = next(filter(spec.is_current, locks), None)
         found: Lock | None = self._read[spec.filename]
         return found

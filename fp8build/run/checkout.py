@@ -24,7 +24,10 @@ def commit_of(matrix: Matrix) -> tuple[str | None, bool]:
 
     That is the source's commit if there is one package, and else the matrix's.
     """
-    sources = {p: p.folder / os.path.expanduser(p.table.source) for p in matrix.packages}
+    sources = {
+        p: p.path if p.source.is_remote else p.folder / os.path.expanduser(p.table.source)
+        for p in matrix.packages
+    }
     heads = {p: _head(source) for p, source in sources.items() if source.is_dir()}
     first = matrix.packages[0]
     folder = sources[first] if len(sources) == 1 and heads.get(first) else matrix.folder

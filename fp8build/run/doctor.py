@@ -63,6 +63,7 @@ def examine(matrix: Matrix, cells: Sequence[Cell], tools: HostTools) -> list[Fin
     by_entry = {stack.entry: stack for stack in locked}
     of_input = [
         *_matrix(matrix, stacks.values(), tools.prefix),
+        *(() if tools.offline else _origins(stacks.values())),
         *(finding for cell in cells for finding in _gpu(stacks[cell.target], cell)),
         *(finding for stack in by_entry.values() for finding in _patches(stack, tools.prefix)),
     ]
@@ -99,6 +100,15 @@ def _matrix(matrix: Matrix, stacks: Iterable[Stack], prefix: Prefix) -> Iterator
             yield Finding.of(stack.key_error("toolchain" if stack.toolchain else "cuda", why))
     for expired in filter(exclusions.is_expired, matrix.exclusions):
         yield Finding("warning", f"The exclusion of {expired.tests} expired on {expired.expires}.")
+
+
+def _origins(stacks: Iterable[Stack]) -> Iterator[Finding]:
+    for stack in {stack.package: stack for stack in stacks}.values():
+        try:
+            if warning := stack.check_origin():
+                yield Finding("warning", warning)
+        except Failed as error:
+            yield Finding.of(error)
 
 
 def _site(stack: Stack, prefix: Prefix, offline: bool) -> Iterator[Finding]:

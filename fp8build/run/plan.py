@@ -67,6 +67,7 @@ class Plan:
         found = secrets_in_shell(lines).union(*map(secrets_in, assignments_in(lines)))
         for target in targets_of(self.matrix.cells if self.matrix else ()):
             found |= target.package.environment(target.entry).masked_in_reports
+            found |= origin.secrets if (origin := target.package.source.origin) else set()
         return found
 
     def blank_results(self) -> Results:

@@ -1,4 +1,4 @@
-"""Lock files: the names and checksums of what an entry depends on. They contain no URLs."""
+"""Lock files: the names and checksums of what an entry depends on. They name no index."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ GLIBC_MINOR = 28  # a lock must also work on other hosts, down to RHEL 8
 MAX_BYTES = 4 * 2**20
 
 _Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+_Commit = Annotated[str, Field(pattern=r"^[0-9a-f]{40,64}$")]
+_Archive = Annotated[str, Field(pattern=r"^\w[\w.+!-]*\.(tar(\.(gz|bz2|xz))?|tgz|zip)$")]
 
 
 class _Frozen(BaseModel):
@@ -47,7 +49,7 @@ class Wheel(_Frozen):
 
 
 class Sdist(_Frozen):
-    filename: str = Field(pattern=r"^\w[\w.+!-]*\.(tar\.gz|zip)$")
+    filename: _Archive
     sha256: _Sha256
     imports: Optional[str] = Field(pattern=r"^\w+$")
 
@@ -99,8 +101,22 @@ class ToolchainLock(LockFile):
     numpy: Optional[str]
 
 
+class SourceLock(LockFile):
+    """What was at a source's address, for all entries alike."""
+
+    source: str  # without a login
+    commit: Optional[_Commit] = None
+    submodules: dict[str, _Commit] = {}  # by path
+    filename: _Archive
+    sha256: _Sha256
+    # What the easyconfig must know of its files.
+    project: Optional[str]
+    version_variables: tuple[Annotated[str, Field(pattern=r"^\w+$")], ...]
+    takes_data_from_git: bool
+
+
 class PackageLock(LockFile):
-    """The archive of a package from an index, and the wheels that a package depends on."""
+    """The archive of a package that is fetched, and the wheels that a package depends on."""
 
     dependencies: tuple[str, ...]  # as the matrix and the source had them
     description: Optional[str]

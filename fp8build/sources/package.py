@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import abc
 import functools
 import itertools
 import tarfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fp8build.sources.diff import RecipePatch
+from fp8build.sources.locks import SourceLock
 from fp8build.sources.tree import SourceTree, checksum_of
 from fp8build.util.files import sha256, write_blocks
 
@@ -72,7 +74,28 @@ class RemoteSource(NamedTuple):
     project: str  # its name for pip
     # Given a folder and any locked checksum, puts its sdist there. None if it has only wheels.
     download: Callable[[Path, str | None], Path | None]
-    source_url: str  # an expression for the easyconfig's source_urls
+
+
+class Origin(abc.ABC):
+    """A source at an address. sources/address.py pins and fetches it."""
+
+    secrets: frozenset[str]  # of its address
+
+    @abc.abstractmethod
+    def __str__(self) -> str:
+        """Return the source as the matrix has it, without a login."""
+
+    @abc.abstractmethod
+    def download(self, scratch: Path, lock: SourceLock | None) -> tuple[Path, dict[str, Any]]:
+        """Put the archive into `scratch`, and return it with the keys that pin it."""
+
+    @abc.abstractmethod
+    def for_eb(self, lock: SourceLock) -> dict[str, Any]:
+        """Return the keys that an easyconfig's source needs besides its file name."""
+
+    def moved(self, lock: SourceLock) -> tuple[str, bool] | None:
+        """Say how the address has moved since the lock, and whether that is to be expected."""
+        return None
 
 
 @dataclass(frozen=True)
@@ -83,8 +106,14 @@ class PackageSource:
     files: SourceTree  # as its patches leave them
     tar: SourceTar  # all but the libraries, so that a change in it compiles none of them
     libraries: Mapping[str, SourceTar]
-    remote: RemoteSource | None = None  # if its files must be fetched first
+    remote: RemoteSource | None = None  # if it is on pip's index
     dependency_patches: tuple[RecipePatch, ...] = ()  # for the wheels that it needs, once installed
+    origin: Origin | None = None  # if it is at an address
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether its files must be fetched first."""
+        return bool(self.remote or self.origin)
 
     @property
     def patches(self) -> list[RecipePatch]:

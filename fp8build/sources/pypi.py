@@ -1,4 +1,4 @@
-"""A package from pip's index, and the wheels that a package needs besides PyTorch's."""
+"""A package that is fetched, and the wheels that a package needs besides PyTorch's."""
 
 from __future__ import annotations
 
@@ -6,10 +6,11 @@ import contextlib
 import email
 import re
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from email.message import Message
 from pathlib import Path
 
+from packaging.requirements import Requirement
 from packaging.utils import NormalizedName, canonicalize_name, parse_sdist_filename
 from packaging.version import Version
 
@@ -18,7 +19,7 @@ from fp8build.sources.archive import DamagedArchive, read_archive
 from fp8build.sources.download import Index, download, lacking
 from fp8build.sources.locks import PackageLock, Sdist, Wheel, lock_of
 from fp8build.sources.metadata import Metadata, import_name
-from fp8build.sources.package import PackageSource, SourceError
+from fp8build.sources.package import RemoteSource, SourceError
 from fp8build.sources.tree import MAX_CONTENT, SourceTree
 from fp8build.util import progress
 from fp8build.util.errors import Failed
@@ -26,14 +27,19 @@ from fp8build.util.files import contains_all, read_stream, sha256
 
 
 def resolve(
-    source: PackageSource | None,
+    remote: RemoteSource | None,
+    version: str,
     dependencies: Sequence[str],
     provided: Mapping[str, str],
     python: Path,
     folder: Path,
+    unmet: Callable[[Iterable[Requirement]], Iterable[Requirement]] = list,
 ) -> PackageLock:
-    """Download the wheels into `folder`, except the `provided` packages, and return the lock."""
-    remote, requirements = source.remote if source else None, list(dependencies)
+    """Download the wheels into `folder`, except the `provided` packages, and return the lock.
+
+    `unmet` returns those of the fetched source's requirements that pip is to find.
+    """
+    requirements, declared = list(dependencies), Metadata({})
     project = remote.project if remote else None
     sdist, metadata = None, Message()
     if remote and (path := remote.download(folder, None)):
@@ -41,14 +47,14 @@ def resolve(
         declared = _declared_in(path, files)
         pkg_info = files["PKG-INFO"].content if "PKG-INFO" in files else b""
         metadata = email.message_from_bytes(pkg_info)
-        requirements += map(str, declared.requirements)
+        requirements += map(str, unmet(declared.requirements))
         known = set(map(canonicalize_name, provided))
         plugins = declared.version_plugins
         requirements += [str(p) for p in plugins if canonicalize_name(p.name) not in known]
         imports = import_name(remote.project, files)
         sdist = Sdist(filename=path.name, sha256=sha256(path), imports=imports)
-    elif source and project:
-        requirements.append(f"{project}=={source.version}")
+    elif project:
+        requirements.append(f"{project}=={version}")
     what = f"what {project or 'the package'} needs"
     paths = wheels.download(what, requirements, python, folder, provided) if requirements else []
     found = {canonicalize_name(path.name.split("-")[0]): path for path in paths}
@@ -59,8 +65,8 @@ def resolve(
     return PackageLock(
         format=1,
         dependencies=tuple(dependencies),
-        description=metadata["Summary"] and str(metadata["Summary"]),
-        homepage=homepage or (metadata["Home-page"] and str(metadata["Home-page"])),
+        description=str(metadata["Summary"] or declared.description or "") or None,
+        homepage=homepage or str(metadata["Home-page"] or declared.homepage or "") or None,
         sdist=sdist,
         wheel=lock_of([own]).wheels[0] if own and not sdist else None,
         wheels=tuple(lock_of([path]).wheels[0] for path in _in_order(found)),
@@ -130,9 +136,9 @@ def find_sdist(
     return folder / name if name else None
 
 
-def fetch(source: PackageSource, sdist: Sdist, folder: Path, *, offline: bool) -> None:
-    if lacking([sdist], folder, offline=offline) and source.remote:
-        source.remote.download(folder, sdist.sha256)
+def fetch(remote: RemoteSource | None, sdist: Sdist, folder: Path, *, offline: bool) -> None:
+    if lacking([sdist], folder, offline=offline) and remote:
+        remote.download(folder, sdist.sha256)
         lacking([sdist], folder, offline=True)
 
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from fp8build.host import easybuild
@@ -31,10 +32,11 @@ from fp8build.recipes.dependencies import Dependencies, versions_of
 from fp8build.recipes.locks import LockFolders, LockSpec
 from fp8build.recipes.render import Recipe
 from fp8build.recipes.site_recipes import SiteRecipes
-from fp8build.sources import pypi
-from fp8build.sources.locks import PackageLock, ToolchainLock, Wheel
+from fp8build.sources import address, pypi
+from fp8build.sources.locks import PackageLock, SourceLock, ToolchainLock, Wheel
+from fp8build.sources.package import RemoteSource
 from fp8build.sources.tree import SourceTree
-from fp8build.util.errors import BadInput, Unavailable
+from fp8build.util.errors import BadInput, Failed, Unavailable
 
 
 class Stack(abc.ABC):
@@ -101,7 +103,9 @@ class Stack(abc.ABC):
 
     def lock_specs(self) -> Iterator[LockSpec[Any]]:
         """Yield the entry's locks. Some are known only once those before them have been made."""
-        first = list(filter(None, [self._toolchain_spec, *self.pytorch_locks()]))
+        sources = (stack._source_spec for stack in (*self.requires, self))
+        first: list[LockSpec[Any]] = [s for s in (*sources, self._toolchain_spec) if s]
+        first += self.pytorch_locks()
         yield from first
         if not all(map(self.locks.find, first)):
             return
@@ -120,6 +124,35 @@ class Stack(abc.ABC):
         """Make the missing locks, which downloads. The caller holds the prefix's lock."""
         for spec in self.lock_specs():
             self.locks.provide(spec, tools)
+
+    def check_origin(self) -> str | None:
+        """Ask the source's server. Raise Failed if its tag has moved, and warn of a branch."""
+        origin, spec = self.package.source.origin, self._source_spec
+        if not (origin and spec and (lock := self.locks.find(spec))):
+            return None
+        if (moved := origin.moved(lock)) is None:
+            return None
+        files = " and ".join(map(str, self.locks.paths(spec)))
+        message = f"{moved[0]}\nTo take the new commit, delete {files}."
+        if not moved[1]:
+            raise Failed(message)
+        return message
+
+    @property
+    def source_lock(self) -> SourceLock | None:
+        return self.locks.get(self._source_spec) if self._source_spec else None
+
+    @property
+    def _source_spec(self) -> LockSpec[SourceLock] | None:
+        origin, stem = self.package.source.origin, self.package.source.tar.stem
+        if origin is None:
+            return None
+
+        def resolve(tools: HostTools) -> SourceLock:
+            return address.pin(origin, stem, tools.prefix.sources / self.module.folder)
+
+        name, text = f"{stem}-source.json", str(origin)
+        return LockSpec(name, SourceLock, resolve, True, lambda lock: lock.source == text)
 
     @property
     def toolchain_lock(self) -> ToolchainLock | None:
@@ -149,6 +182,10 @@ class Stack(abc.ABC):
         python = f"-cp{self.entry.python.replace('.', '')}" if self.entry.python else ""
         return Dependencies(
             self.package,
+            self.matrix.packages,
+            self.remote,
+            self.source_lock,
+            self.project,
             self.module,
             self.python.version,
             {**self.provided, "torch": self.entry.version},
@@ -162,7 +199,7 @@ class Stack(abc.ABC):
         found: dict[str, tuple[str, str]] = {}
         for stack in self.requires:
             wheels = stack.package_lock.wheels if stack.package_lock else ()
-            own = {**versions_of(wheels), stack.package.project: stack.module.version}
+            own = {**versions_of(wheels), canonicalize_name(stack.project): stack.module.version}
             for name, version in own.items():
                 first, owner = found.setdefault(name, (version, stack.package.name))
                 if first != version:
@@ -194,6 +231,21 @@ class Stack(abc.ABC):
         return self.package.environment(self.entry)
 
     @property
+    def project(self) -> str:
+        """The package's name for pip."""
+        return (self.source_lock and self.source_lock.project) or self.package.project
+
+    @property
+    def remote(self) -> RemoteSource | None:
+        """How the package's archive is fetched, unless its files are on this host."""
+        origin, lock = self.package.source.origin, self.source_lock
+        if origin and lock:
+            return RemoteSource(
+                self.project, lambda folder, _: address.provide(origin, lock, folder)
+            )
+        return self.package.source.remote
+
+    @property
     def is_prebuilt(self) -> bool:
         """Whether the index has only a wheel of the package, so that nothing is compiled."""
         return bool(self.package_lock and self.package_lock.wheel)
@@ -204,7 +256,7 @@ class Stack(abc.ABC):
         return [Module(name, source.version, suffix, self.toolchain) for name in source.libraries]
 
     def fetched_files(self, prefix: Prefix) -> SourceTree | None:
-        """Return the patched files of a package from an index, once it has been fetched."""
+        """Return the patched files of a remote package, once it has been fetched."""
         archive = self.package_lock and self.package_lock.archive
         files = archive and pypi.files_of(archive, prefix.sources / self.module.folder)
         patches = self.package.source.tar.patches

@@ -15,12 +15,14 @@ from fp8build.sources.tree import SourceTree, read_folder
 from fp8build.util.errors import BadInput
 
 _ADVICE = (
-    'Name a folder or an archive, starting from this file, "pypi:NAME==VERSION" or '
-    '"builtin:fp8ext".'
+    "Name a folder or an archive, starting from this file, the address of an archive, "
+    '"git+ADDRESS@TAG", "pypi:NAME==VERSION" or "builtin:fp8ext".'
 )
 
 
 def open_path(request: SourceRequest) -> PackageSource:
+    if "://" in request.source:  # it may hold a password, so it is not quoted
+        raise SourceError(f"fp8build cannot fetch this kind of address.\n{_ADVICE}", "source")
     folder = request.matrix.absolute().parent
     path = data.BUILTIN_SOURCES.get(request.source) or folder / os.path.expanduser(request.source)
     # These may be inside the source, but must not count towards its checksum.

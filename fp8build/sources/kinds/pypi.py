@@ -18,7 +18,7 @@ from fp8build.sources.pypi import find_sdist
 
 
 def open_project(request: SourceRequest) -> PackageSource:
-    name, source = request.name, request.source
+    name, source = request.name, request.source.strip()
     match = re.fullmatch(r"\s*([A-Za-z0-9][\w.-]*)\s*==\s*([\w.+!]+)\s*", source[5:], re.ASCII)
     try:
         exact = str(Version(match[2] if match else ""))
@@ -32,5 +32,5 @@ def open_project(request: SourceRequest) -> PackageSource:
         message = "a package from an index is built whole.\nRemove them, or name a folder."
         raise SourceError(message, "libraries")
     description, tar = f"{name}, an extension for PyTorch", SourceTar(f"{name}-{exact}", {})
-    remote = RemoteSource(match[1], partial(find_sdist, match[1], exact), "PYPI_SOURCE")
+    remote = RemoteSource(match[1], partial(find_sdist, match[1], exact))
     return PackageSource(exact, description, "(none)", {}, tar, {}, remote)
