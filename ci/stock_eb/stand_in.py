@@ -15,6 +15,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from fp8build.host import conda
+from fp8build.host.arch import host_arch
 from fp8build.host.module import Module, Toolchain
 from fp8build.host.requirements import Cuda
 from fp8build.sources.upstream import find_recipes
@@ -94,7 +95,7 @@ class StandIn:
             root = debian_cuda.unpack(self._downloads / f"CUDA-{nearest}", nearest)
             self._compare(cuda, nearest)
         else:
-            programs = self._conda(str(cuda), Cuda(toolkit).conda()[0])
+            programs = self._conda(str(cuda), Cuda(toolkit).conda(host_arch())[0])
             root = self._root(str(cuda))
             _scripts(root, {n: f"{programs}/bin/{n}" for n in ("nvcc", "cuobjdump", "nvdisasm")})
             _link(root, programs.glob("targets/*/include"))

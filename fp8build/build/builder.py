@@ -15,6 +15,7 @@ from fp8build.build import binaries, fetch
 from fp8build.build.installer import Installer
 from fp8build.build.log import BuildFailed
 from fp8build.build.site_modules import REBUILD_OPTIONS, SiteBuilder
+from fp8build.host.arch import host_arch
 from fp8build.host.module import Module
 from fp8build.host.prefix import Prefix
 from fp8build.host.site_prefix import adopt_permissions
@@ -177,6 +178,7 @@ class BuildSpec(BaseModel):
     inputs: str  # the matrix's checksum
     prefix: Prefix
     entries: list[str]  # the ids of its targets
+    indexes: list[int] = []  # of their [[pytorch]] tables
     eb_arguments: list[str]
     offline: bool
 
@@ -187,10 +189,11 @@ class StagedBuilds(BaseModel):
 
 def execute(spec: BuildSpec, logs: Path, cores: int | None) -> StagedBuilds:
     """Build the spec's entries. `cores` is the limit that a scheduler has set."""
-    matrix = load_matrix(spec.matrix, spec.site)
+    matrix = load_matrix(spec.matrix, spec.site, spec.indexes)
     if matrix.checksum() != spec.inputs:
         raise Unavailable("The matrix, the source or a patch has changed since the run began.")
-    stacks = [stack for stack in stacks_of(matrix, spec.prefix) if stack.target.id in spec.entries]
+    own = [c for c in matrix.cells if c.target.id in spec.entries and c.node.arch == host_arch()]
+    stacks = stacks_of(matrix, spec.prefix, own)
     arguments = [*([f"--parallel={cores}"] if cores else []), *spec.eb_arguments]
     tools = HostTools(spec.prefix, offline=spec.offline)
     return StagedBuilds(entries=Builder(tools, lambda: logs, arguments).stage(stacks))

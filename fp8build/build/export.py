@@ -34,8 +34,8 @@ def select(matrix: Matrix, prefix: Prefix, *selection: Sequence[str]) -> list[St
     stacks = committed.stacks_in_folder(matrix, prefix)
     cells = [cell for stack in stacks for cell in stack.matrix.cells if cell.entry is stack.entry]
     chosen = replace(matrix, cells=tuple(dict.fromkeys(cells))).select(*selection)
-    targets = set(targets_of(chosen))
-    return [stack for stack in stacks if stack.target in targets]
+    first = {target.module: target for target in reversed(targets_of(chosen))}  # of any processor
+    return [stack for stack in stacks if first.get(stack.module) == stack.target]
 
 
 def for_upstream(

@@ -9,6 +9,7 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from fp8build.build.site_modules import SiteBuilder
+from fp8build.host.arch import host_arch
 from fp8build.host.prefix import Prefix
 from fp8build.host.site_prefix import adopt_permissions
 from fp8build.host.tools import HostTools
@@ -16,7 +17,7 @@ from fp8build.matrix.pytest_paths import gather_tests
 from fp8build.patches.package import check_wheels
 from fp8build.patches.releases import Releases
 from fp8build.recipes import layout
-from fp8build.recipes.generate import all_recipes
+from fp8build.recipes.generate import all_recipes, portable_recipes
 from fp8build.recipes.render import Recipe
 from fp8build.recipes.stacks.base import Stack
 from fp8build.sources import conda, pypi, wheels
@@ -29,14 +30,18 @@ from fp8build.util.files import write_atomically
 def provide_recipes(stack: Stack, tools: HostTools) -> list[Recipe]:
     """Provide the stack's locks and host tools, and return all its recipes."""
     tools.provide(tools.module_tool)
-    stack.lock(tools)
-    if not tools.offline and (warning := stack.check_origin()):
-        progress.say(f"warning: {warning}", "yellow")
+    _lock(stack, tools)
     chosen = {wanted: tools.provide(wanted) for wanted in stack.host_tools}
     recipes = all_recipes(stack, chosen, Releases(tools.prefix, offline=tools.offline))
     wrappers = [recipe for recipe in recipes if recipe.of_host]
     layout.write(wrappers, tools.prefix.host_recipes)
     return recipes
+
+
+def _lock(stack: Stack, tools: HostTools) -> None:
+    stack.lock(tools)
+    if not tools.offline and (warning := stack.check_origin()):
+        progress.say(f"warning: {warning}", "yellow")
 
 
 def fetch_sources(stack: Stack, recipes: Iterable[Recipe], prefix: Prefix, offline: bool) -> None:
@@ -49,7 +54,7 @@ def fetch_sources(stack: Stack, recipes: Iterable[Recipe], prefix: Prefix, offli
         if prefix.parent:
             _link_downloads(recipe, prefix.parent.sources / recipe.module.folder, folder)
         wheels.fetch(recipe.wheels, stack.python_minor, folder, offline=offline)
-        conda.fetch(recipe.packages, folder, offline=offline)
+        conda.fetch(recipe.packages, stack.arch, folder, offline=offline)
         if recipe.sdist:
             pypi.fetch(stack.remote, recipe.sdist, folder, offline=offline)
         if recipe.tar:
@@ -83,20 +88,42 @@ def _link_downloads(recipe: Recipe, site: Path, folder: Path) -> None:
             (folder / name).symlink_to(site / name)
 
 
-def fetch(stacks: Sequence[Stack], tools: HostTools, target: Prefix | None = None) -> list[Error]:
+def fetch_stacks(
+    stacks: Sequence[Stack], tools: HostTools, target: Prefix | None = None
+) -> list[Error]:
     """Fetch for each stack, and return the errors. `target` is a node's prefix to be built."""
     errors, target_tools = [], HostTools(target, offline=tools.offline) if target else tools
     adopt_permissions(tools.prefix)
     with tools.prefix.locked():
         for stack in stacks:
             try:
-                fetch_sources(stack, provide_recipes(stack, tools), tools.prefix, tools.offline)
-                if stack.toolchain_lock:
-                    stack.site_recipes(tools).download()
-                if (site := SiteBuilder(stack, target_tools)).missing():
-                    site.fetch()
-                progress.say(f"{stack.target.id}: everything is here")
+                is_native = stack.arch == host_arch()
+                (_fetch_native if is_native else _fetch_foreign)(stack, tools, target_tools)
+                progress.say(f"{stack.target}: everything is here")
             except Error as error:
-                progress.say(f"{stack.target.id}: {error}", "red")
+                progress.say(f"{stack.target}: {error}", "red")
                 errors.append(error)
     return errors
+
+
+def _fetch_native(stack: Stack, tools: HostTools, target: HostTools) -> None:
+    fetch_sources(stack, provide_recipes(stack, tools), tools.prefix, tools.offline)
+    if stack.toolchain_lock:
+        stack.site_recipes(tools).download()
+    if (site := SiteBuilder(stack, target)).missing():
+        site.fetch()
+
+
+def _fetch_foreign(stack: Stack, tools: HostTools, target: HostTools) -> None:
+    """Fetch for a node of another architecture. None of its programs is run."""
+    tools.provide(tools.module_tool)
+    _lock(stack, tools)
+    prefix = tools.prefix.for_arch(stack.arch)
+    fetch_sources(stack, portable_recipes(stack), prefix, tools.offline)
+    if stack.toolchain_lock:
+        stack.site_recipes(tools).download()
+    for wanted in () if tools.offline else (target.module_tool, *stack.host_tools):
+        target.fetch_for(wanted, stack.arch)  # offline, the node must have its own
+    if missing := SiteBuilder(stack, target).missing():
+        cause = f"eb chooses the sources of {missing[-1]} by the host's processor"
+        progress.say(f"warning: {cause}, so the node will fetch them itself.", "yellow")

@@ -13,6 +13,7 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from fp8build.host import data
+from fp8build.host.arch import host_arch
 from fp8build.host.cuda import Capability
 from fp8build.host.interpreter import Interpreter, inspect_interpreter
 from fp8build.host.module import Module
@@ -140,7 +141,8 @@ def _locked(gpus: bool) -> list[_Choice]:
     choices = []
     for path in sorted(data.LOCKS.iterdir(), reverse=True):
         match = _LOCK.fullmatch(path.name)
-        if match and path.name.endswith(lock_name(match[2], python := f"{match[3]}.{match[4]}")):
+        python = f"{match[3]}.{match[4]}" if match else ""
+        if match and path.name.endswith(lock_name(match[2], python, host_arch())):
             torch = (read_lock(CondaLock, path) if match[1] else read_lock(WheelLock, path)).torch
             if torch and (gpus or match[1] != "cuda"):
                 origin = "conda" if match[1] else "wheel"

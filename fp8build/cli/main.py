@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 import click
 
-from fp8build.build import committed, export, fetch, hooks
+from fp8build.build import committed, export, hooks
 from fp8build.cli import reports, shell
 from fp8build.cli.init import write_matrix
 from fp8build.cli.options import PATH, EbCommand, Options, option, shared_options
@@ -28,7 +28,6 @@ from fp8build.matrix.cells import Cell
 from fp8build.matrix.load import load_matrix
 from fp8build.patches.catalog import load_catalog
 from fp8build.pulls.github import PullRequestId
-from fp8build.recipes.stacks import stacks_of
 from fp8build.report.terminal import print_results, print_table
 from fp8build.results import EXIT_CODES, worst
 from fp8build.run import doctor, pipeline
@@ -168,7 +167,7 @@ def recipes_command(check: bool, folder: Path | None, easystack: Path | None, **
 def fetch_command(**given: Any) -> int:
     """Gather sources and host tools, so that a build needs no network."""
     matrix, cells, tools = Options(**given).open()
-    errors = fetch.fetch(stacks_of(matrix, tools.prefix, cells), tools)
+    errors = pipeline.fetch(matrix, cells, tools)
     return min((error.exit_code for error in errors), default=0)
 
 
@@ -210,7 +209,7 @@ def env_command(eb: bool, **given: Any) -> None:
     options = Options(**given)
     prefix = options.open_prefix()
     if options.node:
-        prefix = prefix.for_node(options.open()[1][0].node.prefix)
+        prefix = options.open()[1][0].node.prefix_in(prefix)
     tool = HostTools(prefix).require(module_tool(prefix.naming))
     recipes = [options.folder / "easyconfigs"]
     lines = shell.for_stock_eb(prefix, tool, recipes) if eb else shell.for_modules(prefix, tool)

@@ -12,6 +12,7 @@ import click
 
 from fp8build.cli.options import PATH, Options, shared_options
 from fp8build.host import easybuild
+from fp8build.host.arch import host_arch
 from fp8build.host.interpreter import inspect_interpreter
 from fp8build.patches import catalog, overview, prove
 from fp8build.patches.easyconfig import find_easyconfig
@@ -115,6 +116,7 @@ def prove_command(
         raise BadInput(f"--interpreter: {error}") from None
     matrix = options.matrix_if_any()
     cells = matrix.select(options.pytorch, options.node) if matrix else []
+    cells = [cell for cell in cells if cell.node.arch == host_arch()]
     stacks = stacks_of(matrix, tools.prefix, cells) if matrix else ()
     candidates = [
         prove.Candidate(stack.entry.id, stack.entry.release, partial(stack.unpatched_torch, tools))

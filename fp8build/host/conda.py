@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import importlib
 import json
 import os
 import sys
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from fp8build.host.arch import GLIBC_MINOR, host_arch
 from fp8build.util import progress
 from fp8build.util.errors import Unavailable
 from fp8build.util.files import remove_tree
@@ -23,38 +25,55 @@ def channel() -> str:
     return os.environ.get(CHANNEL_VARIABLE) or "conda-forge"
 
 
-def subdir() -> str:
-    """Return conda's name for this platform."""
-    machine = os.uname().machine
-    return "linux-64" if machine == "x86_64" else f"linux-{machine}"
+def subdir(arch: str | None = None) -> str:
+    """Return conda's name for Linux on that architecture, by default this host's."""
+    arch = arch or host_arch()
+    return "linux-64" if arch == "x86_64" else f"linux-{arch}"
+
+
+def virtual_packages(more: Mapping[str, str]) -> list[Any]:
+    """Describe to the solver the oldest host that fp8build's downloads must work on."""
+    rattler: Any = importlib.import_module("rattler")  # its types differ between its releases
+    facts = {"__unix": "0", "__linux": "4.18", "__glibc": f"2.{GLIBC_MINOR}", **more}
+    build = getattr(rattler, "BuildString", str)
+    return [
+        rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(v), build("0"))
+        for name, v in facts.items()
+    ]
 
 
 def is_installed(target: Path) -> bool:
     return (target / _COMPLETE).exists()
 
 
-def install(what: str, specs: Sequence[str], target: Path) -> None:
+def install(what: str, specs: Sequence[str], target: Path, arch: str | None = None) -> None:
+    """Install for this host, or for a node of `arch`, which may have its own instead."""
     if is_installed(target):
         return
     remove_tree(target)
     cache = target.parent / ".cache"
-    with progress.step(f"Installing {what} from conda-forge"):
+    with progress.step(f"Installing {what}{f' for {arch}' * bool(arch)} from conda-forge"):
         # In a process of its own, because a download in rattler cannot be interrupted.
-        command = [sys.executable, "-m", __name__, str(target), str(cache), *specs]
+        command = [sys.executable, "-m", __name__, str(target), str(cache), subdir(arch), *specs]
         result = capture(command, env=os.environ, timeout=None)
     remove_tree(cache / "packages")
+    if result.returncode and arch and "No candidates were found" in result.stderr:
+        text = f"conda-forge has no {what} for {arch}, so the node must have its own."
+        progress.say(f"warning: {text}", "yellow")
+        return
     if result.returncode:
-        cause = f"This host has no {what}, and conda-forge gave none:\n{stderr_tail(result, 8)}"
+        place = f"The {arch} node" if arch else "This host"
+        cause = f"{place} has no {what}, and conda-forge gave none:\n{stderr_tail(result, 8)}"
         advice = f"Put one on PATH, or name a mirror of conda-forge in {CHANNEL_VARIABLE}."
         raise Unavailable(f"{cause}\n{advice}")
     (target / _COMPLETE).touch()
 
 
-async def _install(target: Path, cache: Path, specs: Sequence[str]) -> None:
-    import rattler
-
-    gateway, host = rattler.Gateway(cache_dir=cache / "index"), rattler.VirtualPackage.detect()
-    records = await rattler.solve([channel()], specs, gateway=gateway, virtual_packages=host)
+async def _install(target: Path, cache: Path, platform: str, specs: Sequence[str]) -> None:
+    rattler: Any = importlib.import_module("rattler")
+    host = rattler.VirtualPackage.detect() if platform == subdir() else virtual_packages({})
+    options = {"gateway": rattler.Gateway(cache_dir=cache / "index"), "virtual_packages": host}
+    records = await rattler.solve([channel()], specs, platforms=[platform, "noarch"], **options)
     await rattler.install(records, target, cache_dir=cache / "packages", show_progress=False)
 
 
@@ -69,4 +88,4 @@ def run_and_exit(task: Coroutine[Any, Any, object]) -> NoReturn:
 
 
 if __name__ == "__main__":
-    run_and_exit(_install(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:]))
+    run_and_exit(_install(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3], sys.argv[4:]))

@@ -15,6 +15,7 @@ from typing import Annotated, Optional
 import platformdirs
 from pydantic import Field
 
+from fp8build.host.arch import host_arch
 from fp8build.host.module import Module
 from fp8build.host.naming import ModuleNaming, root_in
 from fp8build.util.errors import BadInput
@@ -106,6 +107,13 @@ class Prefix:
     def scratch(self, folder: Path) -> Prefix:
         own = Prefix.at(folder)
         return replace(own, parent=self, naming=self.naming, site_modules=self.site_modules)
+
+    def for_arch(self, arch: str) -> Prefix:
+        """Return it with the sources of that architecture, whose files may have the same names."""
+        if arch in (host_arch(), self.sources.name):
+            return self
+        parent = self.parent and self.parent.for_arch(arch)
+        return replace(self, sources=self.sources / arch, parent=parent)
 
     def for_node(self, folder: Path | None) -> Prefix:
         """Return a node's own prefix, which shares this one's sources and downloaded tools."""

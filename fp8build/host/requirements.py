@@ -52,7 +52,7 @@ class ToolRequirement(abc.ABC):
     def inspect(self, program: Path) -> Tool | None: ...
 
     @abc.abstractmethod
-    def conda(self) -> tuple[list[str], str]:
+    def conda(self, arch: str) -> tuple[list[str], str]:
         """Return its conda-forge packages, and the path of the program in their environment."""
 
     def __str__(self) -> str:
@@ -106,7 +106,7 @@ class Lmod(ToolRequirement):
         root = program.resolve().parent.parent
         return Tool(version=str(version), programs={"lmod": [str(program)]}, root=root)
 
-    def conda(self) -> tuple[list[str], str]:
+    def conda(self, arch: str) -> tuple[list[str], str]:
         return ["lmod>=8"], "lmod/lmod/libexec/lmod"
 
 
@@ -126,7 +126,7 @@ class EnvironmentModules(ToolRequirement):
             return None
         return Tool(version=str(version), programs={"modulecmd": [str(program)]})
 
-    def conda(self) -> tuple[list[str], str]:
+    def conda(self, arch: str) -> tuple[list[str], str]:
         return ["environment-modules>=5"], "libexec/modulecmd.tcl"
 
     def __str__(self) -> str:
@@ -161,7 +161,7 @@ class Python(ToolRequirement):
             return None
         return Tool(version=facts["version"], programs={"python": [facts["base"]]})
 
-    def conda(self) -> tuple[list[str], str]:
+    def conda(self, arch: str) -> tuple[list[str], str]:
         return [f"python={self.minor}"], "bin/python"
 
 
@@ -187,7 +187,7 @@ class CMake(ToolRequirement):
             return None
         return Tool(version=str(version), programs={"cmake": [str(program)]})
 
-    def conda(self) -> tuple[list[str], str]:
+    def conda(self, arch: str) -> tuple[list[str], str]:
         return [f"cmake>={self.oldest},<4"], "bin/cmake"
 
     def __str__(self) -> str:
@@ -239,10 +239,10 @@ class Gcc(ToolRequirement):
             cxx += ["-static-libstdc++", "-Wl,--exclude-libs,libstdc++.a"]
         return Tool(version=str(version), programs={"g++": cxx, "c++": cxx, "gcc": c, "cc": c})
 
-    def conda(self) -> tuple[list[str], str]:
+    def conda(self, arch: str) -> tuple[list[str], str]:
         major = min(max(self.oldest, 12), self.newest or 99)
-        program = f"bin/{os.uname().machine}-conda-linux-gnu-g++"
-        return [f"gxx_impl_{subdir()}={major}"], program
+        program = f"bin/{arch.replace('ppc', 'powerpc')}-conda-linux-gnu-g++"
+        return [f"gxx_impl_{subdir(arch)}={major}"], program
 
     def __str__(self) -> str:
         return f"g++ {self.oldest} " + (f"to {self.newest}" if self.newest else "or newer")
@@ -274,7 +274,7 @@ class Cuda(ToolRequirement):
             return None
         return Tool(version=str(version), programs={"nvcc": [str(program)]}, root=root)
 
-    def conda(self) -> tuple[list[str], str]:
+    def conda(self, arch: str) -> tuple[list[str], str]:
         packages = ["nvcc-tools", "nvcc-impl", "cudart-dev", "cudart-static", "cccl"]
         packages += CudaBinaryTools.PROGRAMS
         return [f"cuda-version={self.toolkit}", *(f"cuda-{name}" for name in packages)], "bin/nvcc"
@@ -303,6 +303,6 @@ class CudaBinaryTools(ToolRequirement):
             return None
         return Tool(version=str(version), programs={path.name: [str(path)] for path in paths})
 
-    def conda(self) -> tuple[list[str], str]:
+    def conda(self, arch: str) -> tuple[list[str], str]:
         packages = [f"cuda-{name}" for name in self.PROGRAMS]
         return [f"cuda-version={max(self.toolkit, '12.0')}", *packages], "bin/cuobjdump"

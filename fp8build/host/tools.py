@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fp8build.host import conda
+from fp8build.host.arch import host_arch
 from fp8build.host.module import Module
 from fp8build.host.naming import current_module_path, module_root_of
 from fp8build.host.prefix import Prefix
@@ -56,6 +57,25 @@ class HostTools:
         self._found[wanted] = tool
         return tool
 
+    def fetch_for(self, wanted: ToolRequirement, arch: str) -> None:
+        """Install the tool for a node of another architecture. The node chooses later."""
+        if not self.is_fetched(wanted):
+            conda.install(str(wanted), wanted.conda(arch)[0], self._conda_folder(wanted), arch)
+
+    def is_fetched(self, wanted: ToolRequirement) -> bool:
+        """Return whether a node's prefix has chosen the tool, or has it from conda-forge."""
+        return bool(self.as_built(wanted)) or conda.is_installed(self._conda_folder(wanted))
+
+    def on_this_host(self, wanted: ToolRequirement) -> Tool | None:
+        """Return a tool that runs here, as that of a node's prefix may not."""
+        return self._of_main_prefix(wanted) or self.find(wanted)
+
+    def _of_main_prefix(self, wanted: ToolRequirement) -> Tool | None:
+        """Return the main prefix's tool, if it runs on this host's processor."""
+        states = (p.shared_state for p in (self.prefix, self.prefix.parent) if p and p.shared_state)
+        tools = (_if_present(_read(state, wanted)) for state in states)
+        return next((tool for tool in tools if tool and wanted.inspect(tool.program)), None)
+
     def has_chosen(self, wanted: ToolRequirement) -> bool:
         return _record_path(self.prefix.state, wanted).exists()
 
@@ -77,16 +97,15 @@ class HostTools:
                 return tool
             seen.add(program)
         # A compute node may have no network, but it may see what the main prefix has.
-        for prefix in filter(None, [self.prefix, self.prefix.parent]):
-            if prefix.shared_state and (tool := _if_present(_read(prefix.shared_state, wanted))):
-                return tool
-        target = self._conda_folder(wanted)
-        return wanted.inspect(target / wanted.conda()[1]) if conda.is_installed(target) else None
+        if tool := self._of_main_prefix(wanted):
+            return tool
+        target, inside = self._conda_folder(wanted), wanted.conda(host_arch())[1]
+        return wanted.inspect(target / inside) if conda.is_installed(target) else None
 
     def _install(self, wanted: ToolRequirement) -> Tool:
         if self.offline:
             raise Unavailable(f"This host has no {wanted}.\n{FETCH_FIRST}")
-        (specs, program), target = wanted.conda(), self._conda_folder(wanted)
+        (specs, program), target = wanted.conda(host_arch()), self._conda_folder(wanted)
         conda.install(str(wanted), specs, target)
         tool = wanted.inspect(target / program)
         if tool is None:

@@ -12,6 +12,8 @@ from typing import Optional
 
 from pydantic import BaseModel
 
+from fp8build.host.arch import host_arch
+from fp8build.matrix.cells import Node
 from fp8build.matrix.environment import secrets_in_shell
 from fp8build.util.files import tail, write_atomically
 from fp8build.util.process import python_command
@@ -76,11 +78,15 @@ class JobDir:
         """Return the last lines, each after a line break."""
         return "".join(f"\n{line}" for line in tail(self.log).splitlines()[-5:])
 
-    def create(self, spec: BaseModel, *, has_setup: bool) -> None:
-        lines = ["#!/bin/bash", *([f'eval "${{{_SETUP}:?}}"'] if has_setup else [])]
+    def create(self, spec: BaseModel, node: Node) -> None:
+        wrong = f"This node is $(uname -m), not {node.arch}. Correct the key arch of {node.name}."
+        lines = ["#!/bin/bash", f'[ "$(uname -m)" = {node.arch} ] || {{ echo "{wrong}"; exit 1; }}']
+        lines += [f'eval "${{{_SETUP}:?}}"'] if node.setup else []
         lines.append(f"unset {_SETUP} GITHUB_TOKEN GH_TOKEN")  # a profile may have set the tokens
         # A job may wait through an upgrade of fp8build, so this command must stay as it is.
-        lines.append(f"exec {shlex.join(python_command('fp8build', 'job', str(self.folder)))}")
+        # This Python runs on no other architecture, so there the node's setup provides fp8build.
+        program = python_command("fp8build") if node.arch == host_arch() else ["fp8build"]
+        lines.append(f"exec {shlex.join([*program, 'job', str(self.folder)])}")
         write_atomically(self.script, "\n".join(lines) + "\n")
         write_record(self.spec, spec)
 

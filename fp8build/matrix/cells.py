@@ -6,11 +6,13 @@ import contextlib
 import hashlib
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from fp8build.host.arch import host_arch
 from fp8build.host.cuda import Capability
 from fp8build.host.module import Module
+from fp8build.host.prefix import Prefix
 from fp8build.matrix.entries.base import PyTorchEntry
 from fp8build.matrix.packages import Package
 from fp8build.matrix.schema import DRAIN_SECONDS, QUEUE_SECONDS, ExclusionTable
@@ -31,19 +33,27 @@ class Node:
     setup: tuple[str, ...] = ()
     queue_timeout: float = QUEUE_SECONDS
     drain_timeout: float = DRAIN_SECONDS
+    arch: str = field(default_factory=host_arch)
+
+    def prefix_in(self, main: Prefix) -> Prefix:
+        return main.for_arch(self.arch).for_node(self.prefix)
 
 
 @dataclass(frozen=True)
 class Target:
-    """One build: a package for an entry."""
+    """One build: a package for an entry, on a processor architecture."""
 
     package: Package
     entry: PyTorchEntry
+    arch: str
 
     @property
     def id(self) -> str:
         """Its name among those of one install prefix."""
         return str(CellId(self.entry.id, package=self.package.label))
+
+    def __str__(self) -> str:
+        return self.id + f" for {self.arch}" * (self.arch != host_arch())
 
     @property
     def module(self) -> Module:
@@ -66,7 +76,7 @@ class Cell:
 
     @property
     def target(self) -> Target:
-        return Target(self.package, self.entry)
+        return Target(self.package, self.entry, self.node.arch)
 
 
 @dataclass(frozen=True)
@@ -74,6 +84,7 @@ class Matrix:
     path: Path
     packages: tuple[Package, ...]  # in build order, as the cells are
     entries: tuple[PyTorchEntry, ...]
+    nodes: tuple[Node, ...]
     cells: tuple[Cell, ...]
     exclusions: tuple[ExclusionTable, ...] = ()
     site: Path | None = None  # the site's matrix, if the nodes come from there

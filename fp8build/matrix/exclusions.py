@@ -31,7 +31,7 @@ def is_expired(exclusion: ExclusionTable) -> bool:
 def for_source_builds(matrix: Matrix | None) -> list[ExclusionTable]:
     if matrix is None:
         return built_in()
-    return of_pytorch(matrix.exclusions, [cell.node for cell in matrix.cells])
+    return of_pytorch(matrix.exclusions, matrix.nodes)
 
 
 def of_pytorch(tables: Sequence[ExclusionTable], all_nodes: Sequence[Node]) -> list[ExclusionTable]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
+from fp8build.host.arch import host_arch
 from fp8build.host.prefix import Prefix
 from fp8build.matrix.cells import Cell, Matrix, Node, canonical_name
 from fp8build.matrix.entries import load_entry
@@ -42,25 +44,25 @@ def _with_names_as_declared(file: MatrixFile) -> MatrixFile:
     return file.model_copy(update={"exclusions": exclusions})
 
 
-def load_matrix(path: Path, site: Path | None = None) -> Matrix:
+def load_matrix(path: Path, site: Path | None = None, only: Sequence[int] = ()) -> Matrix:
+    """Load it. A node takes `only` its own entries, since another's Python may not run there."""
     file = _at_site(parse(path), parse(site)) if site else parse(path)
     file = _with_names_as_declared(file)
     if (count := len(file.packages) * len(file.pytorch) * len(file.nodes)) > MAX_CELLS:
         message = f"with its entries, that makes {count} cells, and the limit is {MAX_CELLS}."
         raise key_error(site or path, ["nodes"], f"{message}\nSplit the matrix.")
     packages = load_packages(path, file)
-    entries = tuple(load_entry(path, file, index) for index in range(len(file.pytorch)))
-    for entry in entries:
-        for other in entries[: entry.index]:
+    entries = tuple(load_entry(path, file, index) for index in only or range(len(file.pytorch)))
+    for number, entry in enumerate(entries):
+        for other in entries[:number]:
             if other.id == entry.id or other.module == entry.module:
                 advice = 'Give one of them a name of its own, as in name = "lab".'
                 message = f"entry {other.index + 1} is also called {other.id}.\n{advice}"
                 raise key_error(path, ["pytorch", entry.index], message)
-    cells = []
-    for name, table in file.nodes.items():
-        node = _node(site or path, name, table)
+    cells, nodes = [], [_node(site or path, *item) for item in file.nodes.items()]
+    for node, (name, table) in zip(nodes, file.nodes.items()):
         taken = [entry for entry in entries if table.takes(entry.release)]
-        if not taken and not site:
+        if not (taken or site or only):
             releases = ", ".join(entry.release for entry in entries)
             message = f"{table.pytorch} matches none of {releases}.\nWiden it, or remove the node."
             raise key_error(path, ["nodes", name, "pytorch"], message)
@@ -81,7 +83,7 @@ def load_matrix(path: Path, site: Path | None = None) -> Matrix:
             message = f"there is no package {exclusion.package}.\nUse one of {', '.join(names)}."
             raise key_error(path, ["exclusions", index, "package"], message)
     exclusions, extra = tuple(file.exclusions), tuple(file.extra_recipes)
-    return Matrix(path, packages, entries, tuple(cells), exclusions, site, extra)
+    return Matrix(path, packages, entries, tuple(nodes), tuple(cells), exclusions, site, extra)
 
 
 def _node(path: Path, name: str, table: NodeTable) -> Node:
@@ -94,7 +96,8 @@ def _node(path: Path, name: str, table: NodeTable) -> Node:
     scheduler = next((key for key in SCHEDULER_KEYS if getattr(table, key) is not None), None)
     options = tuple(getattr(table, scheduler)) if scheduler else ()
     waits = table.queue_timeout, table.drain_timeout
-    return Node(name, table.capability, scheduler, options, prefix, tuple(table.setup), *waits)
+    setup, arch = tuple(table.setup), table.arch or host_arch()
+    return Node(name, table.capability, scheduler, options, prefix, setup, *waits, arch)
 
 
 def _check_node_of(path: Path, file: MatrixFile, index: int) -> None:

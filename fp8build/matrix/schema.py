@@ -11,6 +11,7 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.version import InvalidVersion, Version
 from pydantic import AfterValidator, BeforeValidator, PlainValidator
 
+from fp8build.host.arch import parse_arch
 from fp8build.host.cuda import Architecture, Capability
 from fp8build.host.module import Toolchain
 from fp8build.util.secrets import credentials_in
@@ -206,6 +207,7 @@ class PyTorchTable(Table):
 
 class NodeTable(Table):
     capability: Optional[_Capability] = key('capability = "8.0"', None)
+    arch: Optional[Annotated[str, AfterValidator(parse_arch)]] = key('arch = "aarch64"', None)
     pytorch: Optional[Range] = key('pytorch = ">=1.13"', None)
     sbatch: Optional[_SbatchOptions] = key('sbatch = ["--partition=gpu"]', None)
     prefix: Optional[Text] = key('prefix = "/apps/zen2"', None)

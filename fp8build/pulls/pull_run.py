@@ -117,7 +117,7 @@ class PullRequestRun:
         roots = list(dict.fromkeys(_robot_root(recipe, checkout) for recipe in recipes))
         script = self._hooks(plan, checkout.with_name("hooks")) if recipes else None
         for node in self._nodes() if recipes else ():
-            site = self.prefix.for_node(node.prefix)
+            site = node.prefix_in(self.prefix)
             for recipe in recipes:
                 spec = EasyconfigSpec(
                     result=CellResult(id=CellId(recipe.stem, node.name), ended=False),

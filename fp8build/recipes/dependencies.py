@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -18,6 +17,7 @@ from fp8build.recipes.locks import LockSpec
 from fp8build.sources import pypi
 from fp8build.sources.locks import PackageLock, SourceLock, Wheel, tools_lock
 from fp8build.sources.package import RemoteSource
+from fp8build.sources.wheels import TargetPython
 from fp8build.util.errors import Failed, Unavailable
 
 Versions = Mapping[str, str]  # by canonical name
@@ -36,7 +36,8 @@ class Dependencies:
     python: str  # its version
     with_pytorch: Mapping[str, str]  # the versions of the packages that its PyTorch brings
     with_required: Versions  # and those that the modules of the required packages bring
-    python_program: Callable[[HostTools], Path]
+    arch: str
+    target_python: Callable[[HostTools], TargetPython]
     lock_suffix: str
 
     @functools.cached_property
@@ -56,7 +57,7 @@ class Dependencies:
 
     def _unmet(self, requirements: Iterable[Requirement]) -> list[Requirement]:
         python = {"python_version": ".".join(self.python.split(".")[:2])}
-        python["python_full_version"] = self.python
+        python.update(python_full_version=self.python, platform_machine=self.arch)
         listed, unmet = _names(self.package.table.dependencies), []
         for needed in requirements:
             try:
@@ -95,7 +96,7 @@ class Dependencies:
                 has = f"{needed.name} {self._provided[_name(needed)]}"
                 advice = "Use another entry, or change that requirement with package.patches."
                 raise Failed(f"The source needs {needed}, and this entry has {has}.\n{advice}")
-            python, folder = self.python_program(tools), tools.prefix.sources / self.module.folder
+            python, folder = self.target_python(tools), tools.prefix.sources / self.module.folder
             known = self._provided, python, folder, self._unmet
             lock = pypi.resolve(self.remote, source.version, asked, *known)
             refuse_private_copies(self.package, self.others, versions_of(lock.wheels))
@@ -121,7 +122,7 @@ class Dependencies:
         own[canonicalize_name(self.project)] = source.version
 
         def resolve(tools: HostTools) -> PackageLock:
-            python, folder = self.python_program(tools), tools.prefix.sources / module.folder
+            python, folder = self.target_python(tools), tools.prefix.sources / module.folder
             pinned, fixed = versions_of(tools_lock().wheels), {**self._provided, **own}
             try:
                 return pypi.resolve(None, "", asked, {**pinned, **fixed}, python, folder)

@@ -10,6 +10,7 @@ from pathlib import Path
 from fp8build.build import builder, fetch
 from fp8build.build.builder import BuildSpec, StagedBuilds
 from fp8build.host import easybuild
+from fp8build.host.arch import host_arch
 from fp8build.host.prefix import Prefix
 from fp8build.host.tools import HostTools
 from fp8build.jobs.dispatcher import Dispatcher
@@ -39,15 +40,27 @@ class PrefixCells:
         return self.cells[0].node.name
 
 
-def by_prefix(main: Prefix, cells: Sequence[Cell]) -> list[PrefixCells]:
+def by_prefix(matrix: Matrix, main: Prefix, cells: Sequence[Cell]) -> list[PrefixCells]:
     groups: dict[Path, PrefixCells] = {}
     for cell in cells:
-        node, prefix = cell.node, main.for_node(cell.node.prefix)
+        node, prefix = cell.node, cell.node.prefix_in(main)
+        if node.arch != host_arch():
+            _require_own_prefix(matrix, node, main)
         group = groups.setdefault(prefix.root, PrefixCells(prefix))
         group.cells.append(cell)
-        if node.prefix and (node.scheduler or node.setup):
+        if node.prefix and (node.scheduler or node.setup or node.arch != host_arch()):
             group.build_node = group.build_node or node
     return list(groups.values())
+
+
+def _require_own_prefix(matrix: Matrix, node: Node, main: Prefix) -> None:
+    """Raise BadInput if a node of another architecture shares its prefix with what is not."""
+    own = node.prefix or main.root
+    users = [(main.root, host_arch()), *((other.prefix, other.arch) for other in matrix.nodes)]
+    for arch in (arch for prefix, arch in users if prefix == own and arch != node.arch):
+        cause = f"modules for {node.arch} cannot share {own} with those for {arch}."
+        advice = f'Give the node a prefix of its own, as in prefix = "/apps/{node.arch}".'
+        raise matrix.key_error(["nodes", node.name, "prefix"], f"{cause}\n{advice}")
 
 
 class PrefixBuilds:
@@ -61,7 +74,7 @@ class PrefixBuilds:
     ) -> None:
         self._matrix, self._tools, self._run_dir = matrix, tools, run_dir
         self._eb_arguments = list(eb_arguments)
-        self.groups = by_prefix(tools.prefix, cells)
+        self.groups = by_prefix(matrix, tools.prefix, cells)
         self.stacks = {stack.target: stack for stack in stacks_of(matrix, tools.prefix, cells)}
         self.jobs: dict[JobDir, PrefixCells] = {}
 
@@ -80,17 +93,18 @@ class PrefixBuilds:
                 continue
             job = JobDir(self._run_dir.prefix_build(group.name))
             if not job.spec.exists():
-                fetch.fetch(self._stacks_of(group), self._tools, group.prefix)
+                fetch.fetch_stacks(self._stacks_of(group), self._tools, group.prefix)
                 spec = BuildSpec(
                     matrix=matrix.path.absolute(),
                     site=matrix.site.absolute() if matrix.site else None,
                     inputs=matrix.checksum(),
                     prefix=group.prefix,
                     entries=[target.id for target in targets_of(group.cells)],
+                    indexes=sorted({cell.entry.index for cell in group.cells}),
                     eb_arguments=self._eb_arguments,
                     offline=self._tools.offline,
                 )
-                job.create(spec, has_setup=bool(group.build_node.setup))
+                job.create(spec, group.build_node)
             self.jobs[job], env = group, easybuild.site_variables()
             # The job reads the matrix itself, and lacks only what that merely names.
             names = (name for cell in group.cells for name in cell.package.table.secrets)

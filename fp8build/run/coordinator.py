@@ -77,7 +77,7 @@ class Coordinator:
         for index, (spec, node) in enumerate(self._plan.easyconfigs, start=len(self._plan.cells)):
             job = JobDir(self._run_dir.cell(spec.result.id))
             if not job.spec.exists():
-                job.create(spec, has_setup=bool(node.setup))
+                job.create(spec, node)
             self._jobs[job] = index
             env = easybuild.site_variables()
             self._dispatcher.submit(job, str(spec.result.id), node, env, JobSecrets())
@@ -119,7 +119,7 @@ class Coordinator:
                     self._histories[index].start(spec)
                 if self._previous:
                     self._previous.carry_over(spec, job)
-                job.create(spec, has_setup=bool(cell.node.setup))
+                job.create(spec, cell.node)
             self._jobs[job] = index
             secrets = JobSecrets(variables=environment.secrets, masked=environment.masked_in_logs)
             self._dispatcher.submit(job, str(cell.id), cell.node, {}, secrets)

@@ -15,6 +15,7 @@ from packaging.version import Version
 
 from fp8build.build import committed
 from fp8build.build.site_modules import why_not_offline
+from fp8build.host.arch import host_arch
 from fp8build.host.cuda import Capability
 from fp8build.host.prefix import Prefix
 from fp8build.host.requirements import Gcc, ToolRequirement, why_not_compiling
@@ -54,16 +55,19 @@ class Finding:
 def examine(matrix: Matrix, cells: Sequence[Cell], tools: HostTools) -> list[Finding]:
     stacks = {stack.target: stack for stack in stacks_of(matrix, tools.prefix, cells)}
     locked = [stack for stack in stacks.values() if stack.is_locked]
-    of_stacks = (requirement for stack in locked for requirement in stack.host_tools)
+    native = [stack for stack in locked if stack.arch == host_arch()]
+    of_stacks = (requirement for stack in native for requirement in stack.host_tools)
     wanted = list(dict.fromkeys([tools.module_tool, *of_stacks]))
     groups = [
         (group.prefix, [stacks[target] for target in targets_of(group.cells)])
-        for group in by_prefix(tools.prefix, cells)
+        for group in by_prefix(matrix, tools.prefix, cells)
     ]
-    by_entry = {stack.entry: stack for stack in locked}
+    by_entry = {stack.entry: stack for stack in native}
+    unlocked = {(stack.entry, stack.arch) for stack in stacks.values() if stack not in locked}
     of_input = [
         *_matrix(matrix, stacks.values(), tools.prefix),
         *(() if tools.offline else _origins(stacks.values())),
+        *(finding for cell in cells for finding in _processor(stacks[cell.target], cell, tools)),
         *(finding for cell in cells for finding in _gpu(stacks[cell.target], cell)),
         *(finding for stack in by_entry.values() for finding in _patches(stack, tools.prefix)),
     ]
@@ -77,7 +81,7 @@ def examine(matrix: Matrix, cells: Sequence[Cell], tools: HostTools) -> list[Fin
         *_system(locked),
         *(_tool(tools, requirement) for requirement in wanted),
         *_schedulers(cells),
-        *_disk(tools, groups, wanted, unlocked=len({t.entry for t in stacks} - by_entry.keys())),
+        *_disk(tools, groups, wanted, unlocked=len(unlocked)),
     ]
     return list(dict.fromkeys([*of_input, *(replace(f, of_host=True) for f in of_host)]))
 
@@ -94,7 +98,7 @@ def _matrix(matrix: Matrix, stacks: Iterable[Stack], prefix: Prefix) -> Iterator
         yield Finding.of(error)
     for stack in stacks:
         if not stack.is_locked:
-            text = f"Entry {stack.target.id} lacks a lock, so it is not checked yet."
+            text = f"Entry {stack.target} lacks a lock, so it is not checked yet."
             yield Finding("warning", text)
         elif not stack.is_prebuilt and (why := stack.why_no_compiler()):
             yield Finding.of(stack.key_error("toolchain" if stack.toolchain else "cuda", why))
@@ -133,6 +137,28 @@ def _schedulers(cells: Sequence[Cell]) -> Iterator[Finding]:
             yield Finding.of(Unavailable(why))
 
 
+def _processor(stack: Stack, cell: Cell, tools: HostTools) -> Iterator[Finding]:
+    """Name what there is none of for a node of another architecture."""
+    node, key = cell.node, ["nodes", cell.node.name]
+    if node.arch == host_arch():
+        return
+    if why := stack.why_not_for_arch(offline=tools.offline):
+        advice = 'Limit the node with a key such as pytorch = ">=2.0", or change the entry.'
+        yield Finding.of(stack.matrix.key_error(key, f"{why}.\n{advice}"))
+    if node.scheduler is None:
+        cause = f"Node {node.name} is {node.arch}, and this host is {host_arch()}."
+        yield Finding.of(Unavailable(f"{cause}\nGive the node its sbatch options."))
+    if not node.setup:
+        cause = f"This fp8build does not run on {node.arch}, so jobs on {node.name} need another."
+        yield Finding("warning", f"{cause}\nPut one on PATH with the node's setup.")
+    own = HostTools(node.prefix_in(tools.prefix))
+    wanted = [own.module_tool, *(stack.host_tools if stack.is_locked else ())]
+    if lacking := [str(tool) for tool in wanted if not own.is_fetched(tool)]:
+        then = "It must have its own" + ", unless conda-forge has them" * (not tools.offline)
+        text = f"Node {node.name} has no {', '.join(lacking)} for {node.arch} yet. {then}."
+        yield Finding("warning", text)
+
+
 def _gpu(stack: Stack, cell: Cell) -> Iterator[Finding]:
     if cell.node.capability is None or not stack.is_locked:
         return
@@ -147,11 +173,12 @@ def _gpu(stack: Stack, cell: Cell) -> Iterator[Finding]:
 
 def _why_no_code(stack: Stack, gpu: Capability) -> str | None:
     entry, torch = stack.entry, stack.torch
+    pytorch = f"PyTorch {entry.version}" + f" for {stack.arch}" * (stack.arch != host_arch())
     limit = 'limit the node with a key such as pytorch = ">=2.0"'
     if torch.cuda is None:
-        return f"PyTorch {entry.version} is built without CUDA.\nUse a CUDA build, or {limit}."
+        return f"{pytorch} is built without CUDA.\nUse a CUDA build, or {limit}."
     if torch.architectures and not gpu.runs(torch.architectures):
-        cause = f"PyTorch {entry.version} (CUDA {torch.cuda}) has no code for capability {gpu}."
+        cause = f"{pytorch} (CUDA {torch.cuda}) has no code for capability {gpu}."
         return f"{cause}\nUse a PyTorch that has on this node, or {limit}."
     if stack.is_prebuilt:
         return None  # only its tests can show that
@@ -215,7 +242,10 @@ def _disk(
         recipes = {r.module: r for s in stacks if s.is_locked for r in portable_recipes(s)}
         current = find_current(BuildStore(prefix), list(recipes.values()))
         todo = [recipe for module, recipe in recipes.items() if module not in current]
-        downloads.update({r.module.folder / f.filename: f.size for r in todo for f in r.downloads})
+        top = prefix.sources.relative_to(main.sources)
+        downloads.update(
+            {top / r.module.folder / f.filename: f.size for r in todo for f in r.downloads}
+        )
         size = sum(wheel.unpacked_size for recipe in todo for wheel in recipe.wheels)
         size += _CONDA_GROWTH * sum(item.size for recipe in todo for item in recipe.packages)
         has_work |= bool(todo)

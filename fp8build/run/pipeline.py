@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fp8build.build import builder
+from fp8build.build.fetch import fetch_stacks
+from fp8build.host.arch import host_arch
 from fp8build.host.module import Module
 from fp8build.host.prefix import Prefix
 from fp8build.host.site_prefix import adopt_permissions
@@ -15,7 +17,7 @@ from fp8build.matrix.cells import Cell, Matrix, require_secrets, targets_of
 from fp8build.recipes.stacks import stacks_of
 from fp8build.results import BuildResult, Results
 from fp8build.run import attach, doctor
-from fp8build.run.builds import PrefixBuilds
+from fp8build.run.builds import PrefixBuilds, by_prefix
 from fp8build.run.coordinator import Coordinator
 from fp8build.run.history import refusals
 from fp8build.run.plan import Plan
@@ -24,6 +26,16 @@ from fp8build.run.rundir import RunDir, RunState, live_holder_of
 from fp8build.store.publish import StagedBuild, publish
 from fp8build.util import progress
 from fp8build.util.errors import BadInput, Error, Unavailable
+
+
+def fetch(matrix: Matrix, cells: Sequence[Cell], tools: HostTools) -> list[Error]:
+    """Fetch for each install prefix, and return the errors."""
+    errors = []
+    for group in by_prefix(matrix, tools.prefix, cells):
+        stacks = stacks_of(matrix, tools.prefix, group.cells)
+        is_foreign = stacks[0].arch != host_arch()
+        errors += fetch_stacks(stacks, tools, group.prefix if is_foreign else None)
+    return errors
 
 
 def build(

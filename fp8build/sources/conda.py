@@ -6,7 +6,6 @@ import importlib
 import json
 import os
 import sys
-import tarfile
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,36 +13,35 @@ from typing import Any
 
 import requests
 
-from fp8build.host.conda import CHANNEL_VARIABLE, channel, run_and_exit, subdir
+from fp8build.host.conda import CHANNEL_VARIABLE, channel, run_and_exit, subdir, virtual_packages
 from fp8build.host.torch_build import TorchBuild, read_torch_build
 from fp8build.sources.download import download, lacking
-from fp8build.sources.locks import GLIBC_MINOR, CondaLock, CondaPackage, numpy_for
+from fp8build.sources.locks import CondaLock, CondaPackage, numpy_for
 from fp8build.util import progress
-from fp8build.util.errors import Failed, Unavailable
+from fp8build.util.errors import Unavailable
 from fp8build.util.process import capture, stderr_tail
 
-# A lock must also work on other hosts than the one that made it.
-_HOST = {"__unix": "0", "__linux": "4.18", "__glibc": f"2.{GLIBC_MINOR}"}
 
-
-def resolve(version: str, python: str, build: str, folder: Path, cache: Path) -> CondaLock:
+def resolve(
+    version: str, python: str, build: str, arch: str, folder: Path, cache: Path
+) -> CondaLock:
     """Solve for this PyTorch, download the packages into `folder`, and return their lock."""
     specs = [f"pytorch =={version} {build}", f"python {python}.*", numpy_for(version)]
     with progress.step(f"Finding PyTorch {version} on conda-forge"):
         # In a process of its own, because a download in rattler cannot be interrupted.
-        command = [sys.executable, "-m", __name__, str(cache), *specs]
+        command = [sys.executable, "-m", __name__, str(cache), subdir(arch), *specs]
         result = capture(command, env=os.environ, timeout=None)
     if result.returncode:
-        cause = f"conda-forge gave no PyTorch {version} {build} for Python {python}"
+        cause = f"conda-forge gave no PyTorch {version} {build} for Python {python} on {arch}"
         advice = "Check version, python and build in the matrix, or name a mirror"
         raise Unavailable(f"{cause}:\n{stderr_tail(result, 12)}\n{advice} in {CHANNEL_VARIABLE}.")
     installer, *packages = (CondaPackage(**fields) for fields in json.loads(result.stdout))
-    fetch([installer, *packages], folder, offline=False)
-    torch = _torch_build(installer, packages, folder)
+    fetch([installer, *packages], arch, folder, offline=False)
+    torch = _torch_build(packages, folder)
     return CondaLock(format=1, torch=torch, installer=installer, packages=tuple(packages))
 
 
-def fetch(packages: Sequence[CondaPackage], folder: Path, *, offline: bool) -> None:
+def fetch(packages: Sequence[CondaPackage], arch: str, folder: Path, *, offline: bool) -> None:
     names = lacking(packages, folder, offline=offline)
     missing = [package for package in packages if package.filename in names]
     if not missing:
@@ -56,25 +54,18 @@ def fetch(packages: Sequence[CondaPackage], folder: Path, *, offline: bool) -> N
     with progress.step(title) as update, requests.Session() as session:
         for number, package in enumerate(missing, start=1):
             update(f"{number} of {len(missing)}, {package.name}")
-            address = f"{top}/{'noarch' if package.noarch else subdir()}/{package.filename}"
+            address = f"{top}/{'noarch' if package.noarch else subdir(arch)}/{package.filename}"
             download(session, address, folder / package.filename, package.sha256)
 
 
-def _torch_build(
-    installer: CondaPackage, packages: Sequence[CondaPackage], folder: Path
-) -> TorchBuild:
+def _torch_build(packages: Sequence[CondaPackage], folder: Path) -> TorchBuild:
+    from rattler.package_streaming import extract
+
     with tempfile.TemporaryDirectory(dir=folder, prefix=".partial") as name:
-        scratch, program = Path(name), Path(name, "micromamba")
-        with tarfile.open(folder / installer.filename) as archive:
-            stream = archive.extractfile("bin/micromamba")
-            program.write_bytes(stream.read() if stream else b"")
-        program.chmod(0o700)
+        scratch = Path(name)
         for package in packages:
             if package.name in ("pytorch", "libtorch"):
-                paths = folder / package.filename, scratch / package.name
-                result = capture([program, "package", "extract", *paths], timeout=1800)
-                if result.returncode:
-                    raise Failed(f"{package.filename} cannot be unpacked: {stderr_tail(result)}")
+                extract(folder / package.filename, scratch / package.name)
         homes = [*scratch.glob("pytorch/lib/*/site-packages/torch"), *scratch.glob("*torch")]
 
         def read(path: str) -> bytes:
@@ -84,19 +75,15 @@ def _torch_build(
         return read_torch_build(read)
 
 
-async def _solve(cache: Path, specs: Sequence[str]) -> list[dict[str, Any]]:
+async def _solve(cache: Path, platform: str, specs: Sequence[str]) -> list[dict[str, Any]]:
     rattler: Any = importlib.import_module("rattler")  # its types differ between its releases
-    facts = {**_HOST, **({} if " cpu" in specs[0] else {"__cuda": "99"})}
-    build = getattr(rattler, "BuildString", str)
-    name_of, version_of = rattler.PackageName, rattler.Version
-    host = [
-        rattler.GenericVirtualPackage(name_of(name), version_of(version), build("0"))
-        for name, version in facts.items()
-    ]
-    gateway = rattler.Gateway(cache_dir=cache)
-    records = await rattler.solve([channel()], specs, gateway=gateway, virtual_packages=host)
+    host = virtual_packages({} if " cpu" in specs[0] else {"__cuda": "99"})
+    gateway, platforms = rattler.Gateway(cache_dir=cache), [platform, "noarch"]
+    records = await rattler.solve(
+        [channel()], specs, gateway=gateway, platforms=platforms, virtual_packages=host
+    )
     # micromamba is one static program, and its .tar.bz2 is an archive that Python can unpack.
-    (installers,) = await gateway.query([channel()], [subdir()], ["micromamba>=2"], recursive=False)
+    (installers,) = await gateway.query([channel()], [platform], ["micromamba>=2"], recursive=False)
     plain = [record for record in installers if record.file_name.endswith(".tar.bz2")]
     installer = max(plain, key=lambda record: (record.version, record.build_number))
     return [
@@ -112,4 +99,4 @@ async def _solve(cache: Path, specs: Sequence[str]) -> list[dict[str, Any]]:
 
 
 if __name__ == "__main__":
-    run_and_exit(_solve(Path(sys.argv[1]), sys.argv[2:]))
+    run_and_exit(_solve(Path(sys.argv[1]), sys.argv[2], sys.argv[3:]))

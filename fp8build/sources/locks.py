@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import platform
 import re
 import zipfile
 from collections.abc import Iterable
@@ -20,7 +19,6 @@ from fp8build.util.errors import BadInput
 from fp8build.util.files import TooLarge, sha256
 from fp8build.util.records import describe, read_json
 
-GLIBC_MINOR = 28  # a lock must also work on other hosts, down to RHEL 8
 MAX_BYTES = 4 * 2**20
 
 _Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
@@ -138,8 +136,8 @@ def numpy_for(torch: str) -> str:
     return "numpy<2" if Version(torch) < Version("2.3") else "numpy"
 
 
-def lock_name(version: str, python: str) -> str:
-    return f"torch-{version}-cp{python.replace('.', '')}-{platform.machine()}.json"
+def lock_name(version: str, python: str, arch: str) -> str:
+    return f"torch-{version}-cp{python.replace('.', '')}-{arch}.json"
 
 
 def read_lock(model: type[Model], path: Path) -> Model:

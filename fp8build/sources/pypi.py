@@ -31,7 +31,7 @@ def resolve(
     version: str,
     dependencies: Sequence[str],
     provided: Mapping[str, str],
-    python: Path,
+    python: wheels.TargetPython,
     folder: Path,
     unmet: Callable[[Iterable[Requirement]], Iterable[Requirement]] = list,
 ) -> PackageLock:

@@ -3,51 +3,68 @@
 from __future__ import annotations
 
 import os
-import platform
 import subprocess
 import sys
 import tempfile
 import zipfile
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
+from fp8build.host.arch import GLIBC_MINOR
 from fp8build.sources.download import lacking
-from fp8build.sources.locks import GLIBC_MINOR, Wheel, WheelLock, lock_of, numpy_for
+from fp8build.sources.locks import Wheel, WheelLock, lock_of, numpy_for
 from fp8build.util import progress
 from fp8build.util.errors import Failed, Unavailable
 from fp8build.util.process import Command, capture, stderr_tail
 
 
-def resolve(version: str, python: Path, folder: Path) -> WheelLock:
+@dataclass(frozen=True)
+class TargetPython:
+    """What wheels are chosen for."""
+
+    program: Path  # of its version, on this host
+    arch: str
+
+
+def resolve(version: str, python: TargetPython, folder: Path) -> WheelLock:
     """Download torch and its dependencies into `folder`, and return their lock."""
     requirements = [f"torch=={version}", numpy_for(version)]
     return lock_of(download(f"PyTorch {version}", requirements, python, folder, {}))
 
 
 def download(
-    what: str, requirements: Sequence[str], python: Path, folder: Path, provided: Mapping[str, str]
+    what: str,
+    requirements: Sequence[str],
+    python: TargetPython,
+    folder: Path,
+    provided: Mapping[str, str],
 ) -> list[Path]:
     """Download the wheels for `requirements`, except the `provided`, and return their paths."""
     tags = [*(f"_2_{minor}" for minor in range(GLIBC_MINOR, 4, -1)), "2014", "2010", "1"]
-    machine = platform.machine()
+    machine = python.arch
     platforms = [*(f"manylinux{tag}_{machine}" for tag in tags), f"linux_{machine}"]
     folder.mkdir(parents=True, exist_ok=True)
     with (
         progress.step(f"Finding the wheels of {what}"),
         tempfile.TemporaryDirectory(dir=folder, prefix=".partial") as name,
     ):
-        # pip evaluates environment markers for the Python that runs it, hence the venv.
+        # pip evaluates environment markers for the Python that runs it, hence the venv,
+        # which is told of the processor.
         scratch = Path(name)
         versions = {canonicalize_name(name): version for name, version in provided.items()}
         stubs = [_stub_wheel(scratch / "provided", *item) for item in versions.items()]
-        result = capture([python, "-I", "-m", "venv", scratch / "venv"])
+        result = capture([python.program, "-I", "-m", "venv", scratch / "venv"])
         if result.returncode == 0:
+            line = f"import platform; platform.machine = lambda: {machine!r}\n"
+            (next(scratch.glob("venv/lib/*/site-packages")) / "machine.pth").write_text(line)
             options = [*(f"--platform={tag}" for tag in platforms), *requirements]
             result = _download(scratch / "venv/bin/python", scratch, [*stubs, *options])
         if result.returncode:
-            cause = f"pip found no wheels of {what} for {python}:\n{stderr_tail(result)}"
+            wanted = f"{what} for {python.program} on {machine}"
+            cause = f"pip found no wheels of {wanted}:\n{stderr_tail(result)}"
             advice = "Check the versions in the matrix, and pip's index settings."
             raise Unavailable(f"{cause}\n{advice}")
         real = [p for p in scratch.glob("*.whl") if all(p.name != stub.name for stub in stubs)]

@@ -64,7 +64,7 @@ def publish(
         chosen = [new for entry in staged if entry not in held for new in unpublished(entry)]
         store.install_module_files(list(dict.fromkeys(chosen)))
         tools = HostTools(prefix)
-        if chosen and not prefix.parent and (tool := tools.find(tools.module_tool)):
+        if chosen and not prefix.parent and (tool := tools.on_this_host(tools.module_tool)):
             for why in module_cache.refresh(prefix, tool.program):
                 progress.say(f"warning: users may not see the new modules yet: {why}.", "yellow")
     for module in dict.fromkeys(new.module for new in chosen):

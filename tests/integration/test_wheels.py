@@ -12,9 +12,9 @@ from fp8build.sources import wheels
 from fp8build.util.errors import Failed, Unavailable
 
 
-def make_wheel(folder, name, version, files, requires=""):
+def make_wheel(folder, name, version, files, requires="", platform="any"):
     info = f"{name}-{version}.dist-info"
-    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as wheel:
+    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-{platform}.whl", "w") as wheel:
         metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{requires}"
         files = {f"{info}/METADATA": metadata, f"{info}/WHEEL": "Wheel-Version: 1.0\n", **files}
         for path, content in files.items():
@@ -30,7 +30,18 @@ def index(tmp_path_factory):
         "torch/lib/libtorch_python.so": b"\0sm_\0sm_70 sm_80 compute_80\0",
         "torch/share/cmake/Torch/TorchConfig.cmake": "CXX_STANDARD 14",
     }
-    make_wheel(folder, "torch", "1.13.1", torch, "Requires-Dist: runtime\n")
+    make_wheel(
+        folder,
+        "torch",
+        "1.13.1",
+        torch,
+        "".join(
+            f'Requires-Dist: {name}; platform_machine == "{arch}"\n'
+            for name, arch in (("runtime", "x86_64"), ("for_arm", "aarch64"))
+        ),
+    )
+    for arch in ("x86_64", "aarch64"):
+        make_wheel(folder, "for_arm", "1.0", {}, platform=f"manylinux_2_28_{arch}")
     make_wheel(folder, "runtime", "1.0", {})
     for version in ("1.26.0", "2.0.0"):
         make_wheel(folder, "numpy", version, {"numpy/__init__.py": ""})
@@ -43,7 +54,15 @@ def index(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def lock(index, tmp_path_factory):
-    return wheels.resolve("1.13.1", Path(sys.executable), tmp_path_factory.mktemp("sources"))
+    python = wheels.TargetPython(Path(sys.executable), "x86_64")
+    return wheels.resolve("1.13.1", python, tmp_path_factory.mktemp("sources"))
+
+
+def test_wheels_and_their_markers_follow_the_node_s_processor(index, tmp_path):
+    python = wheels.TargetPython(Path(sys.executable), "aarch64")
+    names = [wheel.filename for wheel in wheels.resolve("1.13.1", python, tmp_path).wheels]
+    assert names[0] == "for_arm-1.0-py3-none-manylinux_2_28_aarch64.whl"
+    assert [name.partition("-")[0] for name in names[1:]] == ["numpy", "torch"]
 
 
 def test_a_lock_holds_what_torch_needs_and_is(lock, index):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import functools
-import platform
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -36,6 +35,7 @@ from fp8build.sources import address, pypi
 from fp8build.sources.locks import PackageLock, SourceLock, ToolchainLock, Wheel
 from fp8build.sources.package import RemoteSource
 from fp8build.sources.tree import SourceTree
+from fp8build.sources.wheels import TargetPython
 from fp8build.util.errors import BadInput, Failed, Unavailable
 
 
@@ -53,7 +53,7 @@ class Stack(abc.ABC):
 
     def __init__(self, matrix: Matrix, target: Target, prefix: Prefix) -> None:
         self.matrix, self.target, self.locks = matrix, target, LockFolders(matrix, prefix)
-        self.package, self.entry = target.package, target.entry
+        self.package, self.entry, self.arch = target.package, target.entry, target.arch
         self.module, self.toolchain = target.module, target.entry.toolchain
 
     # What each kind of entry says of its PyTorch.
@@ -96,6 +96,10 @@ class Stack(abc.ABC):
         """Return why the prefix's PyTorch module must not be replaced without --rebuild."""
         return None
 
+    def why_not_for_arch(self, *, offline: bool) -> str | None:
+        """Return why there is no such PyTorch for its processor, which is not this host's."""
+        return None
+
     def why_not_exported(self) -> str | None:
         return "it does not depend on an easyconfig with a toolchain"
 
@@ -122,6 +126,8 @@ class Stack(abc.ABC):
 
     def lock(self, tools: HostTools) -> None:
         """Make the missing locks, which downloads. The caller holds the prefix's lock."""
+        if (prefix := tools.prefix.for_arch(self.arch)) is not tools.prefix:
+            tools = HostTools(prefix, offline=tools.offline)
         for spec in self.lock_specs():
             self.locks.provide(spec, tools)
 
@@ -190,8 +196,9 @@ class Stack(abc.ABC):
             self.python.version,
             {**self.provided, "torch": self.entry.version},
             self._from_required(),
-            self.python_program,
-            f"{python}-{platform.machine()}.json",
+            self.arch,
+            self.target_python,
+            f"{python}-{self.arch}.json",
         )
 
     def _from_required(self) -> dict[str, str]:
@@ -277,6 +284,9 @@ class Stack(abc.ABC):
         """Return a Python of this version, to resolve wheels with."""
         return tools.provide(Python(self.python_minor)).program
 
+    def target_python(self, tools: HostTools) -> TargetPython:
+        return TargetPython(self.python_program(tools), self.arch)
+
     @property
     def test_tools(self) -> Module:
         """The module with setuptools and pytest, for building and testing. Users never load it."""
@@ -316,7 +326,7 @@ class Stack(abc.ABC):
             for a in listed
         ]
         usable = [item for item in listed if item.builds_with(toolkit)]
-        gpus = filter(None, (cell.node.capability for cell in self.matrix.cells))
+        gpus = filter(None, (node.capability for node in self.matrix.nodes))
         lacking = [g for g in gpus if g.builds_with(toolkit) and not g.runs(a.sm for a in usable)]
         return distinct(
             [*usable, *map(Architecture, lacking)] if usable else self.entry.capabilities

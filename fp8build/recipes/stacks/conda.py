@@ -21,10 +21,10 @@ class CondaStack(BinaryStack):
         def resolve(tools: HostTools) -> CondaLock:
             folder = tools.prefix.sources / entry.module.folder
             cache = tools.prefix.state / "host/.cache/index"
-            return conda.resolve(entry.version, entry.python, entry.build, folder, cache)
+            return conda.resolve(entry.version, entry.python, entry.build, self.arch, folder, cache)
 
         build = entry.build.rstrip("*").replace("*", "-")
-        name = f"conda-{build}-{lock_name(entry.version, entry.python)}"
+        name = f"conda-{build}-{lock_name(entry.version, entry.python, self.arch)}"
         return [LockSpec(name, CondaLock, resolve)]
 
     @property

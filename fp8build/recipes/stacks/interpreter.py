@@ -73,6 +73,9 @@ class InterpreterStack(Stack):
         )
         return [*recipes, hotfix]
 
+    def why_not_for_arch(self, *, offline: bool) -> str:
+        return f"the Python of entry {self.entry.id} runs on this host, and so not on {self.arch}"
+
     def why_not_replaced(self, prefix: Prefix) -> str | None:
         module, root = self.entry.module, root_in(prefix.visible_file(self.entry.module))
         if root is None or not wrappers.wraps_another(root, self._interpreter):

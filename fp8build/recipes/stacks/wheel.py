@@ -21,9 +21,10 @@ from fp8build.recipes.locks import LockSpec
 from fp8build.recipes.render import Recipe
 from fp8build.recipes.stacks.binary import BinaryStack
 from fp8build.sources import wheels
+from fp8build.sources.download import Index
 from fp8build.sources.locks import WheelLock, lock_name, tools_lock
 from fp8build.util import progress
-from fp8build.util.errors import BadInput
+from fp8build.util.errors import BadInput, Unavailable
 
 
 class WheelStack(BinaryStack):
@@ -33,9 +34,10 @@ class WheelStack(BinaryStack):
     def pytorch_locks(self) -> list[LockSpec[WheelLock]]:
         def resolve(tools: HostTools) -> WheelLock:
             folder = tools.prefix.sources / self.entry.module.folder
-            return wheels.resolve(self.entry.version, self.python_program(tools), folder)
+            return wheels.resolve(self.entry.version, self.target_python(tools), folder)
 
-        return [LockSpec(lock_name(self.entry.version, self.entry.python), WheelLock, resolve)]
+        name = lock_name(self.entry.version, self.entry.python, self.arch)
+        return [LockSpec(name, WheelLock, resolve)]
 
     @property
     def _lock(self) -> WheelLock:
@@ -60,13 +62,27 @@ class WheelStack(BinaryStack):
     def toolkit(self) -> Module | None:
         return super().toolkit or (None if self.is_prebuilt else self.entry.site_cuda)
 
+    def why_not_for_arch(self, *, offline: bool) -> str | None:
+        if offline or all(map(self.locks.find, self.pytorch_locks())):
+            return None
+        try:
+            names = Index().files("torch")
+        except Unavailable:  # then pip will tell, perhaps from another of its sources
+            return None
+        start = f"torch-{self.entry.version}-cp{self.entry.python.replace('.', '')}-"
+        own = [name for name in names if name.startswith(start) and "linux" in name]
+        if not own or any(name.endswith(f"_{self.arch}.whl") for name in own):
+            return None
+        wanted = f"PyTorch {self.entry.version} for Python {self.entry.python}"
+        return f"pip's index has no wheel of {wanted} on {self.arch}"
+
     def portable_pytorch_recipes(self) -> list[Recipe]:
         return [self._pytorch_recipe("wheels", "its binary wheels", wheels=self._lock.wheels)]
 
     def check_patches(self, prefix: Prefix) -> None:
         patches = [patch for patch in self.patches if patch.is_python]
         for wheel in self._lock.wheels if patches else ():
-            path = prefix.sources / self.entry.module.folder / wheel.filename
+            path = prefix.for_arch(self.arch).sources / self.entry.module.folder / wheel.filename
             if wheel.name == "torch" and path.exists() and path.stat().st_size == wheel.size:
                 snapshot = Archive(path).read({name for patch in patches for name in patch.paths})
                 for patch in patches:
