@@ -29,6 +29,7 @@ from fp8build.recipes.stacks.base import Stack
 from fp8build.results import BuildResult
 from fp8build.store.builds import BuildStore, Installation
 from fp8build.store.installed import Selection, find_current, is_foreign
+from fp8build.store.prune import prune
 from fp8build.store.publish import StagedBuild
 from fp8build.util import progress
 from fp8build.util.errors import Error, Failed, Unavailable
@@ -53,8 +54,8 @@ class Builder:
         adopt_permissions(self._prefix)
         builds: dict[str, StagedBuild] = {}
         with self._prefix.locked():
-            with self._prefix.publishing(), contextlib.suppress(PermissionError):
-                self._store.prune()
+            with contextlib.suppress(PermissionError):
+                prune(self._prefix)
             for stack in stacks:
                 start = time.monotonic()
                 target = (hotfix_only and stack.hotfix_module) or stack.module
@@ -91,6 +92,8 @@ class Builder:
         self._refuse_to_replace_others(stack, recipes, selection)
         todo = [recipe for recipe in recipes if recipe.module not in selection]
         fetch.fetch_sources(stack, todo, self._prefix, self._tools.offline)
+        if target == stack.module:
+            fetch.fetch_tests(stack, self._prefix, self._tools.offline)
         for recipe in todo:
             logs = self._logs() / recipe.module.stem
             installer = Installer(self._tools, stack, recipe, selection, logs, self._eb_arguments)
@@ -146,6 +149,7 @@ def as_published(stack: Stack, tools: HostTools) -> StagedBuild:
         if any(selection.get(needed, False) != store.published(needed) for needed in modules):
             raise not_ready
         found = binaries.architectures(stack, tools, module, selection)
+        fetch.fetch_tests(stack, prefix, tools.offline)
     except Error as error:
         return StagedBuild(result=_result_of(error))
     result = BuildResult(status="current", architectures=found, prebuilt=stack.is_prebuilt)

@@ -10,6 +10,7 @@ from packaging.version import InvalidVersion, Version
 
 from fp8build.build.site_modules import SiteBuilder
 from fp8build.host.arch import host_arch
+from fp8build.host.conda import CHANNEL_VARIABLE
 from fp8build.host.prefix import Prefix
 from fp8build.host.site_prefix import adopt_permissions
 from fp8build.host.tools import HostTools
@@ -17,13 +18,13 @@ from fp8build.matrix.pytest_paths import gather_tests
 from fp8build.patches.package import check_wheels
 from fp8build.patches.releases import Releases
 from fp8build.recipes import layout
-from fp8build.recipes.generate import all_recipes, portable_recipes
+from fp8build.recipes.generate import all_recipes, package_recipe, portable_recipes
 from fp8build.recipes.render import Recipe
 from fp8build.recipes.stacks.base import Stack
 from fp8build.sources import conda, pypi, wheels
 from fp8build.sources.metadata import Metadata
 from fp8build.util import progress
-from fp8build.util.errors import Error, Failed
+from fp8build.util.errors import Error, Failed, Unavailable
 from fp8build.util.files import write_atomically
 
 
@@ -69,6 +70,13 @@ def fetch_sources(stack: Stack, recipes: Iterable[Recipe], prefix: Prefix, offli
         if recipe.module == stack.module and source.is_remote:
             gather_tests(stack.package, files := stack.fetched_files(prefix))
             _check_version(stack, Metadata(files or {}))
+
+
+def fetch_tests(stack: Stack, prefix: Prefix, offline: bool) -> None:
+    """Fetch a built package's archive again if it is gone, since it has the tests."""
+    archive = stack.package_lock and stack.package_lock.archive
+    if archive and not (prefix.sources / stack.module.folder / archive.filename).exists():
+        fetch_sources(stack, [package_recipe(stack)], prefix, offline)
 
 
 def _check_version(stack: Stack, metadata: Metadata) -> None:
@@ -122,8 +130,15 @@ def _fetch_foreign(stack: Stack, tools: HostTools, target: HostTools) -> None:
     fetch_sources(stack, portable_recipes(stack), prefix, tools.offline)
     if stack.toolchain_lock:
         stack.site_recipes(tools).download()
-    for wanted in () if tools.offline else (target.module_tool, *stack.host_tools):
-        target.fetch_for(wanted, stack.arch)  # offline, the node must have its own
     if missing := SiteBuilder(stack, target).missing():
         cause = f"eb chooses the sources of {missing[-1]} by the host's processor"
         progress.say(f"warning: {cause}, so the node will fetch them itself.", "yellow")
+    lacking = []
+    for wanted in () if tools.offline else (target.module_tool, *stack.host_tools):
+        try:
+            target.fetch_for(wanted, stack.arch)
+        except Unavailable as error:
+            lacking.append(f"{wanted}: {str(error).splitlines()[1]}")
+    if lacking:
+        advice = f"All else is here. The node needs its own, or a mirror in {CHANNEL_VARIABLE}."
+        raise Unavailable("\n".join(["conda-forge gave not all host tools.", *lacking, advice]))

@@ -14,11 +14,10 @@ from typing import Any, NoReturn
 import click
 
 from fp8build.build import committed, export, hooks
-from fp8build.cli import reports, shell
+from fp8build.cli import reports, shell, site
 from fp8build.cli.init import write_matrix
-from fp8build.cli.options import PATH, EbCommand, Options, option, shared_options
+from fp8build.cli.options import PATH, EbCommand, Options, shared_options
 from fp8build.cli.patches import patches_group
-from fp8build.cli.reports import report_command
 from fp8build.host import easybuild
 from fp8build.host.requirements import module_tool
 from fp8build.host.tools import HostTools
@@ -34,7 +33,6 @@ from fp8build.run import doctor, pipeline
 from fp8build.run.job import run_job
 from fp8build.run.plan import Plan
 from fp8build.run.rundir import RunDir
-from fp8build.store.builds import KEEP_DAYS, BuildStore
 from fp8build.util import progress
 from fp8build.util.errors import Error, Unavailable
 from fp8build.util.files import write_atomically
@@ -42,7 +40,6 @@ from fp8build.util.process import ignore_signal
 from fp8build.util.scrub import masking
 
 _INTERRUPTED = 130
-_DAYS_HELP = "Keep what was in use this recently."
 _rerun = click.option("--rerun-failed", "rerun", is_flag=True, help="Repeat what did not pass.")
 _bench = click.option("--bench", is_flag=True, help="Add the package's benchmark to each cell.")
 
@@ -173,7 +170,7 @@ def fetch_command(**given: Any) -> int:
 
 @cli.command("build", cls=EbCommand)
 @shared_options
-@click.option("--force", is_flag=True, help="Publish a build although its tests have failed.")
+@click.option("--force", is_flag=True, help="Publish a build that has failed or was taken back.")
 def build_command(eb_args: list[str], force: bool, **given: Any) -> int:
     """Build the modules that are missing or out of date. eb gets what follows "--"."""
     options = Options(**given)
@@ -223,25 +220,11 @@ def env_command(eb: bool, **given: Any) -> None:
 def hooks_command(output: Path | None, site_hooks: Path | None, **given: Any) -> None:
     """Write hooks for source builds of PyTorch: eb --hooks "$(fp8build hooks)"."""
     options = Options(**given)
-    site = site_hooks or easybuild.site_config().get("hooks")
+    theirs = site_hooks or easybuild.site_config().get("hooks")
     folder = output or options.open_prefix().state / "hooks"
     excluded = exclusions.for_source_builds(options.matrix_if_any())
     catalog = load_catalog(options.folder)
-    click.echo(hooks.write(folder, catalog, Path(site) if site else None, excluded))
-
-
-@cli.command("prune")
-@shared_options
-@option("--days", "N", _DAYS_HELP, type=click.FloatRange(0), default=KEEP_DAYS, show_default=True)
-def prune_command(days: float, **given: Any) -> None:
-    """Remove the builds that users can no longer load."""
-    options = Options(**given)
-    main, matrix = options.open_prefix(), options.matrix_if_any()
-    nodes = [cell.node for cell in matrix.select(options.pytorch, options.node)] if matrix else []
-    for prefix in dict.fromkeys([main, *(main.for_node(node.prefix) for node in nodes)]):
-        with prefix.locked(), prefix.publishing():
-            for build in BuildStore(prefix).prune(days):
-                click.echo(f"removed: {build.record.root}")
+    click.echo(hooks.write(folder, catalog, Path(theirs) if theirs else None, excluded))
 
 
 @cli.group("exclusions")
@@ -269,7 +252,7 @@ def job_command(folder: Path) -> None:
     run_job(JobDir(folder))
 
 
-for _command in (patches_group, report_command, reports.compare_command, reports.bot_command):
+for _command in (patches_group, *reports.COMMANDS, *site.COMMANDS):
     cli.add_command(_command)
 
 

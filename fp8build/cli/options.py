@@ -13,10 +13,11 @@ import click
 from fp8build.host.prefix import Prefix
 from fp8build.host.site_prefix import open_prefix
 from fp8build.host.tools import HostTools
-from fp8build.matrix.cells import Cell, Matrix
-from fp8build.matrix.load import load_matrix
+from fp8build.matrix.cells import Cell, Matrix, canonical_name
+from fp8build.matrix.load import load_matrix, load_nodes
 from fp8build.run.attach import refuse_if_busy
 from fp8build.run.rundir import RunDir, is_finished, latest_run, set_aside
+from fp8build.store import switch
 from fp8build.util.errors import BadInput
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -55,7 +56,20 @@ class Options:
         return None if unnamed else self.matrix
 
     def open_prefix(self) -> Prefix:
-        return open_prefix(self.prefix)
+        switch.recover(prefix := open_prefix(self.prefix))
+        return prefix
+
+    def prefixes(self, main: Prefix) -> list[Prefix]:
+        """Return the main prefix and the nodes' own, or those of --node. No source is read."""
+        path = self.matrix_path_if_any()
+        nodes = {node.name: node for node in (load_nodes(path) if path else ())}
+        names = [canonical_name(name, list(nodes)) for name in self.node]
+        for name in (name for name in names if name not in nodes):
+            raise BadInput(f"There is no node {name}.\nName its matrix with --matrix.")
+        own = [main.for_node(nodes[name].prefix) for name in names or nodes]
+        for prefix in (prefixes := list(dict.fromkeys(own if names else [main, *own]))):
+            switch.recover(prefix)
+        return prefixes
 
     def host_tools(self) -> HostTools:
         return HostTools(self.open_prefix(), offline=self.offline)

@@ -202,3 +202,6 @@ def bot_command(
     own = hashlib.sha256(f"{client.api} {repo.lower()} {site}".encode()).hexdigest()[:12]
     users = [name.strip().removeprefix("@") for names in allow for name in names.split(",")]
     return Bot(runner, repo, users, runs / f"bot-{own}", site).one_pass()
+
+
+COMMANDS = report_command, compare_command, bot_command

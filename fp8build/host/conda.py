@@ -47,7 +47,7 @@ def is_installed(target: Path) -> bool:
 
 
 def install(what: str, specs: Sequence[str], target: Path, arch: str | None = None) -> None:
-    """Install for this host, or for a node of `arch`, which may have its own instead."""
+    """Install for this host, or for a node of `arch`."""
     if is_installed(target):
         return
     remove_tree(target)
@@ -57,13 +57,8 @@ def install(what: str, specs: Sequence[str], target: Path, arch: str | None = No
         command = [sys.executable, "-m", __name__, str(target), str(cache), subdir(arch), *specs]
         result = capture(command, env=os.environ, timeout=None)
     remove_tree(cache / "packages")
-    if result.returncode and arch and "No candidates were found" in result.stderr:
-        text = f"conda-forge has no {what} for {arch}, so the node must have its own."
-        progress.say(f"warning: {text}", "yellow")
-        return
     if result.returncode:
-        place = f"The {arch} node" if arch else "This host"
-        cause = f"{place} has no {what}, and conda-forge gave none:\n{stderr_tail(result, 8)}"
+        cause = f"This host has no {what}, and conda-forge gave none:\n{stderr_tail(result, 8)}"
         advice = f"Put one on PATH, or name a mirror of conda-forge in {CHANNEL_VARIABLE}."
         raise Unavailable(f"{cause}\n{advice}")
     (target / _COMPLETE).touch()

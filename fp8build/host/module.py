@@ -61,6 +61,11 @@ class Module:
         return self.version + (f"-{self.toolchain}" if self.toolchain else "") + self.suffix
 
     @property
+    def is_package(self) -> bool:
+        """Whether it is a matrix's package, and no library, tool or PyTorch below one."""
+        return "-PyTorch-" in self.suffix and not self.name.endswith("-tests")
+
+    @property
     def stem(self) -> str:
         return f"{self.name}-{self.full_version}"
 

@@ -75,6 +75,10 @@ class Prefix:
         return self.root / "fp8build"
 
     @property
+    def history(self) -> Path:
+        return self.state / "history"
+
+    @property
     def module_path(self) -> Path:
         return self.modules / "all"
 

@@ -6,12 +6,13 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from fp8build.host.module import Module
 from fp8build.host.prefix import Prefix
 from fp8build.matrix.cells import Cell, Matrix, targets_of
 from fp8build.matrix.environment import line_checksum
 from fp8build.matrix.packages import Package
 from fp8build.results import FAILING, CellResult
-from fp8build.store import history
+from fp8build.store import defaults, history
 from fp8build.store.builds import BuildStore
 from fp8build.store.history import BuildHistory, Failures
 from fp8build.store.publish import StagedBuild
@@ -20,6 +21,11 @@ from fp8build.testing.spec import CellSpec
 
 def _of_build(prefix: Prefix, package: Package, staged: StagedBuild) -> BuildHistory:
     return BuildHistory(prefix, staged.installations, package.checksums)
+
+
+def _has_any_version(prefix: Prefix, module: Module) -> bool:
+    present = defaults.versions_in(prefix.naming.folder(prefix.module_path, module))
+    return bool(defaults.like(prefix.naming.name(module).partition("/")[2], present))
 
 
 def refusals(prefix: Prefix, matrix: Matrix, staged: Mapping[str, StagedBuild]) -> dict[str, str]:
@@ -35,7 +41,7 @@ def refusals(prefix: Prefix, matrix: Matrix, staged: Mapping[str, StagedBuild]) 
         own = build and build.installations and _of_build(prefix, target.package, build)
         if own and (why := own.why_not_published()):
             found[target.id] = why
-        if build is None and target.requires and store.versions_like(target.module):
+        if build is None and target.requires and _has_any_version(prefix, target.module):
             why = f"users have {target.package.name}, which requires it. Select that package too"
             found.update({other.id: why for other in target.requires if is_new(other.id)})
     return found

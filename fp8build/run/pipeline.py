@@ -62,7 +62,7 @@ def build(
                 progress.say(f"{group.name}: {error}", "red")
     for group, staged in done.items():
         refused = {} if force else refusals(group.prefix, matrix, staged)
-        _publish_untested(group.prefix, staged, refused)
+        _publish_untested(group.prefix, staged, refused, force=force)
     return [
         (target.module, staged[target.id].result)
         for group, staged in done.items()
@@ -87,9 +87,13 @@ def build_hotfixes(
 
 
 def _publish_untested(
-    prefix: Prefix, staged: Mapping[str, StagedBuild], refused: Mapping[str, str]
+    prefix: Prefix,
+    staged: Mapping[str, StagedBuild],
+    refused: Mapping[str, str],
+    *,
+    force: bool = False,
 ) -> None:
-    for entry, why in publish(prefix, staged, refused).items():
+    for entry, why in publish(prefix, staged, refused, force=force).items():
         build = staged[entry]
         has_failed = entry in refused or build.result.status == "failed"
         build.result = BuildResult(status="failed" if has_failed else "not-run")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -16,7 +15,7 @@ from fp8build.results import CellResult, ExclusionResult, Results
 from fp8build.run.checkout import commit_of
 from fp8build.sources.tree import tree_checksum
 from fp8build.testing.easyconfig import EasyconfigSpec
-from fp8build.util.records import fingerprint
+from fp8build.util.records import fingerprint, now
 from fp8build.util.secrets import assignments_in, secrets_in
 
 Mode = Literal["run", "test", "audit"]
@@ -74,7 +73,7 @@ class Plan:
         """Return results in which nothing has run: the matrix's cells, then the easyconfigs'."""
         others = [*(spec.result.model_copy() for spec, _ in self.easyconfigs), *self.settled]
         results = Results(format=1, ended=False, audit=self.mode == "audit", cells=others)
-        results.started = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
+        results.started = now()
         results.package = results.pull = self.pull
         results.commit, results.site = self.commit, self.site
         if matrix := self.matrix:

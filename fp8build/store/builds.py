@@ -1,14 +1,12 @@
 """The builds in an install prefix: staged, published and replaced ones.
 
-A build is never changed or moved, so a running job keeps its files. It is published by putting its
-module file into modules/, with one rename.
+A build is never changed or moved, so a running job keeps its files. It is published by putting a
+copy of its module file into modules/.
 """
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-import os
 import shutil
 import time
 import uuid
@@ -25,7 +23,6 @@ from fp8build.host.prefix import Prefix
 from fp8build.util.files import remove_tree
 from fp8build.util.records import read_record, write_record
 
-KEEP_DAYS = 30  # longer than any job that may have loaded it
 _RECORD = "build.json"
 SANITY_RECORD = "sanity.json"
 
@@ -52,6 +49,7 @@ class BuildRecord(BaseModel):
     used: float = 0  # when a run last used it, or when it was replaced
     against: list[Installation] = []  # the dependencies that it was built against
     architectures: Optional[list[str]] = None
+    revision: Optional[str] = None  # of the package's source
 
 
 @dataclass
@@ -88,14 +86,6 @@ class BuildStore:
     def published(self, module: Module) -> Installation | None:
         """Return the installation that users load."""
         return Installation.of(module, self._prefix.visible_file(module))
-
-    def versions_like(self, module: Module) -> list[str]:
-        """Return the published versions of the module, for the same toolchain and suffix."""
-        naming = self._prefix.naming
-        end = naming.name(module).partition("/")[2].removeprefix(module.version)
-        files = naming.folder(self._prefix.module_path, module).glob("[0-9]*")
-        names = (file.name.removesuffix(".lua") for file in files if file.is_file())
-        return [name.removesuffix(end) for name in names if name.endswith(end)]
 
     def installations(self, module: Module) -> list[Installation]:
         """Return the published one, and then every finished build, the newest first."""
@@ -147,32 +137,8 @@ class BuildStore:
         build.save()
         return build
 
-    def install_module_files(self, installations: Sequence[Installation]) -> None:
-        """Publish in the given order. All copies are made first, so a full disk changes nothing."""
-        ready = []
-        try:
-            for installed in installations:
-                is_new = self.published(installed.module) != installed
-                if is_new and (build := self.build_of(installed)):
-                    self._retire(installed.module)
-                    file = self._prefix.modules / build.file.relative_to(build.modules)
-                    ready.append((build, partial := file.with_name(f".{uuid.uuid4().hex}"), file))
-                    _copy_with_permissions(build.file, partial)
-            for build, partial, file in ready:
-                partial.replace(file)
-                if (other := self._prefix.module_file(build.record.module)) != file:
-                    other.unlink(missing_ok=True)  # Lmod would prefer an old one in Lua
-        finally:
-            for _, partial, _ in ready:
-                partial.unlink(missing_ok=True)
-        for build, _, file in ready:
-            for link in build.modules.glob(f"*/{file.parent.name}/{file.name}"):  # by moduleclass
-                copy = self._prefix.modules / link.relative_to(build.modules)
-                if not os.path.lexists(copy):
-                    _make_folders_like(link.parent, copy.parent)
-                    copy.symlink_to(file)
-
-    def _retire(self, module: Module) -> None:
+    def retire(self, module: Module) -> None:
+        """Note that users had the published build until now, and keep its module file."""
         if old := Installation.of(module, self._prefix.module_file(module)):
             build = self.build_of(old)
             if build is None:
@@ -183,23 +149,6 @@ class BuildStore:
                 copy.parent.mkdir(parents=True)
                 shutil.copy2(file, copy)
             build.save()
-
-    def prune(self, days: float = KEEP_DAYS) -> list[Build]:
-        """Remove builds that did not compile, or are unused for `days`. Lock the prefix first."""
-        builds, limit = list(self.builds()), time.time() - days * 86400
-        finished = (build for build in builds if build.record.finished)
-        kept = [b for b in finished if b.record.used > limit or self._is_published(b)]
-        compiled = (b for b in builds if b not in kept and (b.folder / SANITY_RECORD).exists())
-        kept += [build for build in compiled if build.record.used > limit]
-        for build in kept:  # and what those were built against, which their RPATHs name
-            kept += [b for b in builds if b not in kept and b.installation in build.record.against]
-        expired = [build for build in builds if build not in kept]
-        for build in expired:
-            self.discard(build)
-        return expired
-
-    def _is_published(self, build: Build) -> bool:
-        return self.published(build.record.module) == build.installation
 
     def discard(self, build: Build) -> None:
         module, root = build.record.module, build.record.root
@@ -216,23 +165,3 @@ class BuildStore:
 
 def _new_id() -> str:
     return time.strftime("%Y%m%d%H%M%S", time.gmtime()) + f"-{uuid.uuid4().hex[:4]}"
-
-
-def _copy_permissions(template: Path, path: Path) -> None:
-    """Copy the mode and group of `template`, which eb has set as the site wants."""
-    with contextlib.suppress(PermissionError):
-        os.chown(path, -1, template.stat().st_gid)
-    shutil.copymode(template, path)
-
-
-def _make_folders_like(template: Path, folder: Path) -> None:
-    if not folder.exists():
-        _make_folders_like(template.parent, folder.parent)
-        folder.mkdir(exist_ok=True)
-        _copy_permissions(template, folder)
-
-
-def _copy_with_permissions(file: Path, copy: Path) -> None:
-    _make_folders_like(file.parent, copy.parent)
-    shutil.copy2(file, copy)
-    _copy_permissions(file, copy)

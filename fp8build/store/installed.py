@@ -6,17 +6,14 @@ leaves in an installation, so it also works for modules that stock eb built.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from fp8build.host.module import Module
-from fp8build.host.naming import hierarchy_levels
 from fp8build.host.prefix import Prefix
 from fp8build.recipes.render import MARK, Recipe
 from fp8build.store.builds import Build, BuildStore, Installation
 from fp8build.store.sanity import SanityRecord, checksum_of, inputs_of
-from fp8build.util import progress
 from fp8build.util.files import contains_all, open_unpacked, read_text
 
 Selection = Mapping[Module, Installation]
@@ -100,20 +97,3 @@ def is_foreign(prefix: Prefix, recipe: Recipe) -> bool:
     if archived := _archived(prefix.install_folder(recipe.module), recipe):
         return not archived.startswith(MARK)
     return file.exists() and "Built with EasyBuild" not in read_text(file)
-
-
-def warn_of_dependents(prefix: Prefix, module: Module) -> None:
-    """Name the published modules that were built against an earlier build of `module`."""
-    built, top = prefix.module_file(module).stat().st_mtime, prefix.module_path
-    levels = hierarchy_levels(top) if prefix.naming.hierarchical else ()
-    folders = [prefix.naming.entry(top), *levels]
-    files = (file for folder in folders for file in folder.glob("*/[!.]*"))
-    name = re.escape(prefix.naming.name(module))
-    loads = re.compile(rf'\("{name}"\)|(load|depends-on) {name}$', re.MULTILINE)
-    if older := [
-        f"{file.parent.name}/{file.name.removesuffix('.lua')}"
-        for file in sorted(files)
-        if file.is_file() and file.stat().st_mtime < built and loads.search(read_text(file))
-    ]:
-        text = f"warning: {module} is newer than {', '.join(older)}. Build these too."
-        progress.say(text, "yellow")

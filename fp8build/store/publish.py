@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Optional
 
 from pydantic import BaseModel
 
-from fp8build.host import module_cache
 from fp8build.host.module import Module
 from fp8build.host.prefix import Prefix
-from fp8build.host.tools import HostTools
 from fp8build.results import BuildResult
+from fp8build.store import defaults, switch
 from fp8build.store.builds import BuildStore, Installation
-from fp8build.store.installed import warn_of_dependents
+from fp8build.store.dependents import Dependents, name_of
+from fp8build.store.ledger import Change, Ledger, Publication
 from fp8build.util import progress
 
 NOT_PASSED = "not all of its cells passed"
@@ -30,17 +31,27 @@ class StagedBuild(BaseModel):
 
 
 def publish(
-    prefix: Prefix, staged: Mapping[str, StagedBuild], refused: Mapping[str, str]
+    prefix: Prefix,
+    staged: Mapping[str, StagedBuild],
+    refused: Mapping[str, str],
+    *,
+    run: str | None = None,
+    force: bool = False,
 ) -> dict[str, str]:
-    """Publish each entry that built and is not `refused`. Return why any other is held back."""
+    """Publish each target that built and is not `refused`. Return why any other is held back.
+
+    Only `force` publishes a build that was rolled back or withdrawn.
+    """
     store = BuildStore(prefix)
+    switch.recover(prefix)
 
     def unpublished(entry: str) -> list[Installation]:
         return [new for new in staged[entry].installations if store.published(new.module) != new]
 
     if not any(map(unpublished, staged)):
         return {}
-    with prefix.publishing():
+    with switch.locked(prefix):
+        ledger = Ledger(prefix)
         held = {
             entry: refused.get(entry, NOT_PASSED)
             for entry, build in staged.items()
@@ -53,6 +64,8 @@ def publish(
                     held[entry] = f"another run has installed a newer {new.module} meanwhile"
                 elif store.build_of(new) is None:
                     held[entry] = f"its build of {new.module} was removed meanwhile"
+            for taken in filter(None, map(ledger.why_taken_back, staged[entry].installations)):
+                held.update({} if force or not unpublished(entry) else {entry: taken})
         while blocked := {
             entry: why
             for entry in staged.keys() - held.keys()
@@ -61,16 +74,73 @@ def publish(
             if (why := _why_tied(new.module, other, staged[other]))
         }:
             held.update(blocked)
-        chosen = [new for entry in staged if entry not in held for new in unpublished(entry)]
-        store.install_module_files(list(dict.fromkeys(chosen)))
-        tools = HostTools(prefix)
-        if chosen and not prefix.parent and (tool := tools.on_this_host(tools.module_tool)):
-            for why in module_cache.refresh(prefix, tool.program):
-                progress.say(f"warning: users may not see the new modules yet: {why}.", "yellow")
-    for module in dict.fromkeys(new.module for new in chosen):
-        if prefix.module_file(module).exists():
-            warn_of_dependents(prefix, module)
+        going = [entry for entry in staged if entry not in held and unpublished(entry)]
+        chosen = {new.module: new for entry in going for new in unpublished(entry)}
+        changes = [Change(module=m, before=store.published(m), after=chosen[m]) for m in chosen]
+        loaded = dict.fromkeys(each for entry in going for each in staged[entry].installations)
+        back = [each for each in loaded if each in ledger.taken_back]
+        if changes:
+            carry_out(
+                prefix, Publication(action="publish", changes=changes, run=run, given_back=back)
+            )
+    _warn_of_dependents(prefix, (change.module for change in changes if change.before))
     return {entry: why for entry, why in held.items() if unpublished(entry)}
+
+
+def carry_out(prefix: Prefix, publication: Publication) -> None:
+    """Make its changes, with the defaults that follow, in one step. Hold `switch.locked`."""
+    store, ledger = BuildStore(prefix), Ledger(prefix)
+    path, after = ledger.prepare(publication), {c.module: c.after for c in publication.changes}
+    files: dict[Path, Path | str | None] = {}
+    links: dict[Path, Path] = {}
+    folders = set()  # of the packages
+    for change in publication.changes:
+        file = prefix.module_file(change.module)
+        build = store.build_of(change.after) if change.after else None
+        change.revision = build.record.revision if build else None
+        if change.before != change.after:
+            store.retire(change.module)
+            if file.exists():  # also if the new one has another syntax, as Lmod prefers Lua
+                files[file] = None
+                links.update(dict.fromkeys(_class_links(prefix.modules, file), file))
+            if build:
+                file = prefix.modules / build.file.relative_to(build.modules)
+                files[file] = build.file
+                own = (
+                    link.relative_to(build.modules) for link in _class_links(build.modules, file)
+                )
+                links.update(dict.fromkeys(map(prefix.modules.joinpath, own), file))
+        if change.module.is_package:
+            folders.add(file.parent)
+    for folder in folders:
+        coming = {defaults.version_of(f) for f, new in files.items() if new and f.parent == folder}
+        going = {defaults.version_of(file) for file in files if file.parent == folder}
+        present = defaults.versions_in(folder) - going | coming
+        bad = {
+            prefix.naming.name(each.module).partition("/")[2]
+            for each in ledger.taken_back
+            if each.module.name == folder.name
+            if after.get(each.module, store.published(each.module)) in (each, None)
+            if prefix.naming.folder(prefix.module_path, each.module) == folder
+        }
+        default = defaults.choose(present, bad)
+        files.update(defaults.rc_change(prefix.naming, folder, default))
+    switch.replace_files(prefix, files, links, (path, publication))
+
+
+def _class_links(modules: Path, file: Path) -> list[Path]:
+    """Return the links to a module file that eb sorts by moduleclass."""
+    return [link for link in modules.glob(f"*/{file.parent.name}/{file.name}") if link.is_symlink()]
+
+
+def _warn_of_dependents(prefix: Prefix, replaced: Iterable[Module]) -> None:
+    """Name the published modules that were built against an earlier build of one of these."""
+    dependents = Dependents(prefix)
+    for module in replaced:
+        built = prefix.module_file(module).stat().st_mtime
+        if older := [name_of(f) for f in dependents.of(module) if f.stat().st_mtime < built]:
+            text = f"warning: {module} is newer than {', '.join(older)}. Build these too."
+            progress.say(text, "yellow")
 
 
 def _why_tied(module: Module, id: str, held: StagedBuild) -> str | None:

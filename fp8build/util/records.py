@@ -6,6 +6,7 @@ Each has the key "format". It is 1 unless its model sets FORMAT, as it must when
 from __future__ import annotations
 
 import contextlib
+import datetime
 import hashlib
 import json
 from pathlib import Path
@@ -65,6 +66,10 @@ def describe(error: ValueError) -> str:
         return f"not JSON: {error}"
     detail = error.errors()[0]
     return f"{'.'.join(map(str, detail['loc'])) or 'the whole file'}: {detail['msg']}"
+
+
+def now() -> str:
+    return datetime.datetime.now().astimezone().isoformat(timespec="seconds")
 
 
 def fingerprint(data: Any) -> str:

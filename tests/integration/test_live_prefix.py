@@ -63,7 +63,8 @@ def test_users_keep_the_old_module_until_the_new_one_passes(lab, tmp_path):
 
     first = lab.prefix / "software/live/1.0-PyTorch-1.11.0-lab"
     assert str(first) not in lab.run(tmp_path, "prune").stdout
-    assert f"removed: {first}\n" in lab.run(tmp_path, "prune", "--days", "0").stdout
+    assert str(first) not in lab.run(tmp_path, "prune", "--days", "0").stdout  # for a rollback
+    assert f"removed: {first}\n" in lab.run(tmp_path, "prune", "--days", "0", "--all").stdout
     assert (first.exists(), lab.value("live")) == (False, "2")
 
 
@@ -231,4 +232,4 @@ def test_the_site_s_umask_group_and_read_only_settings_hold(lab, tmp_path):
     assert not [path for path in installed if path.stat().st_mode & 0o222]
     shared += (tree.state / "builds/guarded").rglob("*")
     assert [path for path in shared if not path.stat().st_mode & stat.S_IWGRP] == []
-    assert "software/guarded/" in lab.run(tmp_path, "prune", "--days", "0").stdout
+    assert "software/guarded/" in lab.run(tmp_path, "prune", "--days", "0", "--all").stdout

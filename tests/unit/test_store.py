@@ -7,6 +7,7 @@ from fp8build.host.prefix import Prefix
 from fp8build.results import BuildResult
 from fp8build.store.builds import BuildStore
 from fp8build.store.history import Failures, PassingRun
+from fp8build.store.prune import prune
 from fp8build.store.publish import StagedBuild, publish
 from fp8build.util.records import read_json, read_record
 from support import SAMPLES, write_files
@@ -46,7 +47,7 @@ def test_a_shared_library_is_replaced_only_if_all_on_it_pass(tmp_path):
     assert held["a"] == "it would replace library/1 under b, which is held back"
 
     publish(prefix, {"a": stage()["a"]}, {})  # as under --pytorch
-    store.prune(0)
+    prune(prefix, 0)
     assert all(one.root.exists() for one in old["b"].installations)
     assert not old["a"].installations[1].root.exists()
 
