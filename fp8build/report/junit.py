@@ -27,6 +27,8 @@ def to_junit(results: Results) -> Iterator[str]:
     if results.verdict != "passed" and all(cell.verdict == "passed" for cell in results.cells):
         remarks = [summary.headline(results), *summary.remarks(results)]
         _add_suite(root, CellResult(id=CellId("(run)")), remarks)
+    for suite in root if results.started else ():
+        suite.set("timestamp", str(results.started)[:19])  # JUnit has no time zone
     xml = tostring(root, "unicode")
     yield _NOT_XML.sub(lambda match: ascii(match[0])[1:-1], xml) + "\n"
 

@@ -15,6 +15,7 @@ _DETAILED = 20  # failures of one cell that are shown with their message
 def to_markdown(results: Results) -> str:
     blocks = [f"# {_text(summary.headline(results))}"]
     blocks.append(_table(summary.COLUMNS, list(map(summary.row, results.cells))))
+    blocks.append(f"Started {code(results.started)}." if results.started else "")
     if results.commit:
         dirty = ", with uncommitted changes" if results.dirty else ""
         blocks.append(f"Commit {code(results.commit)}{dirty}.")

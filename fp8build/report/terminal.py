@@ -17,7 +17,9 @@ from fp8build.results import FAILING, Results
 
 _STYLES = {
     **dict.fromkeys(["passed", "proved", "applies", "offset"], "green"),
-    **dict.fromkeys(["incomplete", "not-run", "fuzz", "no-source"], "yellow"),
+    **dict.fromkeys(
+        ["incomplete", "untested", "unknown", "not-run", "fuzz", "no-source"], "yellow"
+    ),
     **dict.fromkeys(["failed", "fails", "upstream"], "red"),
 }
 _LISTED = 10  # failures of one cell
@@ -78,7 +80,8 @@ def print_results(results: Results) -> None:
             text = f"{cell.id}: " + "\n".join([*lines, *([f"Log: {log}"] if log else [])])
             console.print(_printable(text) + "\n", soft_wrap=True)
     console.print(summary.headline(results), style=_STYLES[results.verdict], soft_wrap=True)
-    for remark in summary.remarks(results):
+    started = [f"Started {_printable(results.started)}."] if results.started else []
+    for remark in [*started, *summary.remarks(results)]:
         console.print(remark, soft_wrap=True)
     console.print()
     if (ratios := summary.ratio_table(results))[1]:
