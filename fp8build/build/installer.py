@@ -74,6 +74,7 @@ class Installer:
             with contextlib.suppress(PermissionError):
                 store.discard(earlier)
         build = store.begin(module, [self.selection[m] for m in self.recipe.dependencies])
+        build.record.revision = self.stack.revision if self.recipe.of_package else None
         try:
             self._run_eb(build, "Building", [])
         except BaseException as error:

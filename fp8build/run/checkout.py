@@ -11,12 +11,7 @@ from fp8build.matrix.cells import Matrix
 from fp8build.matrix.packages import Package
 from fp8build.matrix.pytest_paths import gather_tests
 from fp8build.patches.catalog import load_catalog
-from fp8build.util.process import capture
-
-
-def _git(folder: Path, *arguments: str) -> str | None:
-    result = capture(["git", "--no-optional-locks", "-C", folder, *arguments])
-    return None if result.returncode else result.stdout
+from fp8build.sources import git
 
 
 def commit_of(matrix: Matrix) -> tuple[str | None, bool]:
@@ -33,7 +28,7 @@ def commit_of(matrix: Matrix) -> tuple[str | None, bool]:
     folder = sources[first] if len(sources) == 1 and heads.get(first) else matrix.folder
     if (commit := _head(folder)) is None:
         return None, False
-    changed = _git(folder, "status", "--porcelain", "--untracked-files=no") != ""
+    changed = git.ask(folder, "status", "--porcelain", "--untracked-files=no") != ""
     # A file that git does not know may still be built or tested.
     changed |= any(_adds_files(p, sources[p]) for p, head in heads.items() if head == commit)
     beside = (path for p, source in sources.items() for path in _inputs_beside(p, source))
@@ -42,11 +37,11 @@ def commit_of(matrix: Matrix) -> tuple[str | None, bool]:
 
 
 def _head(folder: Path) -> str | None:
-    return (_git(folder, "rev-parse", "HEAD") or "").strip() or None
+    return (git.ask(folder, "rev-parse", "HEAD") or "").strip() or None
 
 
 def _adds_files(package: Package, source: Path) -> bool:
-    known = set((_git(source, "ls-files", "-z", "--recurse-submodules") or "").split("\0"))
+    known = set((git.ask(source, "ls-files", "-z", "--recurse-submodules") or "").split("\0"))
     own = [name for name in package.source.files if (source / name).exists()]
     return any(name not in known and not _is_linked(source, name) for name in own)
 
@@ -60,8 +55,8 @@ def _inputs_beside(package: Package, source: Path) -> Iterator[Path]:
 
 
 def _has_untracked(folder: Path, files: Iterable[Path]) -> bool:
-    top = Path((_git(folder, "rev-parse", "--show-toplevel") or "").rstrip("\n")).resolve()
-    known = set((_git(top, "ls-files", "-z", "--recurse-submodules") or "").split("\0"))
+    top = Path((git.ask(folder, "rev-parse", "--show-toplevel") or "").rstrip("\n")).resolve()
+    known = set((git.ask(top, "ls-files", "-z", "--recurse-submodules") or "").split("\0"))
     own = (file.resolve() for file in files if file.is_file())
     inside = (file for file in own if file.is_relative_to(top) and not _is_shipped(file))
     return any(str(file.relative_to(top)) not in known for file in inside)

@@ -15,6 +15,7 @@ from fp8build.results import Results
 from fp8build.run.builds import PrefixBuilds, PrefixCells
 from fp8build.run.history import CellHistory, refusals
 from fp8build.run.plan import Plan
+from fp8build.run.records import TestedCell, record_run, run_id
 from fp8build.run.rerun import PreviousRun
 from fp8build.run.rundir import RunDir, collect
 from fp8build.store.publish import NOT_PASSED, StagedBuild, publish
@@ -59,8 +60,10 @@ class Coordinator:
                         self._finish_cell(ending)
             with uninterrupted():
                 self._record_run()
-                self._publish()
                 self.results.ended = True
+                self._write_history()  # first, so that no published build is without its tests
+                self._publish()
+                self._write_history()
                 self._save()
         except BaseException:
             self.results.ended = False
@@ -70,6 +73,7 @@ class Coordinator:
                 self._save()
                 for index in self._histories.keys() & self._jobs.values():
                     self._histories[index].record_failures(self.results.cells[index])
+                self._write_history()
             raise
         return self.results
 
@@ -146,6 +150,23 @@ class Coordinator:
         for index, history in self._histories.items():
             history.record_pass(self.results.cells[index])
 
+    def _write_history(self) -> None:
+        plan, builds = self._plan, self._builds
+        if plan.mode == "audit" or plan.pull or not builds:
+            return
+        self.results.judge()
+        for group, staged in self._staged.items():
+            cells = [
+                TestedCell(
+                    self.results.cells[plan.cells.index(cell)],
+                    cell.target.module,
+                    staged[cell.target.id].installations,
+                    builds.stacks[cell.target].torch_files,
+                )
+                for cell in group.cells
+            ]
+            record_run(group.prefix, self.results, self._run_dir.path, cells)
+
     def _publish(self) -> None:
         plan = self._plan
         if plan.mode != "run" or plan.pull or plan.matrix is None:
@@ -159,7 +180,9 @@ class Coordinator:
                 if plan.tools.prefix.for_node(cell.node.prefix).root == group.prefix.root
             }
             refused = {**refusals(group.prefix, plan.matrix, staged), **failed}
-            held = publish(group.prefix, staged, refused)
+            held = publish(
+                group.prefix, staged, refused, run=run_id(self.results, self._run_dir.path)
+            )
             for cell in group.cells:
                 by_id[cell.id].held_back = held.get(cell.target.id)
 

@@ -1,4 +1,4 @@
-"""Asks git which files of a checkout belong to it."""
+"""Asks git which files of a checkout belong to it, and at which commit it is."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fp8build.util.errors import BadInput
-from fp8build.util.process import clean_environment
+from fp8build.util.process import capture, clean_environment
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,20 @@ class Checkout:
 
     tracked: frozenset[str]
     new: frozenset[str]  # neither tracked nor ignored
+
+
+def ask(folder: Path, *arguments: str) -> str | None:
+    """Return what git prints in the folder, or None if it fails."""
+    result = capture(["git", "--no-optional-locks", "-C", folder, *arguments])
+    return None if result.returncode else result.stdout
+
+
+def revision_of(folder: Path) -> str | None:
+    """Return the commit of a folder that git tracks, with "-dirty" if its files differ."""
+    if not (folder.is_dir() and ask(folder, "ls-tree", "HEAD")):
+        return None
+    commit = (ask(folder, "rev-parse", "HEAD") or "").strip()
+    return commit + "-dirty" * (ask(folder, "status", "--porcelain", "--", ".") != "")
 
 
 def is_top(folder: Path) -> bool:

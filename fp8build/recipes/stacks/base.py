@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -31,12 +32,13 @@ from fp8build.recipes.dependencies import Dependencies, versions_of
 from fp8build.recipes.locks import LockFolders, LockSpec
 from fp8build.recipes.render import Recipe
 from fp8build.recipes.site_recipes import SiteRecipes
-from fp8build.sources import address, pypi
+from fp8build.sources import address, git, pypi
 from fp8build.sources.locks import PackageLock, SourceLock, ToolchainLock, Wheel
 from fp8build.sources.package import RemoteSource
 from fp8build.sources.tree import SourceTree
 from fp8build.sources.wheels import TargetPython
 from fp8build.util.errors import BadInput, Failed, Unavailable
+from fp8build.util.records import fingerprint
 
 
 class Stack(abc.ABC):
@@ -81,6 +83,11 @@ class Stack(abc.ABC):
 
     def unpatched_torch(self, tools: HostTools) -> AbstractContextManager[UnpatchedTorch]:
         raise Unavailable("only wheels and interpreters give a torch without the patch")
+
+    @property
+    def torch_files(self) -> list[Path]:
+        """Files that show if its PyTorch has changed, although its module has not."""
+        return []
 
     def pytorch_locks(self) -> list[LockSpec[Any]]:
         return []
@@ -241,6 +248,16 @@ class Stack(abc.ABC):
     def project(self) -> str:
         """The package's name for pip."""
         return (self.source_lock and self.source_lock.project) or self.package.project
+
+    @functools.cached_property
+    def revision(self) -> str:
+        """The commit of the package's source, or else a checksum of it."""
+        if self.source_lock and self.source_lock.commit:
+            return self.source_lock.commit
+        if archive := self.package_lock and self.package_lock.archive:
+            return f"sha256:{archive.sha256}"
+        folder = self.package.folder / os.path.expanduser(self.package.table.source)
+        return git.revision_of(folder) or f"files:{fingerprint(self.package.checksums)}"
 
     @property
     def remote(self) -> RemoteSource | None:

@@ -39,6 +39,10 @@ class InterpreterStack(Stack):
         return self._interpreter.torch_build()
 
     @property
+    def torch_files(self) -> list[Path]:
+        return [self._interpreter.torch / name for name in ("version.py", "lib/libtorch_cpu.so")]
+
+    @property
     def provided(self) -> dict[str, str]:
         return self._interpreter.packages()
 
