@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 from packaging.version import Version
+
+from fp8build.util.files import read_text
+from fp8build.util.process import capture
 
 
 class Capability(NamedTuple):
@@ -130,3 +134,11 @@ _NEWEST_GCC = {"11.0": 9, "11.1": 10, "11.4": 11, "12.0": 12, "12.4": 13, "12.8"
 
 def newest_gcc(toolkit: str) -> int:
     return max(gcc for first, gcc in _NEWEST_GCC.items() if Version(first) <= Version(toolkit))
+
+
+def driver() -> str | None:
+    """Return the version of this host's GPU driver."""
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    output = read_text(Path("/sys/module/nvidia/version")) or capture(query, timeout=30).stdout
+    match = re.match(r"\d+(\.\d+)+", output)
+    return match[0] if match else None

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fp8build.host import conda
 from fp8build.host.arch import host_arch
 from fp8build.host.module import Module
-from fp8build.host.naming import current_module_path, module_root_of
+from fp8build.host.naming import ModuleNaming, current_module_path, module_root_of
 from fp8build.host.prefix import Prefix
 from fp8build.host.requirements import Cuda, CudaBinaryTools, Tool, ToolRequirement, module_tool
 from fp8build.util.errors import FETCH_FIRST, Failed, Unavailable
@@ -127,6 +128,7 @@ def _if_present(tool: Tool | None) -> Tool | None:
     return tool if present else None
 
 
+_SITE_RC = ("LMOD_MODULERCFILE", "LMOD_MODULERC", "MODULERCFILE")
 _LOAD = 'code=$("$0" bash load "$@") && eval "$code" && exec env -0'
 
 
@@ -146,3 +148,13 @@ def loaded_environment(
     if not set(names) <= set(loaded.get("LOADEDMODULES", "").split(":")):
         raise Failed(f"module load {names[-1]} failed:\n{stderr_tail(result, 12)}")
     return loaded
+
+
+def default_modules(modules_cmd: Path, naming: ModuleNaming, folder: Path) -> set[str] | None:
+    """Ask the module tool which modules in a MODULEPATH entry a bare name gives."""
+    env = {**clean_environment(libraries=True), **naming.variables(modules_cmd, [folder])}
+    env["HOME"] = os.devnull  # this user's own defaults are not the site's
+    env.update({name: os.environ[name] for name in _SITE_RC if name in os.environ})
+    result = capture([modules_cmd, "bash", "--terse", "--default", "avail"], env=env)
+    names = set(re.findall(r"(?m)^[\w.+-]+/[\w.+-]+", result.stderr))
+    return None if result.returncode or not names else names

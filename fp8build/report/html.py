@@ -13,7 +13,7 @@ from fp8build.results import FAILING, Results
 _DETAILED, _LISTED = 100, 2000  # failures of one cell with their message, and by name
 
 
-def to_html(results: Results) -> Iterator[str]:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, ""),
         autoescape=True,
@@ -21,6 +21,10 @@ def to_html(results: Results) -> Iterator[str]:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    return environment.get_template(name)
+
+
+def to_html(results: Results) -> Iterator[str]:
     differing = results.differing_digests()
     details = [
         {
@@ -33,7 +37,7 @@ def to_html(results: Results) -> Iterator[str]:
         }
         for cell in results.cells
     ]
-    return environment.get_template("page.html.j2").generate(
+    return template("page.html.j2").generate(
         results=results,
         summary=summary,
         numbers={cell.id: number for number, cell in enumerate(results.cells)},

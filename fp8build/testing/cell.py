@@ -9,6 +9,7 @@ import socket
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from fp8build.host.cuda import driver
 from fp8build.host.naming import root_in
 from fp8build.host.tools import HostTools, loaded_environment
 from fp8build.results import CaseResult, CellResult, Gpu
@@ -113,13 +114,6 @@ def processor() -> str:
     """Return the model name, which neither platform nor psutil gives on Linux."""
     model = re.search(r"^model name\s*: (.*)", read_text(Path("/proc/cpuinfo")), re.MULTILINE)
     return model[1] if model else platform.machine()
-
-
-def driver() -> str | None:
-    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-    output = read_text(Path("/sys/module/nvidia/version")) or capture(query, timeout=30).stdout
-    match = re.match(r"\d+(\.\d+)+", output)
-    return match[0] if match else None
 
 
 def _find_gpu(python: Path, env: dict[str, str], result: CellResult) -> None:

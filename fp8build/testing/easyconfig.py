@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from fp8build.build.log import failed_tests, first_error
 from fp8build.host import easybuild
-from fp8build.host.cuda import DEFAULT_CAPABILITIES, Architecture, Capability
+from fp8build.host.cuda import DEFAULT_CAPABILITIES, Architecture, Capability, driver
 from fp8build.host.prefix import Prefix
 from fp8build.host.requirements import module_tool
 from fp8build.host.tools import HostTools
@@ -21,7 +21,7 @@ from fp8build.patches.easyconfig import read_easyconfigs
 from fp8build.patches.releases import Releases
 from fp8build.patches.series import Series
 from fp8build.results import CaseResult, CellResult, Gpu
-from fp8build.testing.cell import driver, processor
+from fp8build.testing.cell import processor
 from fp8build.testing.hangs import Hang, HangDetector
 from fp8build.util.errors import BadInput, Failed, Unavailable
 from fp8build.util.files import read_text
