@@ -9,6 +9,9 @@ from pathlib import Path
 import pytest
 
 from fp8build.host import conda
+from fp8build.host.prefix import Prefix
+from fp8build.host.requirements import EnvironmentModules, Lmod
+from fp8build.host.tools import HostTools
 from fp8build.matrix.load import load_matrix
 from fp8build.patches import debian
 from fp8build.sources.download import Index
@@ -88,6 +91,14 @@ def program():
         return Path(shutil.which(name) or folder / "bin" / name)
 
     return find
+
+
+@pytest.fixture(scope="session")
+def tools():
+    """The command of each module tool: the host's, or else conda-forge's."""
+    host = HostTools(Prefix.at(PREFIX / "test-data" / "modules"))
+    with host.prefix.locked():
+        return {type(t).__name__: host.provide(t).program for t in (Lmod(), EnvironmentModules())}
 
 
 @pytest.fixture(scope="session")

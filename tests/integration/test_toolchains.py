@@ -6,9 +6,6 @@ import shutil
 import pytest
 from toy_site import ToySite
 
-from fp8build.host.prefix import Prefix
-from fp8build.host.requirements import EnvironmentModules, Lmod
-from fp8build.host.tools import HostTools
 from fp8build.patches.snapshot import open_source
 from lab import built, cells
 from support import (
@@ -48,16 +45,6 @@ WITH_A_LIBRARY = {
         """,
 }
 LIBRARY = '[[package.libraries]]\nname = "core"\nsource = "core"\n'
-
-
-@pytest.fixture(scope="session")
-def tools(prefix):
-    """The command of each module tool: the host's, or else conda-forge's."""
-    trees = {Lmod(): prefix, EnvironmentModules(): prefix / "test-data" / "modules"}
-    return {
-        type(need).__name__: HostTools(Prefix.at(tree)).provide(need).program
-        for need, tree in trees.items()
-    }
 
 
 def project(folder, entry):

@@ -6,6 +6,7 @@ The run had one cell on this host, and one that Slurm built and tested in a pref
 
 import json
 import os
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -22,6 +23,7 @@ from fp8build.run.plan import Plan
 from fp8build.run.rundir import RunState
 from fp8build.store.builds import BuildRecord, BuildStore
 from fp8build.store.installed import find_current
+from fp8build.store.prune import prune
 from fp8build.testing.spec import CellSpec
 from fp8build.util.errors import BadInput
 from fp8build.util.records import fingerprint, read_record, write_record
@@ -90,9 +92,9 @@ def test_each_record_opens_whole_and_is_written_the_same(site, pattern):
         assert without_new_keys(json.loads((site / "again.json").read_text()), stored) == stored
 
 
-def test_its_modules_are_current_and_survive_pruning(store):
+def test_its_modules_are_current_and_survive_pruning(site, store):
     recipes = recipes_of(store)
-    assert store.prune(0) == []
+    assert prune(Prefix.at(site / "prefix"), 0) == []
     published = {recipe.module: store.published(recipe.module) for recipe in recipes}
     assert find_current(store, recipes) == published
 
@@ -116,7 +118,7 @@ def test_a_broken_record_is_not_taken_for_absent(site, store, text, cause):
     (path,) = site.glob("prefix/fp8build/builds/toy/*/*/build.json")
     path.write_text(text)
     with pytest.raises(BadInput, match=f"(?s){path}: .*{cause}"):
-        store.prune(0)
+        prune(Prefix.at(site / "prefix"), 0)
     assert sorted(os.listdir(site / "prefix/software")) == sorted(NAMES)
 
 
@@ -132,6 +134,25 @@ def test_its_run_is_reported(site, interrupted):
     report = json.loads(fp8build("report", site / "run", "--format", "json", expect=1).stdout)
     assert [cell["tests"] for cell in report["cells"]] == [c["tests"] for c in stored["cells"]]
     assert (report == stored) != interrupted
+
+
+def test_status_says_unknown_for_what_it_did_not_record(site):
+    def toy():
+        said = fp8build("status", "--json", "--prefix", site / "prefix", cwd=site).stdout
+        first, *others = json.loads(said)["modules"]
+        assert len(others) == 4
+        assert first["root"] == str(site / "prefix/software/toy/1.0-PyTorch-1.13.0-lab")
+        assert (first["revision"], first["published"]) == ("unknown", "unknown")
+        return first
+
+    assert (toy()["verdict"], toy()["nodes"]) == ("unknown", [])  # the run had a --run-dir
+    shutil.copytree(site / "run", site / "prefix/fp8build/runs/20261229-184500")
+    stored = json.loads((site / "run/results.json").read_text())
+    (test,) = toy()["nodes"]
+    assert (test["node"], test["date"]) == ("local", stored["started"])
+    assert test["verdict"] == toy()["verdict"] == stored["cells"][0]["verdict"]
+    said = fp8build("rollback", "toy", "--prefix", site / "prefix", cwd=site, expect=1).stderr
+    assert "no build or version before toy/1.0" in said
 
 
 def test_a_run_s_identity_follows_its_inputs_alone(tmp_path):
