@@ -21,7 +21,7 @@ SIMULATED = eval "$$($(BIN)/python tests/simulated.py $(PREFIX))" && ci/simulate
 STOCK_EB = PYTHONPATH=ci $(BIN)/python -m stock_eb --prefix $(PREFIX)/stock-eb
 SHELL := bash
 
-.PHONY: run test test-unit test-long test-simulated test-simulated-cluster test-recipes pytorch-source sweep lint types format recipes dist build bench bench-linear bench-host bench-accumulation bench-build bench-supervision bench-reports finetune generate peers env
+.PHONY: run test test-unit test-long test-simulated test-simulated-cluster test-recipes pytorch-source sweep lint types format recipes dist build bench bench-linear bench-host bench-accumulation bench-build bench-supervision bench-reports bench-status finetune generate peers env
 
 run: $(VENV)/.tool  # build and test matrix.toml
 	$(FP8BUILD) run $(ARGS)
@@ -66,7 +66,7 @@ lint: $(VENV)/.lint
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 types: $(VENV)/.lint build  # what imports torch is checked against the newest one
-	$(BIN)/mypy fp8build ci/dist ci/stock_eb ci/sweep extension/setup.py benchmarks/{builds,reports,supervision}.py \
+	$(BIN)/mypy fp8build ci/dist ci/stock_eb ci/sweep extension/setup.py benchmarks/{builds,reports,status,supervision}.py \
 		--exclude 'probe.py|install.py'
 	$(IN_NEWEST) MYPYPATH=tests/cuda/simulation/python $(BIN)/mypy --python-executable python --follow-imports=silent --cache-dir .mypy_cache/torch \
 		extension/fp8ext $(addprefix benchmarks/,accumulation.py casts.py host_time.py linear.py) examples patches \
@@ -111,6 +111,9 @@ peers: build $(PEERS)/.installed  # a venv on top of the newest module
 $(PEERS)/.installed: tests/peers.txt | build
 	$(IN_NEWEST) python -m venv --clear $(PEERS) && $(PEERS)/bin/pip install --quiet -r $< >&2
 	@touch $@
+
+bench-status: build
+	$(BIN)/python benchmarks/status.py
 
 bench-build: build
 	$(BIN)/python benchmarks/builds.py
