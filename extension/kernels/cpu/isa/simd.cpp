@@ -1,4 +1,4 @@
-// The x86 kernels, written once over a vector width and compiled for AVX2 and for AVX-512.
+// The SIMD kernels, written once over the operations of vector.h and compiled for each path.
 #include <type_traits>
 
 #include "cpu/isa/loops.h"
@@ -8,8 +8,10 @@
 namespace fp8k::cpu {
 namespace {
 
-// The hardware prefetcher stops at every page, so ask for the input this many bytes ahead.
+// A hardware prefetcher may stop at every page, so ask for the input this many bytes ahead.
 constexpr int kPrefetchDistance = 2048;
+
+static_assert(4 % kAmaxGroup == 0 && kWidestVector % (kAmaxGroup * kVectorBytes) == 0);
 
 // The running maximum of magnitudes, kept in the bits of T.
 template <class T>
@@ -17,24 +19,41 @@ class Amax {
  public:
   // Takes in a vector of T, and returns its magnitudes.
   FP8K_INLINE Ints add(Ints values) {
-    const Ints magnitudes = values & MM(set1_epi32)(sizeof(T) == 4 ? 0x7fffffff : 0x7fff7fff);
-    best_ = sizeof(T) == 4 ? MM(max_epi32)(best_, magnitudes) : MM(max_epi16)(best_, magnitudes);
+    const Ints magnitudes = magnitudes_of(values);
+    best_ = max(best_, magnitudes);
     return magnitudes;
   }
+
+  // Takes in kAmaxGroup vectors, of which only the largest waits for the running maximum.
+  FP8K_INLINE void add_group(const T* x) { best_ = max(best_, largest_of<kAmaxGroup>(x)); }
 
   FP8K_INLINE uint32_t bits() const {
     if constexpr (sizeof(T) == 2) {
       return magnitude_bits(to_float(T(largest_short(best_))));
     } else {
-      int32_t lanes[kFloats], best = 0;
-      store(lanes, best_);
-#pragma GCC unroll 1  // so that it is vectorised as a reduction
-      for (const int32_t lane : lanes) best = larger(best, lane);
-      return best;
+      return largest_word(best_);
     }
   }
 
  private:
+  static FP8K_INLINE Ints magnitudes_of(Ints values) {
+    return values & all_words(sizeof(T) == 4 ? 0x7fffffff : 0x7fff7fff);
+  }
+
+  static FP8K_INLINE Ints max(Ints a, Ints b) {
+    return sizeof(T) == 4 ? max_words(a, b) : max_shorts(a, b);
+  }
+
+  template <int Vectors>
+  static FP8K_INLINE Ints largest_of(const T* x) {
+    if constexpr (Vectors == 1) {
+      return magnitudes_of(load<Ints>(x));
+    } else {
+      constexpr int kHalf = Vectors / 2;
+      return max(largest_of<kHalf>(x), largest_of<kHalf>(x + kHalf * kVectorBytes / sizeof(T)));
+    }
+  }
+
   Ints best_ = {};
 };
 
@@ -47,7 +66,7 @@ uint32_t amax(const void* data, fp8k_dtype dtype, int64_t count) {
     int64_t i = 0;
     for (; i + 4 * kLanes <= count; i += 4 * kLanes) {
       prefetch<4 * kVectorBytes>(x + i, kPrefetchDistance);
-      for (int v = 0; v < 4; ++v) best.add(load<Ints>(x + i + v * kLanes));
+      for (int v = 0; v < 4; v += kAmaxGroup) best.add_group(x + i + v * kLanes);
     }
     return larger(best.bits(), i < count ? portable.amax(x + i, dtype, count - i) : 0);
   });
@@ -57,11 +76,11 @@ uint32_t amax(const void* data, fp8k_dtype dtype, int64_t count) {
 template <class F>
 class Encoder {
  public:
-  explicit Encoder(float scale) : scale_(MM(set1_ps)(scale)) {}
+  explicit Encoder(float scale) : scale_(all_floats(scale)) {}
 
   // Encodes four vectors, as bytes in the order that two packs leave.
   FP8K_INLINE Ints operator()(Ints a, Ints b, Ints c, Ints d) const {
-    return MM(packus_epi16)(narrow(round(a), round(b)), narrow(round(c), round(d)));
+    return pack_sums_of_halves<kShift, kOffset>([this](Ints v) { return round(v); }, a, b, c, d);
   }
 
  private:
@@ -69,67 +88,54 @@ class Encoder {
   static constexpr int kShift = 7 - F::kMantissaBits;
   static constexpr int kOffset = ((F::kMinNormalBits >> 23) + F::kDroppedBits) << F::kMantissaBits;
 
-  // Returns (FP8 byte + kOffset) << kShift. The sum has the exponent in its upper half and the
-  // steps in its lower half, so one multiply-add of the halves joins them.
-  FP8K_INLINE Ints round(Ints magnitudes) const {
-    const Floats largest = Floats(MM(set1_epi32)(F::kMaxBits));
-    const Floats scaled = MM(min_ps)(Floats(magnitudes) * scale_, largest);
-    const Ints exponent = Ints(scaled) & MM(set1_epi32)(kExponentMask);
-    const Floats power = Floats(MM(max_epi32)(exponent, MM(set1_epi32)(F::kMinNormalBits)));
-    const Floats sum = MM(fmadd_ps)(power, MM(set1_ps)(1 << F::kDroppedBits), scaled);
-    return MM(madd_epi16)(Ints(sum), MM(set1_epi32)(1 << 16 | 1 << kShift));
-  }
-
-  static FP8K_INLINE Ints narrow(Ints a, Ints b) {
-    const Ints data = MM(srli_epi16)(MM(packs_epi32)(a, b), kShift);
-    return MM(sub_epi16)(data, MM(set1_epi16)(kOffset));
+  // Returns the sum of encode(), with the exponent in its upper half and the steps in its lower.
+  FP8K_INLINE Floats round(Ints magnitudes) const {
+    const Floats largest = Floats(all_words(F::kMaxBits));
+    const Floats scaled = at_most(Floats(magnitudes) * scale_, largest);
+    const Ints exponent = Ints(scaled) & all_words(kExponentMask);
+    const Floats power = Floats(max_words(exponent, all_words(F::kMinNormalBits)));
+    return multiply_add(power, all_floats(1 << F::kDroppedBits), scaled);
   }
 
   Floats scale_;
 };
 
-// Adds the signs. Signed packs saturate, so they carry each sign into the top bit of a byte.
-FP8K_INLINE Ints with_signs(Ints data, Ints a, Ints b) {
-  return data | (MM(packs_epi16)(a, b) & MM(set1_epi8)(-128));
-}
-
 FP8K_INLINE Ints load_floats(const float* x) { return load<Ints>(x); }
-FP8K_INLINE Ints load_floats(const Half* x) { return Ints(MM(cvtph_ps)(load<HalfVector>(x))); }
-FP8K_INLINE Ints load_floats(const BFloat16* x) {
-  return MM(slli_epi32)(MM(cvtepu16_epi32)(load<HalfVector>(x)), 16);
-}
 
 // Casts kVectorBytes elements, which `floats(i)` gives from element `i` on.
 template <class F, class Load>
 FP8K_INLINE Ints cast_floats(Load floats, const Encoder<F>& encoder, Amax<float>& best) {
   const Ints a = floats(0), b = floats(kFloats), c = floats(2 * kFloats), d = floats(3 * kFloats);
   const Ints data = encoder(best.add(a), best.add(b), best.add(c), best.add(d));
-  return reorder_packed_twice(with_signs(data, MM(packs_epi32)(a, b), MM(packs_epi32)(c, d)));
+  return reorder_packed_twice(with_signs(data, pack_signs(a, b), pack_signs(c, d)));
 }
+
+// The running maximum that a cast of T keeps.
+template <class T>
+using CastAmax = Amax<std::conditional_t<kCastsFromShorts<T>, T, float>>;
 
 template <class F, class T>
-FP8K_INLINE Ints cast_vector(const T* x, const Encoder<F>& encoder, Amax<float>& best) {
-  return cast_floats([=](int i) { return load_floats(x + i); }, encoder, best);
+FP8K_INLINE Ints cast_vector(const T* x, const Encoder<F>& encoder, CastAmax<T>& best) {
+  if constexpr (kCastsFromShorts<T>) {
+    // Signs and magnitudes are taken at 16 bits, and the first pack undoes the unpack's order.
+    const Ints a = load<Ints>(x), b = load<Ints>(x + 2 * kFloats);
+    const Ints abs_a = best.add(a), abs_b = best.add(b);
+    const Ints data = encoder(unpack_low(T{}, abs_a), unpack_high(T{}, abs_a),
+                              unpack_low(T{}, abs_b), unpack_high(T{}, abs_b));
+    return reorder_packed_once(with_signs(data, a, b));
+  } else {
+    return cast_floats([=](int i) { return load_floats(x + i); }, encoder, best);
+  }
 }
 
-// bfloat16 takes signs and magnitudes at 16 bits, and the first pack undoes the unpack's order.
-template <class F>
-FP8K_INLINE Ints cast_vector(const BFloat16* x, const Encoder<F>& encoder, Amax<BFloat16>& best) {
-  const Ints a = load<Ints>(x), b = load<Ints>(x + 2 * kFloats);
-  const Ints abs_a = best.add(a), abs_b = best.add(b), zero = {};
-  const Ints data = encoder(MM(unpacklo_epi16)(zero, abs_a), MM(unpackhi_epi16)(zero, abs_a),
-                            MM(unpacklo_epi16)(zero, abs_b), MM(unpackhi_epi16)(zero, abs_b));
-  return reorder_packed_once(with_signs(data, a, b));
-}
-
-// Casts a tile that is at least one vector wide. Magnitudes are compared as `Wide`.
-template <class F, class T, class Wide>
+// Casts a tile that is at least one vector wide.
+template <class F, class T>
 uint32_t cast_tile(const Tile tile, float scale) {
   const Encoder<F> encoder(scale);
   // A tile of several rows is narrow, and what is read next is in the rows below.
   const int64_t ahead = tile.rows > 1 ? 4 * tile.from_stride * sizeof(T) : kPrefetchDistance;
   const int64_t last = tile.cols - kVectorBytes;
-  Amax<Wide> best;
+  CastAmax<T> best;
   for (int64_t row = 0; row < tile.rows; ++row) {
     const T* x = static_cast<const T*>(tile.from) + row * tile.from_stride;
     uint8_t* data = tile.to + row * tile.to_stride;
@@ -147,9 +153,9 @@ uint32_t cast(const Tile& tile, fp8k_dtype dtype, fp8k_format format, float scal
   if (tile.cols < kVectorBytes) return portable.cast(tile, dtype, format, scale);
   const uint32_t best = with_format(format, [&](auto fp8) {
     using F = decltype(fp8);
-    if (dtype == FP8K_FLOAT32) return cast_tile<F, float, float>(tile, scale);
-    if (dtype == FP8K_FLOAT16) return cast_tile<F, Half, float>(tile, scale);
-    return cast_tile<F, BFloat16, BFloat16>(tile, scale);
+    if (dtype == FP8K_FLOAT32) return cast_tile<F, float>(tile, scale);
+    if (dtype == FP8K_FLOAT16) return cast_tile<F, Half>(tile, scale);
+    return cast_tile<F, BFloat16>(tile, scale);
   });
   // NaN is rare and shows in the amax, so the loop above spends nothing on it.
   return is_nan(best) ? portable.cast(tile, dtype, format, scale) : best;
@@ -162,9 +168,9 @@ void block_amaxes(const Tile& whole, fp8k_dtype dtype, int64_t width, uint32_t* 
       Amax<T> own;
       for (int64_t row = 0; row < tile.rows; ++row) {
         const T* x = static_cast<const T*>(tile.from) + row * tile.from_stride + left;
-        for (int64_t i = 0; i < width; i += kVectorBytes / sizeof(T)) {
+        for (int64_t i = 0; i < width; i += kAmaxGroup * kVectorBytes / sizeof(T)) {
           prefetch<1>(x + i, kPrefetchDistance);
-          own.add(load<Ints>(x + i));
+          own.add_group(x + i);
         }
       }
       best[block] = own.bits();
@@ -176,7 +182,7 @@ void cast_blocks(const Tile& whole, fp8k_dtype dtype, fp8k_format format, int64_
                  const float* scales) {
   with_types(dtype, format, [tile = whole, width, scales](auto element, auto fp8) {
     using T = decltype(element);
-    Amax<std::conditional_t<std::is_same_v<T, BFloat16>, BFloat16, float>> unused;
+    CastAmax<T> unused;
     // What is read next lies beside the tile, and arrives while this is cast.
     const int64_t ahead = tile.cols * sizeof(T);
     for (int64_t row = 0; row < tile.rows; ++row) {
@@ -221,8 +227,8 @@ FP8K_INLINE void transpose_strip(const uint8_t* from, int64_t from_stride, uint8
   for (int i = 0; i < 16; ++i) rows[i] = load_lanes(from + i * from_stride, 16 * from_stride);
   for (int round = 0; round < 4; ++round) {
     for (int i = 0; i < 8; ++i) {
-      next[2 * i] = MM(unpacklo_epi8)(rows[i], rows[i + 8]);
-      next[2 * i + 1] = MM(unpackhi_epi8)(rows[i], rows[i + 8]);
+      next[2 * i] = zip_low_bytes(rows[i], rows[i + 8]);
+      next[2 * i + 1] = zip_high_bytes(rows[i], rows[i + 8]);
     }
     for (int i = 0; i < 16; ++i) rows[i] = next[i];
   }
@@ -253,37 +259,24 @@ FP8K_INLINE void store_pair(float* out, Floats a, Floats b) {
   store(out + kFloats, b);
 }
 
-FP8K_INLINE void store_pair(Half* out, Floats a, Floats b) {
-  store(out, MM(cvtps_ph)(a, _MM_FROUND_TO_NEAREST_INT));
-  store(out + kFloats, MM(cvtps_ph)(b, _MM_FROUND_TO_NEAREST_INT));
-}
-
 // The lower half of every NaN that comes here is zero, so rounding leaves it NaN.
 FP8K_INLINE void store_pair(BFloat16* out, Floats a, Floats b) {
-  const auto round = [](Floats x) {
-    using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
-    const Words bits = Words(x);
-    return Ints((bits + 0x7fff + ((bits >> 16) & 1)) >> 16);
-  };
-  store(out, reorder_packed_once(MM(packus_epi32)(round(a), round(b))));
+  store(out, round_to_bfloat16(a, b));
 }
 
 // A bfloat16 for values that need no rounding.
 enum class ExactBFloat16 : uint16_t {};
 
 FP8K_INLINE void store_pair(ExactBFloat16* out, Floats a, Floats b) {
-  const Ints halves = MM(packus_epi32)(MM(srli_epi32)(Ints(a), 16), MM(srli_epi32)(Ints(b), 16));
-  store(out, reorder_packed_once(halves));
+  store(out, truncate_to_bfloat16(a, b));
 }
 
 // `scaled(values, i)` finishes the vector from element `i` on, which holds values over kHalfFactor.
 template <class F, class T, class Scaled>
 FP8K_INLINE void decode_span(const uint8_t* data, int64_t count, T* out, Scaled scaled) {
   const auto decode_at = [=](int64_t i) {
-    const Shorts widened = Shorts(MM(cvtepu8_epi16)(load<HalfVector>(data + i)));
-    const Ints halves = Ints(fp8_to_half<F>(widened << 8));
-    store_pair(out + i, scaled(MM(cvtph_ps)(lower_half(halves)), i),
-               scaled(MM(cvtph_ps)(upper_half(halves)), i + kFloats));
+    const Ints halves = Ints(fp8_to_half<F>(load_high_bytes(data + i)));
+    store_pair(out + i, scaled(low_floats(halves), i), scaled(high_floats(halves), i + kFloats));
   };
   const int64_t last = count - 2 * kFloats;
   for (int64_t i = 0; i < last; i += 2 * kFloats) {
@@ -319,7 +312,7 @@ void decode_columns(const Fp8Span& span) {
     using F = decltype(fp8);
     const auto scaled = [scales = span.scale_inv](Floats values, int64_t i) {
       const Floats product = values * float{F::kHalfFactor} * load<Floats>(scales + i);
-      return product == product ? product : Floats(MM(set1_epi32)(kNanBits));
+      return product == product ? product : Floats(all_words(kNanBits));
     };
     decode_span<F>(span.data, span.count, static_cast<decltype(element)*>(span.out), scaled);
   });

@@ -39,31 +39,30 @@ bool linear_tile(const fp8k_linear_args& args, const float* all_x, int64_t token
 #pragma GCC unroll 4
       for (int r = 0; r < Rows; ++r) {
         prefetch<1>(data[r] + i, Rows * k);
-        highest = MM(max_epu8)(highest, load<Ints>(data[r] + i) | MM(set1_epi8)(-128));
+        highest = max_bytes(highest, load<Ints>(data[r] + i) | all_bytes(-128));
       }
 #pragma GCC unroll 2
       for (int at = 0; at < kVectorBytes; at += 2 * kFloats) {
 #pragma GCC unroll 4
         for (int r = 0; r < Rows; ++r) {
           // Extending the sign puts it in the top bit, whatever the shift.
-          const Ints wide = MM(cvtepi8_epi16)(load<HalfVector>(data[r] + i + at));
-          const Ints halves = MM(slli_epi16)(wide, 7) & MM(set1_epi16)(int16_t(0xbf80));
-          const Floats low = MM(cvtph_ps)(lower_half(halves));
-          const Floats high = MM(cvtph_ps)(upper_half(halves));
+          const Ints halves = load_signed_bytes<7>(data[r] + i + at) & all_shorts(int16_t(0xbf80));
+          const Floats low = low_floats(halves);
+          const Floats high = high_floats(halves);
 #pragma GCC unroll 4
           for (int t = 0; t < Tokens; ++t) {
             const float* from = x + t * k + i + at;
-            sums[r][t] = MM(fmadd_ps)(low, load<Floats>(from), sums[r][t]);
-            sums[r][t] = MM(fmadd_ps)(high, load<Floats>(from + kFloats), sums[r][t]);
+            sums[r][t] = multiply_add(low, load<Floats>(from), sums[r][t]);
+            sums[r][t] = multiply_add(high, load<Floats>(from + kFloats), sums[r][t]);
           }
         }
       }
     }
 #pragma GCC unroll 4
     for (int r = 0; r < Rows; ++r) {
-      const Floats scale = MM(set1_ps)(scales[r][block]);
+      const Floats scale = all_floats(scales[r][block]);
 #pragma GCC unroll 4
-      for (int t = 0; t < Tokens; ++t) totals[r][t] = MM(fmadd_ps)(sums[r][t], scale, totals[r][t]);
+      for (int t = 0; t < Tokens; ++t) totals[r][t] = multiply_add(sums[r][t], scale, totals[r][t]);
     }
     for (; i < end; ++i) {
       for (int r = 0; r < Rows; ++r) {
@@ -85,7 +84,7 @@ bool linear_tile(const fp8k_linear_args& args, const float* all_x, int64_t token
 // Computes a band, as many rows at once as there are registers for their sums.
 template <int Tokens>
 bool linear_band(const fp8k_linear_args& args, const float* x, int64_t token, int64_t first) {
-  if constexpr (Tokens <= 2 || kVectorBytes == 64) {
+  if constexpr (Tokens <= 2 || kRegisters == 32) {
     return linear_tile<Tokens, kBandRows>(args, x, token, first);
   } else {
     return linear_tile<Tokens, 2>(args, x, token, first) &&
