@@ -25,7 +25,7 @@ inline fp8k_path path_for(c10::Device device) {
   const int forced = forced_path(device.is_cuda());
   if (forced != kNotForced) return fp8k_path(forced);
   const int slowest = device.is_cuda() ? FP8K_CUDA_INTEGER : FP8K_CPU_PORTABLE;
-  int path = device.is_cuda() ? FP8K_CUDA_HARDWARE : FP8K_CPU_AVX512;
+  int path = device.is_cuda() ? FP8K_CUDA_HARDWARE : FP8K_CPU_NEON;
   while (path > slowest && fp8k_check_path(fp8k_path(path), device.index())) --path;
   return fp8k_path(path);
 }

@@ -11,7 +11,7 @@ import sys
 import torch
 
 import fp8ext
-from fp8ext._native.cast_paths import CAST_PATHS, why_unavailable
+from fp8ext._native.cast_paths import HOST_PATHS, why_unavailable
 
 # A value that all three input types hold, and its FP8 bytes in E4M3 and E5M2 at scale 1.
 KNOWN = [
@@ -61,7 +61,7 @@ def known_gemm(device: str, dtype: torch.dtype) -> tuple[str, bool]:
 def main() -> int:
     print(f"fp8ext {fp8ext.__version__} on PyTorch {torch.__version__}")
     failed, devices = False, []
-    for path, device in CAST_PATHS.items():
+    for path, device in HOST_PATHS.items():
         reason = why_unavailable(path)
         if reason:
             print(f"{device:4} {path:8}  not checked: {reason}")

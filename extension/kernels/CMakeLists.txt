@@ -28,17 +28,21 @@ set_target_properties(fp8kernels PROPERTIES SOVERSION ${abi})
 # Export nothing from the static CUDA runtime, so that it and PyTorch's never mix.
 target_link_options(fp8kernels PRIVATE LINKER:--exclude-libs,ALL)
 
-function(add_simd_kernels name bytes)
+function(add_simd_kernels name)
   add_library(${name} OBJECT cpu/isa/simd.cpp)
-  target_compile_definitions(${name} PRIVATE FP8K_VECTOR_BYTES=${bytes})
-  target_compile_options(${name} PRIVATE -mavx2 -mfma -mf16c ${ARGN})
+  target_compile_options(${name} PRIVATE ${ARGN})
   target_sources(fp8kernels PRIVATE $<TARGET_OBJECTS:${name}>)
 endfunction()
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_simd_kernels(avx2 32)
-  add_simd_kernels(avx512 64 -mavx512f -mavx512bw)
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  add_simd_kernels(avx2 -DFP8K_VECTOR_BYTES=32 ${avx2_flags})
+  add_simd_kernels(avx512 -DFP8K_VECTOR_BYTES=64 ${avx2_flags} -mavx512f -mavx512bw)
   target_compile_definitions(fp8kernels PRIVATE FP8K_WITH_X86=1)
+elseif(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+  # Scheduling before register allocation hoists so many loads that the GEMM's sums are spilled.
+  add_simd_kernels(neon $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+  target_compile_definitions(fp8kernels PRIVATE FP8K_WITH_NEON=1)
 endif()
 
 include(CheckLanguage)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import platform
 from collections.abc import Iterator
 
 import torch
@@ -11,10 +12,18 @@ import torch
 from fp8ext._native.library import BUILD, ops
 
 # In the order of fp8k_path, each with its kind of device.
-CAST_PATHS = dict.fromkeys(["portable", "avx2", "avx512"], "cpu")
+CAST_PATHS = dict.fromkeys(["portable", "avx2", "avx512", "neon"], "cpu")
 CAST_PATHS |= dict.fromkeys(["integer", "hardware"], "cuda")
 _NAMES = list(CAST_PATHS)
 _CPU = -1  # the binding's device index for it
+
+_MACHINES = {"avx2": "x86_64", "avx512": "x86_64", "neon": "aarch64"}
+# The paths to check here. Those of another family of processors are not even compiled.
+HOST_PATHS = {
+    path: device
+    for path, device in CAST_PATHS.items()
+    if _MACHINES.get(path) in (None, platform.machine())
+}
 
 
 def why_unavailable(path: str) -> str | None:

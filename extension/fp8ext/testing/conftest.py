@@ -8,7 +8,7 @@ import torch
 
 import fp8ext
 from fp8ext._gemm import backends
-from fp8ext._native.cast_paths import CAST_PATHS, FORCED, why_unavailable
+from fp8ext._native.cast_paths import CAST_PATHS, FORCED, HOST_PATHS, why_unavailable
 from fp8ext.testing.inputs import DTYPES, FORMATS
 from fp8ext.testing.ranks import Ranks
 
@@ -31,7 +31,7 @@ def on_path(path, record_property):
         yield device
 
 
-@pytest.fixture(params=CAST_PATHS, ids=lambda path: f"{CAST_PATHS[path]}-{path}")
+@pytest.fixture(params=HOST_PATHS, ids=lambda path: f"{CAST_PATHS[path]}-{path}")
 def device(request, record_property):
     """Each kind of device on each of its paths."""
     yield from on_path(request.param, record_property)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fp8ext
-from fp8ext._native.cast_paths import CAST_PATHS, why_unavailable
+from fp8ext._native.cast_paths import CAST_PATHS, FORCED, HOST_PATHS, why_unavailable
 from fp8ext.testing import assert_quantize_matches, mixed_values
 
 
@@ -117,3 +117,9 @@ def test_a_path_is_forced_or_refused():
             with fp8ext.force_cast_path(path):
                 assert fp8ext.cast_path(device) == path
     assert fp8ext.cast_path() == before
+
+
+def test_the_fastest_path_is_taken_and_none_escapes_the_suite():
+    usable = [path for path, on in CAST_PATHS.items() if on == "cpu" and not why_unavailable(path)]
+    assert fp8ext.cast_path() == FORCED.get("cpu", usable[-1])
+    assert set(usable) <= set(HOST_PATHS)

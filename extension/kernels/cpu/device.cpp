@@ -9,6 +9,8 @@ const Kernels* kernels_for(fp8k_path path) {
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   if (path == FP8K_CPU_AVX2 && has_avx2) return &avx2;
   if (path == FP8K_CPU_AVX512 && __builtin_cpu_supports("avx512bw")) return &avx512;
+#elif FP8K_WITH_NEON
+  if (path == FP8K_CPU_NEON) return &neon;  // Linux requires it of every aarch64 processor
 #endif
   return path == FP8K_CPU_PORTABLE ? &portable : nullptr;
 }

@@ -10,7 +10,7 @@
 #include <stdint.h>
 
 /* Increase it when a released declaration changes, not for a new op. It is in the soname. */
-#define FP8K_ABI_VERSION 2
+#define FP8K_ABI_VERSION 3
 
 #define FP8K_MAX_MARGIN 23
 
@@ -27,11 +27,12 @@ typedef enum { FP8K_FLOAT32, FP8K_FLOAT16, FP8K_BFLOAT16 } fp8k_dtype;
 typedef enum { FP8K_E4M3, FP8K_E5M2 } fp8k_format;
 
 /* A path is a kind of device and an instruction set. All paths give the same FP8 bytes. For one
- * kind of device, a later path is a faster one. */
+ * kind of device, of the paths that can run, a later one is a faster one. */
 typedef enum {
   FP8K_CPU_PORTABLE,
   FP8K_CPU_AVX2,
   FP8K_CPU_AVX512,
+  FP8K_CPU_NEON,
   FP8K_CUDA_INTEGER,
   FP8K_CUDA_HARDWARE
 } fp8k_path;

@@ -48,7 +48,7 @@ struct Kernels {
                       const float* scales);
 };
 
-extern const Kernels portable, avx2, avx512;
+extern const Kernels portable, avx2, avx512, neon;
 
 // Returns null if this processor cannot run `path`.
 const Kernels* kernels_for(fp8k_path path);

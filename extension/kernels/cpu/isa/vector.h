@@ -32,4 +32,8 @@
 //                                         (upper half >> Shift) + lower half - Offset; packs twice
 #pragma once
 
+#if defined(__aarch64__)
+#include "cpu/isa/neon.h"
+#else
 #include "cpu/isa/x86.h"
+#endif
