@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fp8build.recipes.stacks.base import Stack
 from fp8build.results import CellResult, Results
 from sweep.ledger import Finding
-from sweep.processors import TRIPLETS
+from sweep.processors import PROCESSORS
 
 START, END = "<!-- make sweep writes from here -->\n", "<!-- to here -->\n"
 _RELEASES = ("PyTorch", "From", "Python", "Kernels", "Built", "Suite", "Run on a GPU")
-_PROCESSORS = ("Processor", "Portable kernels under qemu")
+_PROCESSORS = ("Processor", "Paths", "Under qemu, against this host")
 Findings = Mapping[str, Finding]
 
 
@@ -44,7 +44,7 @@ def tables(sweep: Sequence[Stack], findings: Findings) -> str:
         "## Releases\n",
         _table(_RELEASES, _releases(sweep, findings)),
         "## Other processors\n",
-        _table(_PROCESSORS, ((name, _outcome(findings.get(name))) for name in TRIPLETS)),
+        _table(_PROCESSORS, _processors(findings)),
     ]
     return "\n".join(parts)
 
@@ -65,6 +65,12 @@ def _built(cell: CellResult | None) -> str:
 def _gpu(cell: CellResult | None) -> str:
     ran = cell and cell.verdict == "passed" and cell.gpu_ran and cell.gpu
     return ran.name if ran else "no"
+
+
+def _processors(findings: Findings) -> Iterator[Sequence[str]]:
+    for processor in PROCESSORS:
+        paths = ", ".join(f"`{path}`" for path in processor.paths)
+        yield processor.name, paths, _outcome(findings.get(processor.name))
 
 
 def _releases(sweep: Sequence[Stack], findings: Findings) -> Iterator[Sequence[str]]:
