@@ -139,4 +139,5 @@ def _tiled_backward(block: Block, grad: Tensor, out: Tensor, lse: Tensor) -> tup
         tile.add_(torch.bmm(ds, k).view(tile.shape), alpha=block.scale)
         dk[heads, 0, keys].add_(torch.bmm(ds.transpose(1, 2), q), alpha=block.scale)
         dv[heads, 0, keys].add_(torch.bmm(p.transpose(1, 2), do))
+        del ds  # or it would still be held while the next tile's is made
     return dq, dk, dv
