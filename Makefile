@@ -37,6 +37,7 @@ test-unit: $(VENV)/.test  # the quick tests, which need nothing built
 	$(BIN)/pytest -n auto tests/unit $(ARGS)
 
 test-long: $(VENV)/.test build  # after a change to the recipes, the host tools or the indexing
+	ci/packages sweep
 	$(BIN)/pytest -m long $(ARGS)
 
 test-simulated: $(VENV)/.test  # after a change to fp8ext: all its CUDA tests, on simulated GPUs

@@ -33,7 +33,7 @@ PROCESSORS = (Processor("ppc64le", "powerpc64le-linux-gnu", ("portable",)), AARC
 
 
 def steps(matrix: Matrix, tools: HostTools) -> Iterator[Step]:
-    inputs = matrix.source.libraries["fp8kernels"].sha256 + _DRIVER.read_text()
+    inputs = matrix.packages[0].source.libraries["fp8kernels"].sha256 + _DRIVER.read_text()
     for processor in PROCESSORS:
         yield Step("processors", processor.name, inputs, functools.partial(_step, tools, processor))
 

@@ -129,7 +129,7 @@ def test_without_a_driver_the_library_gives_an_error(release):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         library = ctypes.CDLL(os.environ["EBROOTFP8KERNELS"] + "/lib/libfp8kernels.so")
         library.fp8k_check_path.restype = ctypes.c_char_p
-        print(library.fp8k_check_path(3, 0).decode())
+        print(library.fp8k_check_path(4, 0).decode())
         """
     assert "CUDA" in release.python(code)
 
