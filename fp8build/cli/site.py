@@ -152,7 +152,7 @@ def _change(
         changed = {change.module.name for change in publication.changes}
         after = (each for each in status_of(prefix) if each.parts.name in changed)
         for change in publication.changes:
-            click.echo(f"{change.module}: {report.describe(change)}")
+            click.echo(f"{change.module}: {report.describe(change, publication.action)}")
         print_table(report.STATUS_COLUMNS, report.status_rows(after))
 
 

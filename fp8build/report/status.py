@@ -38,11 +38,11 @@ def status_rows(modules: Iterable[ModuleStatus]) -> Iterator[tuple[str, ...]]:
             yield *start, *tested, ", ".join(test.changed)
 
 
-def describe(change: Change) -> str:
+def describe(change: Change, action: str) -> str:
     if change.after is None:
         return "taken away"
     if change.before == change.after:
-        return "same build"
+        return "no longer the default" if action == "rollback" else "given back"
     return "another build" if change.before else "added"
 
 
@@ -56,7 +56,7 @@ def history_rows(events: Iterable[RunRecord | Publication]) -> Iterator[tuple[st
             continue
         after = f", after run {event.run}" if event.run else ""
         for change in event.changes:
-            done = event.action, str(change.module), "-", describe(change)
+            done = event.action, str(change.module), "-", describe(change, event.action)
             yield _local(event.date), *done, short(change.revision), f"by {event.user}{after}"
 
 
