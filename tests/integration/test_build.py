@@ -140,6 +140,7 @@ def test_a_change_is_rebuilt_and_never_tested_stale(lab, tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.long
 def test_a_failed_build_shows_the_error_and_spares_the_rest(lab, tmp_path):
     lab.project(tmp_path, "fragile")
     lab.run(tmp_path, "build")

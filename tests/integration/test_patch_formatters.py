@@ -157,6 +157,7 @@ def test_a_port_is_right_or_refused(real, path):
     assert ported >= 20
 
 
+@pytest.mark.long
 def test_upstream_s_own_patch_for_1_10_is_moved_across_the_real_reformat(
     upstream, sources, tmp_path
 ):

@@ -45,7 +45,10 @@ def by_fp8build(rows):
 
 @pytest.mark.parametrize(
     ("release", "recipe", "applying", "listed", "code"),
-    [("1.13.1", OLD, 30, 33, 3), ("2.6.0", "PyTorch-2.6.0-foss-2024a.eb", 47, 51, 3)],
+    [
+        ("1.13.1", OLD, 30, 33, 3),
+        pytest.param("2.6.0", "PyTorch-2.6.0-foss-2024a.eb", 47, 51, 3, marks=pytest.mark.long),
+    ],
 )
 def test_upstream_s_series(upstream, sources, tmp_path, release, recipe, applying, listed, code):
     """The rest change submodules, which Debian's archives come without."""
