@@ -17,9 +17,10 @@ from fp8build.sources.metadata import Metadata
 from fp8build.sources.package import Origin, PackageSource, SourceError, SourceRequest, SourceTar
 from fp8build.util.errors import BadInput, Failed
 from fp8build.util.files import sha256
-from fp8build.util.secrets import credentials_in
+from fp8build.util.secrets import credentials_in, is_opaque
 
-_SIGNATURE = re.compile(r"sig|signature|x-(amz|goog)-.*", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"token|key|pw|pass|auth|secret|sig|x-amz-|x-goog-", re.IGNORECASE)
+_REVISION_NAME = re.compile(r"sha|ref|at|commit|rev|id", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -55,12 +56,17 @@ def _split(text: str) -> SplitResult:
         has_host = parts.hostname or parts.scheme == "file"
         if has_host and parts.port != 0 and "@" not in parts.query + parts.fragment:
             return parts
+    raise no_address()
+
+
+def no_address() -> SourceError:
     advice = "Correct it. In a password, write / as %2F, ? as %3F and # as %23."
-    raise SourceError(f"it is not an address.\n{advice}", "source")
+    return SourceError(f"it is not an address.\n{advice}", "source")
 
 
 def _is_secret(name: str, value: str) -> bool:
-    return bool(_SIGNATURE.fullmatch(name) or credentials_in({name: value}))
+    is_random = is_opaque("QUERY", value or name) and not _REVISION_NAME.fullmatch(name)
+    return bool(_SECRET_NAME.search(name) or is_random or credentials_in({name: value}))
 
 
 def pin(origin: Origin, stem: str, folder: Path) -> SourceLock:

@@ -118,7 +118,7 @@ def test_the_sanity_check_compares_bytes(oldest):
 def test_a_path_is_forced_or_refused_by_the_environment(oldest):
     show = "python -c 'import fp8ext; print(fp8ext.cast_path())'"
     assert oldest.shell(f"FP8EXT_CAST=portable {show}") == "portable\n"
-    assert "unknown cast path 'neon'" in oldest.shell(f"FP8EXT_CAST=neon {show}", expect=1)
+    assert "unknown cast path 'sve'" in oldest.shell(f"FP8EXT_CAST=sve {show}", expect=1)
     hidden = f"CUDA_VISIBLE_DEVICES= FP8EXT_CAST=hardware {show}"
     assert "'hardware' cannot run here" in oldest.shell(hidden, expect=1)
 

@@ -85,7 +85,11 @@ def test_a_moved_tag_is_noticed_and_the_lock_holds(tmp_path):
 
     shutil.rmtree(tmp_path / "prefix/sources")
     assert fetched(locked(tmp_path), tmp_path)["toy/__init__.py"].content == b"VALUE = 1\n"
-    (tmp_path / "prefix/fp8build/locks/toy-1.0-source.json").unlink()
+    assert locked(tmp_path, "git+src@main", version="1.0").source_lock.commit == second
+    assert locked(tmp_path, "git+src@v1.0").source_lock.commit == first
+    for lock in tmp_path.glob("prefix/fp8build/locks/toy-1.0-source-*.json"):
+        assert str(tmp_path) not in lock.read_text()  # it holds in any checkout
+        lock.unlink()
     assert fetched(locked(tmp_path), tmp_path)["toy/__init__.py"].content == b"VALUE = 2\n"
 
 
@@ -172,6 +176,8 @@ def test_a_fetched_source_gets_no_copy_of_another_package(tmp_path):
         ("git+ssh://git@host:22/a/b.git@b-3.1", "git+ssh://git@host:22/a/b.git@b-3.1", "3.1"),
         ("git+git@host:a/b.git@v4", "git+git@host:a/b.git@v4", "4"),
         ("https://u:p@host/tags/v1.2.3.tar.gz", "https://host/tags/v1.2.3.tar.gz", "1.2.3"),
+        ("https://h/b-1.0.zip?authkey=a&pwd=b&x=Ab3dE5fG7hI9", "https://h/b-1.0.zip", "1.0"),
+        ("https://h/b-1.0.zip?sha=3f1c55d0e8b4", "https://h/b-1.0.zip?sha=3f1c55d0e8b4", "1.0"),
         ("https://host/b_2-0.5.zip?X-Amz-Signature=1", "https://host/b_2-0.5.zip", "0.5"),
     ],
 )
@@ -186,6 +192,9 @@ def test_an_address_is_read_without_a_download(tmp_path, source, public, version
         ("https://u:horse@host/a/b.git", 'write "git+ADDRESS@TAG"'),
         ("git+https://u:horse@host/b.git@main", "does not name its version"),
         ("git+https://u:my/horse@host/b.git@v1", "write / as %2F"),
+        ("git+https://u:123/horse@host/b.git@v1", "write / as %2F"),
+        ("https://u:123/horse@host/b-1.0.zip", "write / as %2F"),
+        ("git+u:horse@host/b.git", "not an address"),
         ("git+https://u:my#horse@host/b.git@v1", "# as %23"),
         ("git+https://host/$(reboot).git@v1", "not a repository's address"),
         ("git+https://host/b.git@--upload-pack=x", "not a repository's address"),

@@ -36,7 +36,7 @@ def stack_of(folder, files=None, **package):
 def locked(monkeypatch):
     """Locks a stack with a mock of pip, which finds version 1.0 of whatever it is asked for."""
 
-    def resolve(source, asked, provided, python, folder):
+    def resolve(remote, version, asked, *_):
         lock = json.loads((SAMPLES / "lock-package-1.json").read_text())
         wheel = {"sha256": "0" * 64, "size": 1, "unpacked_size": 1, "imports": None}
         names = [name.split(">")[0].replace("-", "_") for name in asked if "==" not in name]

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from fp8build.sources.address import Address, from_origin
+from fp8build.sources.address import Address, from_origin, no_address
 from fp8build.sources.locks import SourceLock
 from fp8build.sources.package import Origin, PackageSource, SourceError, SourceRequest
 from fp8build.util import progress
@@ -28,12 +28,14 @@ _CLONE_SECONDS, _ASK_SECONDS = 3600, 30
 
 
 class GitOrigin(Origin):
-    def __init__(self, address: Address, ref: str) -> None:
+    def __init__(self, address: Address, ref: str, folder: str | None = None) -> None:
+        """`folder` is a path as the matrix has it, which means the same in every checkout."""
+        self._folder = folder
         self.address, self.secrets, self._ref = address, address.secrets, ref
         self._parent, self._name = re.findall(r"(.*[/:])(.+)", address.public)[0]
 
     def __str__(self) -> str:
-        return f"git+{self.address.public}" + f"@{self._ref}" * bool(self._ref)
+        return f"git+{self._folder or self.address.public}" + f"@{self._ref}" * bool(self._ref)
 
     def _git(
         self, *arguments: str | Path, timeout: float = _CLONE_SECONDS
@@ -127,6 +129,8 @@ def open_repository(request: SourceRequest) -> PackageSource:
     start, path_and_ref = re.findall(r"(\w+://[^/]*|[^:]*:)(.*)", address.public)[0]
     place, at, ref = path_and_ref.rpartition("@") if "@" in path_and_ref else (path_and_ref, "", "")
     public = start + place.rstrip("/").removesuffix("/.git")
+    if ref.endswith(".git") or ("@" in place and start != "file://"):  # the @ ends a password
+        raise no_address()
     if "#" in text:
         message = "nothing may follow a #: a repository is built from its top.\nRemove that."
         raise SourceError(message, "source")
@@ -134,4 +138,5 @@ def open_repository(request: SourceRequest) -> PackageSource:
         cause = "it is not a repository's address, in letters, digits and . ~ % + @ : / = - _"
         raise SourceError(f'{cause}\nWrite it as "git+ADDRESS@TAG".', "source")
     login = address.user, address.password, address.secrets
-    return from_origin(request, GitOrigin(Address(public, public, *login), ref), ref)
+    folder = None if ":" in text else text.removesuffix(at + ref)
+    return from_origin(request, GitOrigin(Address(public, public, *login), ref, folder), ref)

@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 import requests
 
-from fp8build.sources.address import Address, from_origin
+from fp8build.sources.address import Address, from_origin, no_address
 from fp8build.sources.download import download
 from fp8build.sources.locks import SourceLock
 from fp8build.sources.package import Origin, PackageSource, SourceError, SourceRequest
@@ -48,6 +48,8 @@ class ArchiveOrigin(Origin):
 
 def open_archive_at(request: SourceRequest) -> PackageSource:
     address = Address.parse(text := request.source.strip())
+    if urlsplit(text).port and "@" in urlsplit(text).path:  # as in user:123/word@host
+        raise no_address()
     name = unquote(urlsplit(address.public).path.rpartition("/")[2])
     if not (archive := _ARCHIVE.fullmatch(name)):
         advice = 'For a git repository, write "git+ADDRESS@TAG".'
