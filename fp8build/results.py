@@ -33,7 +33,7 @@ _IF_SET = {
     *("audit", "prebuilt", "exclusions", "host", "job", "driver", "threads", "backends"),
     *("module_file", "module_root", "held_back", "failed_before", "log_tail"),
     *("commit", "dirty", "pull", "site", "left_out", "bench"),
-    *("deselected", "vanished", "unexpected_skips", "unconfirmed"),
+    *("deselected", "vanished", "unexpected_skips", "unconfirmed", "reused"),
 }
 EXIT_CODES: dict[Verdict, int] = {"passed": 0, "failed": 1, "incomplete": 3}
 
@@ -142,6 +142,7 @@ class CellResult(_Record):
     vanished: list[str] = []  # tests that the last passing run had
     unexpected_skips: dict[str, int] = {}  # on a declared GPU, counted by reason
     deselected: int = 0
+    reused: bool = False  # --rerun-failed took it whole from the earlier run
     bench: Optional[BenchResult] = None  # if --bench asked for it
     tests: list[CaseResult] = []
 

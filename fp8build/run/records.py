@@ -9,6 +9,7 @@ from pathlib import Path
 
 from fp8build.host.module import Module
 from fp8build.host.prefix import Prefix
+from fp8build.host.site_prefix import adopt_permissions
 from fp8build.report import summary
 from fp8build.results import FILENAME, CellResult, Results, load_results
 from fp8build.store import tested
@@ -56,7 +57,8 @@ def record_run(prefix: Prefix, results: Results, folder: Path, cells: Sequence[T
         )
         run.cells.append(record)
         # An interruption says nothing against a build, but a failure before it does.
-        if cell.installations and (result.ended or result.verdict == "failed"):
+        has_run = result.ended and not result.reused
+        if cell.installations and (has_run or result.verdict == "failed"):
             test = LastTest(run=id, date=run.date, host=result.host, cell=record, installations=[])
             test.installations = list(cell.installations)
             test.torch_files = {path: tested.stamp(path) for path in map(str, cell.torch_files)}
@@ -69,6 +71,7 @@ def import_runs(main: Prefix, prefix: Prefix) -> None:
     mark, paths = prefix.history / "imported", sorted((main.state / "runs").glob(f"*/{FILENAME}"))
     if mark.exists() or not paths or not is_writable(prefix.history):
         return
+    adopt_permissions(prefix)
     known = {run.folder for run in tested.runs(prefix)}
     built = [(b.installation, b.record) for b in BuildStore(prefix).builds() if b.record.finished]
     roots = {str(own.root): [*record.against, own] for own, record in built if own}

@@ -42,7 +42,7 @@ class PreviousRun:
             shutil.copyfile(log, job.folder / log.name)
         unsettled = set(spec.result.failed_before)  # a later run than that one may have failed
         if cell.verdict == "passed" and not unsettled:
-            update = {"log": str(job.folder / log.name), "build": spec.result.build}
+            update = {"log": str(job.folder / log.name), "build": spec.result.build, "reused": True}
             write_record(job.result, cell.model_copy(update={**update, "held_back": None}))
             return
         failing = [test.id for test in cell.tests if test.outcome in FAILING]

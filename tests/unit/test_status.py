@@ -68,6 +68,7 @@ def test_the_verdict_is_that_of_the_published_build_s_last_tests(site):
     assert site.status().verdict == "untested"
     site.run()
     site.run("failed", [site.install(OPS, published=False)])
+    site.run(reused=True)
     site.run("not-run", ended=False)  # as after Ctrl-C
     assert (site.status().verdict, site.status().nodes[0].date[:10]) == ("passed", "2027-01-01")
     site.run("failed", node="h100", ended=False)
