@@ -74,7 +74,8 @@ class Installer:
             with contextlib.suppress(PermissionError):
                 store.discard(earlier)
         build = store.begin(module, [self.selection[m] for m in self.recipe.dependencies])
-        build.record.revision = self.stack.revision if self.recipe.of_package else None
+        if self.recipe.of_package:
+            build.record.revision, build.record.inputs = self.stack.revision, self.stack.inputs
         try:
             self._run_eb(build, "Building", [])
         except BaseException as error:

@@ -9,24 +9,25 @@ import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal, Union
+from typing import Any, Union
 
 import click
 
 from fp8build.cli.options import PATH, Options, option, shared_options
 from fp8build.host.module import Module
 from fp8build.host.prefix import Prefix
+from fp8build.host.site_prefix import adopt_permissions
 from fp8build.report import status as report
 from fp8build.report.terminal import print_table
 from fp8build.run.records import import_runs
-from fp8build.store import publish, switch, tested
+from fp8build.store import publish, request, switch, tested
 from fp8build.store.ledger import Ledger, Publication
 from fp8build.store.prune import KEEP_DAYS, prune
-from fp8build.store.rollback import Planner, is_meant
+from fp8build.store.rollback import Planner
 from fp8build.store.status import status_of
 from fp8build.store.tested import RunRecord
 from fp8build.util import progress
-from fp8build.util.errors import BadInput
+from fp8build.util.errors import BadInput, Failed
 from fp8build.util.files import is_writable, write_atomically
 from fp8build.util.process import uninterrupted
 from fp8build.util.records import now
@@ -99,7 +100,7 @@ def history_command(name: str | None, as_json: bool, limit: int, **given: Any) -
     options = Options(**given)
 
     def is_wanted(module: Module) -> bool:
-        return _is_selected(options, module) and (name is None or is_meant(module, name))
+        return _is_selected(options, module) and (name is None or module.is_called(name))
 
     events = list(
         itertools.islice(_events(_with_history(options), is_wanted), limit + 1 if limit else None)
@@ -116,9 +117,7 @@ def history_command(name: str | None, as_json: bool, limit: int, **given: Any) -
         progress.say("There are earlier ones. --limit 0 shows all.")
 
 
-def _change(
-    options: Options, action: Literal["rollback", "withdraw"], names: Sequence[str], undo: bool
-) -> None:
+def _change(options: Options, action: request.Action, names: Sequence[str], undo: bool) -> None:
     """Plan in every prefix before any is changed."""
     if options.pytorch or options.package:
         raise click.UsageError("Name the modules themselves, without --pytorch or --package.")
@@ -126,34 +125,32 @@ def _change(
         raise click.UsageError("--undo takes one module, and gives back all that went with it.")
     if action == "withdraw" and not undo and (bare := [n for n in names if "/" not in n]):
         raise BadInput(f"{bare[0]} names no version.\nfp8build status lists the modules.")
-    plans: dict[Prefix, Publication] = {}
+    planners = {}
     with contextlib.ExitStack() as locks:
-        unknown = set(names)
-        for prefix in filter(lambda p: p.state.exists(), options.prefixes(options.open_prefix())):
+        for prefix in (p for p in options.prefixes(options.open_prefix()) if p.state.exists()):
             if not is_writable(prefix.state):
                 raise BadInput(f"{prefix.root}: cannot write there.\nAsk one of its admins.")
+            adopt_permissions(prefix)
             locks.enter_context(switch.locked(prefix))
-            planner = Planner(prefix)
-            found = {} if undo else {name: own for name in names if (own := planner.find(name))}
-            if found:
-                plans[prefix] = getattr(planner, action)([*itertools.chain(*found.values())])
-            elif undo and (last := planner.last(action, names[0])):
-                plans[prefix] = planner.undo(last)
-            unknown -= found.keys()
-        if undo and not plans:
-            raise BadInput(f"There is no {action} of {names[0]} to undo.\nSee fp8build history.")
-        for name in () if undo else sorted(unknown):
-            advice = "fp8build status lists those that it has built or tested."
-            raise BadInput(f"No published module is called {name}.\n{advice}")
+            planners[prefix] = Planner(prefix)
+        if undo:
+            plans = request.plan_undo(planners, action, names[0])
+        else:
+            plans = request.plan(planners, action, names)
         with uninterrupted():
             for prefix, publication in plans.items():
                 publish.carry_out(prefix, publication)
+    still = []
     for prefix, publication in plans.items():
         changed = {change.module.name for change in publication.changes}
-        after = (each for each in status_of(prefix) if each.parts.name in changed)
+        after = [each for each in status_of(prefix) if each.parts.name in changed]
         for change in publication.changes:
             click.echo(f"{change.module}: {report.describe(change, publication.action)}")
         print_table(report.STATUS_COLUMNS, report.status_rows(after))
+        still += [each.module for each in after if each.rolled_back and each.default is True]
+    if still and action == "rollback" and not undo:
+        cause = f"The module tool still has {still[0]} as the default, by a setting of the site's."
+        raise Failed(f"{cause}\nChange that modulerc file.")
 
 
 @click.command("rollback")
@@ -189,6 +186,7 @@ def prune_command(days: float, everything: bool, **given: Any) -> None:
     """Remove the builds that users can no longer load."""
     options = Options(**given)
     for prefix in options.prefixes(options.open_prefix()):
+        adopt_permissions(prefix)
         with prefix.locked():
             for build in prune(prefix, days, for_rollback=not everything):
                 click.echo(f"removed: {build.record.root}")

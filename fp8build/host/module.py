@@ -60,6 +60,11 @@ class Module:
     def full_version(self) -> str:
         return self.version + (f"-{self.toolchain}" if self.toolchain else "") + self.suffix
 
+    def is_called(self, name: str) -> bool:
+        """Return whether the name is its own: in full, without its toolchain, or with less."""
+        start = f"{self.name}/{self.version}"
+        return name in (str(self), start + self.suffix, start, self.name)
+
     @property
     def is_package(self) -> bool:
         """Whether it is a matrix's package, and no library, tool or PyTorch below one."""

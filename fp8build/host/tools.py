@@ -150,11 +150,17 @@ def loaded_environment(
     return loaded
 
 
-def default_modules(modules_cmd: Path, naming: ModuleNaming, folder: Path) -> set[str] | None:
-    """Ask the module tool which modules in a MODULEPATH entry a bare name gives."""
-    env = {**clean_environment(libraries=True), **naming.variables(modules_cmd, [folder])}
+def default_modules(
+    modules_cmd: Path, naming: ModuleNaming, folders: Sequence[Path]
+) -> set[Path] | None:
+    """Ask the module tool what each bare name gives on this MODULEPATH, as FOLDER/NAME/VERSION."""
+    env = {**clean_environment(libraries=True), **naming.variables(modules_cmd, folders)}
     env["HOME"] = os.devnull  # this user's own defaults are not the site's
     env.update({name: os.environ[name] for name in _SITE_RC if name in os.environ})
     result = capture([modules_cmd, "bash", "--terse", "--default", "avail"], env=env)
-    names = set(re.findall(r"(?m)^[\w.+-]+/[\w.+-]+", result.stderr))
-    return None if result.returncode or not names else names
+    found: dict[str, Path] = {}
+    for folder, listed in re.findall(r"(?m)^(/.*):\n((?:[^/].*\n)*)", result.stderr):
+        # An alias is followed by "(@", and a module may be by "(default)".
+        for name, version in re.findall(r"(?m)^([\w.+-]+)/([\w.+-]+)(?:$|\s|\([^@])", listed):
+            found.setdefault(name, Path(folder, name, version))  # the first folder wins
+    return None if result.returncode or not found else set(found.values())

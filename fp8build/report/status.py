@@ -29,7 +29,8 @@ def _local(date: str) -> str:
 def status_rows(modules: Iterable[ModuleStatus]) -> Iterator[tuple[str, ...]]:
     for each in modules:
         default = UNKNOWN if each.default == UNKNOWN else "yes" * bool(each.default)
-        start = each.module, default or "rolled back" * each.rolled_back, short(each.revision)
+        marks = default, "rolled back" * each.rolled_back
+        start = each.module, ", ".join(filter(None, marks)), short(each.revision)
         if not each.nodes:
             never = UNKNOWN if each.verdict == UNKNOWN else "-"
             yield *start, "-", each.verdict or "-", never, never, ""

@@ -26,6 +26,7 @@ from fp8build.run.rundir import RunDir, RunState, live_holder_of
 from fp8build.store.publish import StagedBuild, publish
 from fp8build.util import progress
 from fp8build.util.errors import BadInput, Error, Unavailable
+from fp8build.util.files import is_writable
 
 
 def fetch(matrix: Matrix, cells: Sequence[Cell], tools: HostTools) -> list[Error]:
@@ -134,7 +135,7 @@ def execute(plan: Plan, run_dir: RunDir, *, rerun: bool = False) -> Results:
     def coordinate(previous: Path | None) -> Results:
         return Coordinator(plan, run_dir, PreviousRun(previous) if previous else None).run()
 
-    if plan.mode == "run" and not plan.pull:
+    if plan.mode != "audit" and not plan.pull and is_writable(plan.tools.prefix.state):
         adopt_permissions(plan.tools.prefix)
     matrix = plan.matrix.path.resolve() if plan.matrix else None
     state = RunState(plan=plan.checksum(), matrix=matrix)

@@ -50,6 +50,7 @@ class BuildRecord(BaseModel):
     against: list[Installation] = []  # the dependencies that it was built against
     architectures: Optional[list[str]] = None
     revision: Optional[str] = None  # of the package's source
+    inputs: Optional[str] = None  # a checksum of what the matrix gives the package, for any entry
 
 
 @dataclass
@@ -104,6 +105,9 @@ class BuildStore:
         in_parent = BuildStore(parent).builds(installed.module) if parent else ()
         builds = itertools.chain(self.builds(installed.module), in_parent)
         return next((build for build in builds if build.installation == installed), None)
+
+    def inputs_of(self, installed: Installation) -> str | None:
+        return build.record.inputs if (build := self.build_of(installed)) else None
 
     def module_file(self, installed: Installation) -> Path | None:
         """Return its module file, preferring the published copy, or None if it was removed."""

@@ -41,12 +41,10 @@ def like(version: str, others: Iterable[str]) -> list[str]:
 def choose(present: Collection[str], bad: Collection[str]) -> str | None:
     """Return the default among `present`, or None if the module tool's own choice is good."""
     good = [version for version in present if version not in bad]
-    if not good:
+    if len(good) in (0, len(present)):
         return None
-    highest = max([*present, *bad], key=rank)
-    if highest in bad:
-        return max(like(highest, good) or good, key=rank)
-    return highest if len(good) < len(present) else None  # the tool may rank them otherwise
+    highest = max(present, key=rank)  # if that is good, the tool may still rank them otherwise
+    return max(like(highest, good) or good, key=rank)
 
 
 def set_by_site(folder: Path) -> tuple[Path, str] | None:
@@ -63,8 +61,14 @@ def set_by_site(folder: Path) -> tuple[Path, str] | None:
 
 def rc_change(naming: ModuleNaming, folder: Path, default: str | None) -> dict[Path, str | None]:
     """Return the new text of the folder's modulerc, if it changes. Only one line is fp8build's."""
-    is_lua, name = naming.tool == "Lmod", f"{folder.name}/{default}"
-    file = folder / (".modulerc.lua" if is_lua else ".modulerc")
+    name, in_lua, in_tcl = (
+        f"{folder.name}/{default}",
+        folder / ".modulerc.lua",
+        folder / ".modulerc",
+    )
+    # A file in Lua would hide the site's own in Tcl.
+    is_lua = naming.tool == "Lmod" and (in_lua.exists() or not in_tcl.exists())
+    file = in_lua if is_lua else in_tcl
     before = file.read_bytes().decode(errors="surrogateescape") if file.exists() else ""
     text = _OWN_LINE.sub("", before)
     if default and not set_by_site(folder):

@@ -21,7 +21,7 @@ _LOAD = re.compile(
 def loaded_by(file: Path) -> set[str]:
     """Return the names that a module file in Lua or Tcl loads."""
     calls = (lua or tcl for lua, tcl in _LOAD.findall(read_text(file)))
-    return {name for call in calls for name in re.findall(r"[\w.+-]+/[\w./+-]+", call)}
+    return {name for call in calls for name in re.findall(r"[\w./+-]+", call)}
 
 
 def name_of(file: Path) -> str:
@@ -39,10 +39,14 @@ class Dependents:
         files = sorted(file for folder in folders for file in folder.glob("*/[!.]*"))
         return {f: loaded_by(f) for f in files if f.is_file() and f.name != "default"}
 
-    def of(self, module: Module) -> list[Path]:
+    def of(self, module: Module, *, by_bare_name: bool = False) -> list[Path]:
         """Return their files. In a hierarchy, other toolchains' modules mean their own."""
         name, own = self._prefix.naming.name(module), self._prefix.module_file(module)
-        files = [file for file, names in self._loads.items() if name in names]
+        files = [
+            file
+            for file, names in self._loads.items()
+            if name in names or (by_bare_name and module.name in names)
+        ]
         return [f for f in files if f.parent.parent == own.parent.parent or not _has_own(f, own)]
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import getpass
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, Optional
@@ -26,6 +27,18 @@ class Change(BaseModel):
     before: Optional[Installation] = None
     after: Optional[Installation] = None  # the same, if it only ceases to be the default
     revision: Optional[str] = None  # of the source of `after`
+    named: Optional[str] = None  # the name that took it back, unless it only went along
+    inputs: Optional[str] = None  # then those of `before`, so that a rebuild is known again
+
+
+class Request(BaseModel):
+    """A rollback or withdraw command, which may span several prefixes."""
+
+    id: str
+    time: float = Field(default_factory=time.time)
+    typed: list[str]
+    names: list[str]  # each with its version
+    prefixes: list[Path]
 
 
 class Publication(BaseModel):
@@ -35,8 +48,9 @@ class Publication(BaseModel):
     date: str = Field(default_factory=now)
     user: str = Field(default_factory=getpass.getuser)
     run: Optional[str] = None  # that tested it
+    request: Optional[Request] = None
     undoes: Optional[int] = None
-    given_back: list[Installation] = []  # that had been rolled back or withdrawn
+    given_back: list[Installation] = []  # by a publication, after they were taken back
 
 
 def folder_of(prefix: Prefix, installed: Installation) -> Path:
@@ -54,16 +68,23 @@ class Ledger:
         paths += ((path.name, path) for path in self._folder.glob("[0-9]*-*.json"))
         self._paths = {int(name.partition("-")[0]): path for name, path in paths}
         self._read = functools.cache(lambda number: read_record(self._paths[number], Publication))
+        self.in_force: list[tuple[Change, Publication]] = []  # what was taken back, in order
         self.taken_back: dict[Installation, Publication] = {}
         others = {int(name.partition("-")[0]) for name, _ in paths if not name.endswith(_PLAIN)}
-        for publication in filter(None, map(self._read, sorted(others))):
+        self._others = list(filter(None, map(self._read, sorted(others))))
+        for publication in self._others:
             self._apply(publication)
 
-    def _apply(self, publication: Publication) -> None:
-        if publication.action in ("rollback", "withdraw"):
-            self.taken_back.update({c.before: publication for c in publication.changes if c.before})
-        for installed in publication.given_back:
-            self.taken_back.pop(installed, None)
+    def _apply(self, new: Publication) -> None:
+        if new.action in ("rollback", "withdraw"):
+            self.in_force += [(change, new) for change in new.changes]
+        else:
+            left = ((change, by) for change, by in self.in_force if by.number != new.undoes)
+            self.in_force = [item for item in left if item[0].before not in new.given_back]
+        self.taken_back = {change.before: by for change, by in self.in_force if change.before}
+
+    def has_done(self, request: Request) -> bool:
+        return any(publication.request == request for publication in self._others)
 
     def prepare(self, publication: Publication) -> Path:
         """Number the publication, and return the path to which its switch must write it."""
@@ -71,7 +92,7 @@ class Ledger:
         self._apply(publication)
         if publication.action != "publish":
             return self._folder / f"{number:08}-{publication.action}.json"
-        for installed in filter(None, (change.after for change in publication.changes)):
+        for installed in (c.after for c in publication.changes if c.after and c.after != c.before):
             write_atomically(folder_of(self._prefix, installed) / f"{number}{_POINTER}", "")
         return self._folder / f"{number:08}{'-forced.json' if publication.given_back else _PLAIN}"
 
@@ -91,15 +112,26 @@ class Ledger:
         seen = {installed}
         while by := self.published_by(installed):
             before = next(change.before for change in by.changes if change.after == installed)
+            withdrawn = (c for c, then in self.in_force if not c.after and then.number < by.number)
+            earlier = [change.before for change in withdrawn if change.module == installed.module]
+            before = before or next(reversed(earlier), None)
             if before is None or before in seen:
                 return
             seen.add(installed := before)
             if before not in self.taken_back:
                 yield before
 
-    def why_taken_back(self, installed: Installation) -> str | None:
-        if (by := self.taken_back.get(installed)) is None:
-            return None
-        done = "rolled back" if by.action == "rollback" else "withdrawn"
-        advice = f"Change its source, or run fp8build {by.action} --undo {installed.module}"
-        return f"{installed.module} was {done} on {by.date[:10]}. {advice}"
+    def bans(self, installed: Installation, inputs: str | None) -> dict[Installation, str]:
+        """Return the builds that an admin has named and that are this one or its like, with why."""
+        found = {}
+        for change, by in self.in_force:
+            is_alike = (
+                inputs
+                and inputs == change.inputs
+                and installed.module.is_called(change.named or "")
+            )
+            if change.named and change.before and (change.before == installed or is_alike):
+                done = "rolled back" if by.action == "rollback" else "withdrawn"
+                advice = f"Change its source, run fp8build {by.action} --undo, or build --force"
+                found[change.before] = f"{change.named} was {done} on {by.date[:10]}. {advice}"
+        return found

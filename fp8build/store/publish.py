@@ -48,10 +48,15 @@ def publish(
     def unpublished(entry: str) -> list[Installation]:
         return [new for new in staged[entry].installations if store.published(new.module) != new]
 
-    if not any(map(unpublished, staged)):
+    if not (any(map(unpublished, staged)) or (force and Ledger(prefix).taken_back)):
         return {}
     with switch.locked(prefix):
         ledger = Ledger(prefix)
+        bans: dict[str, dict[Installation, str]] = {entry: {} for entry in staged}
+        for entry, build in staged.items():
+            for new in build.installations if ledger.in_force else ():
+                inputs = store.inputs_of(new) if store.published(new.module) != new else None
+                bans[entry].update(ledger.bans(new, inputs))
         held = {
             entry: refused.get(entry, NOT_PASSED)
             for entry, build in staged.items()
@@ -64,8 +69,8 @@ def publish(
                     held[entry] = f"another run has installed a newer {new.module} meanwhile"
                 elif store.build_of(new) is None:
                     held[entry] = f"its build of {new.module} was removed meanwhile"
-            for taken in filter(None, map(ledger.why_taken_back, staged[entry].installations)):
-                held.update({} if force or not unpublished(entry) else {entry: taken})
+            if bans[entry] and not force:
+                held[entry] = next(iter(bans[entry].values()))
         while blocked := {
             entry: why
             for entry in staged.keys() - held.keys()
@@ -74,16 +79,21 @@ def publish(
             if (why := _why_tied(new.module, other, staged[other]))
         }:
             held.update(blocked)
-        going = [entry for entry in staged if entry not in held and unpublished(entry)]
-        chosen = {new.module: new for entry in going for new in unpublished(entry)}
-        changes = [Change(module=m, before=store.published(m), after=chosen[m]) for m in chosen]
+        going = [e for e in staged if e not in held and (force or unpublished(e))]
         loaded = dict.fromkeys(each for entry in going for each in staged[entry].installations)
-        back = [each for each in loaded if each in ledger.taken_back]
+        back = [
+            *(each for each in loaded if each in ledger.taken_back),
+            *(b for e in going for b in bans[e]),
+        ]
+        changes = [
+            Change(module=new.module, before=old, after=new)
+            for new in loaded
+            if (old := store.published(new.module)) != new or new in back
+        ]
         if changes:
-            carry_out(
-                prefix, Publication(action="publish", changes=changes, run=run, given_back=back)
-            )
-    _warn_of_dependents(prefix, (change.module for change in changes if change.before))
+            publication = Publication(action="publish", changes=changes, run=run, given_back=back)
+            carry_out(prefix, publication)
+    _warn_of_dependents(prefix, (c.module for c in changes if c.before not in (None, c.after)))
     return {entry: why for entry, why in held.items() if unpublished(entry)}
 
 
@@ -120,7 +130,7 @@ def carry_out(prefix: Prefix, publication: Publication) -> None:
             prefix.naming.name(each.module).partition("/")[2]
             for each in ledger.taken_back
             if each.module.name == folder.name
-            if after.get(each.module, store.published(each.module)) in (each, None)
+            if after.get(each.module, store.published(each.module)) == each
             if prefix.naming.folder(prefix.module_path, each.module) == folder
         }
         default = defaults.choose(present, bad)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Literal
 
 from fp8build.host.module import Module
 from fp8build.host.prefix import Prefix
@@ -16,17 +17,11 @@ from fp8build.store.ledger import Change, Ledger, Publication
 from fp8build.util.errors import Failed
 
 
-def is_meant(module: Module, name: str) -> bool:
-    """Return whether `name` is the module's, in full, without its toolchain or with no suffix."""
-    start = f"{module.name}/{module.version}"
-    return name in (str(module), start + module.suffix, start, module.name)
-
-
 class Planner:
     """Plans one change to a prefix, whose lock for publishing the caller holds."""
 
     def __init__(self, prefix: Prefix) -> None:
-        self._prefix, self._store, self._ledger = prefix, BuildStore(prefix), Ledger(prefix)
+        self._prefix, self._store, self.ledger = prefix, BuildStore(prefix), Ledger(prefix)
         self._dependents = Dependents(prefix)
         self._changes: dict[Module, Change] = {}
 
@@ -36,34 +31,48 @@ class Planner:
         return {self._prefix.module_file(each.module): each for each in found if each}
 
     def find(self, name: str) -> list[Installation]:
-        """Return the published modules of this name. A bare one stands for its newest version."""
-        found = [each for each in self._published.values() if is_meant(each.module, name)]
-        if "/" in name:
-            return found
-        good = [each for each in found if each not in self._ledger.taken_back] or found
-        newest = max((each.module.version for each in good), key=defaults.rank, default=None)
-        return [each for each in good if each.module.version == newest]
+        return [each for each in self._published.values() if each.module.is_called(name)]
 
-    def rollback(self, chosen: Sequence[Installation]) -> Publication:
-        for installed in chosen:
-            if not self._take_back(installed):
-                why = self._ledger.why_taken_back(installed)
-                cause = (
-                    f"Users have had no build or version before {installed.module} that is kept."
-                )
-                advice = f"To take it away, run fp8build withdraw {installed.module}."
-                raise Failed(f"{why}." if why else f"{cause}\n{advice}")
-        return self._checked(Publication(action="rollback", changes=[*self._changes.values()]))
+    def rollback(self, chosen: Mapping[Installation, str]) -> Publication:
+        """`chosen` has the name by which the admin chose each."""
+        left = [each for each in chosen if each not in self.ledger.taken_back]
+        for installed in left or chosen:
+            if not (left and self._take_back(installed)):
+                module = installed.module
+                cause = f"Users have had no build or version before {module} that is kept."
+                cause = cause if left else f"{module} is rolled back already."
+                raise Failed(f"{cause}\nTo take it away, run fp8build withdraw {module}.")
+        return self._taking("rollback", chosen)
 
-    def withdraw(self, chosen: Sequence[Installation]) -> Publication:
-        changes = [Change(module=each.module, before=each) for each in dict.fromkeys(chosen)]
-        return self._checked(Publication(action="withdraw", changes=changes))
+    def withdraw(self, chosen: Mapping[Installation, str]) -> Publication:
+        self._changes = {each.module: Change(module=each.module, before=each) for each in chosen}
+        return self._taking("withdraw", chosen)
+
+    def _taking(
+        self, action: Literal["rollback", "withdraw"], chosen: Mapping[Installation, str]
+    ) -> Publication:
+        for installed, name in chosen.items():
+            if change := self._changes.get(installed.module):
+                change.named, change.inputs = name, self._store.inputs_of(installed)
+        return self._checked(Publication(action=action, changes=[*self._changes.values()]))
+
+    def needed(self) -> set[Installation]:
+        """Return the builds that a rollback of any package, or an undo, would give users."""
+        found: set[Installation | None] = set()
+        for installed in (each for each in self._published.values() if each.module.is_package):
+            self._changes = {}
+            self._take_back(installed)
+            found.update(change.after for change in self._changes.values())
+        for change, _ in self.ledger.in_force:
+            left = change.after
+            if self._store.published(change.module) == left or left in self.ledger.taken_back:
+                found.add(change.before)
+        return set(filter(None, found))
 
     def last(self, action: str, name: str) -> Publication | None:
         """Return the latest rollback or withdrawal of this module that still holds."""
-        taken = self._ledger.taken_back.items()
-        own = (by for each, by in taken if by.action == action and is_meant(each.module, name))
-        return max(own, key=lambda by: by.number, default=None)
+        own = (by for change, by in reversed(self.ledger.in_force) if change.module.is_called(name))
+        return next((by for by in own if by.action == action), None)
 
     def undo(self, publication: Publication) -> Publication:
         for change in publication.changes:
@@ -74,14 +83,13 @@ class Planner:
             Change(module=c.module, before=c.after, after=c.before) for c in publication.changes
         ]
         undo = Publication(action="undo", changes=changes, undoes=publication.number)
-        undo.given_back = [change.after for change in changes if change.after]
         return self._checked(undo)
 
     def _take_back(self, now: Installation, *, only_by_build: bool = False) -> bool:
         """Plan the step back from `now`, and all that goes along. Return whether there is one."""
         if now.module in self._changes:
             return True
-        usable = (each for each in self._ledger.earlier(now) if self._is_usable(each))
+        usable = (each for each in self.ledger.earlier(now) if self._is_usable(each))
         if before := next(usable, None):
             self._restore(now, before)
         elif not only_by_build and self._has_lower_version(now):
@@ -89,7 +97,7 @@ class Planner:
             self._take_back_dependents(now, only_by_build=False)
         else:
             return False
-        together = self._ledger.published_by(now)
+        together = self.ledger.published_by(now)
         for below in self._loaded_by(now):
             if below.module.is_package and together and self._is_from(below, together):
                 self._take_back(below)
@@ -110,15 +118,15 @@ class Planner:
 
     def _is_from(self, installed: Installation, publication: Publication) -> bool:
         is_live = self._store.published(installed.module) == installed
-        return is_live and self._ledger.published_by(installed) is publication
+        return is_live and self.ledger.published_by(installed) is publication
 
     def _is_usable(self, installed: Installation) -> bool:
         """Return whether the build is kept, and loads nothing that is taken back."""
-        bad = {*self._ledger.taken_back, *(change.before for change in self._changes.values())}
+        bad = {*self.ledger.taken_back, *(change.before for change in self._changes.values())}
         return bool(self._store.build_of(installed)) and bad.isdisjoint(self._loaded_by(installed))
 
     def _has_lower_version(self, now: Installation) -> bool:
-        file, bad = self._prefix.module_file(now.module), self._ledger.taken_back
+        file, bad = self._prefix.module_file(now.module), self.ledger.taken_back
         own = defaults.version_of(file)
         taken = {name_of(path) for path, each in self._published.items() if each in bad}
         others = defaults.like(own, defaults.versions_in(file.parent))
@@ -142,16 +150,13 @@ class Planner:
     def _checked(self, publication: Publication) -> Publication:
         """Raise Failed unless users are left with a whole set, and a default that is good."""
         after = {change.module: change.after for change in publication.changes}
-        moving = [change for change in publication.changes if change.before != change.after]
-        files = {self._prefix.module_file(change.module) for change in moving}
-        for change in moving:
-            module, old, new = change.module, change.before, change.after
-            above = (self._built_on(old) if new else self._dependents.of(module)) if old else ()
-            if stranded := " ".join(name_of(file) for file in above if file not in files):
-                cause = f"That would strand what depends on {module}: {stranded}."
-                raise Failed(
-                    f"{cause}\nNothing was changed. First run: fp8build withdraw {stranded}"
-                )
+        for change in publication.changes:
+            module, new = change.module, change.after
+            if new == change.before and publication.undoes:
+                continue
+            self._require_none_stranded(change, publication)
+            if new == change.before:
+                continue
             if new and not self._store.build_of(new):
                 raise Failed(f"The build in {new.root} has been pruned.\nNothing was changed.")
             for below in self._loaded_by(new) if new else ():
@@ -168,8 +173,31 @@ class Planner:
                 self._require_other_default(change.module)
         return publication
 
+    def _require_none_stranded(self, change: Change, publication: Publication) -> None:
+        if change.before is None:
+            return
+        file_of, stays = self._prefix.module_file, change.after == change.before
+        # What stays loadable by its full name keeps its dependency only if that stays too.
+        settled = {file_of(c.module) for c in publication.changes if stays or c.after != c.before}
+        settled |= {f for f, e in self._published.items() if stays and e in self.ledger.taken_back}
+        if change.after:
+            above = list(self._built_on(change.before))
+        else:
+            folder = file_of(change.module).parent
+            going = {defaults.version_of(file) for file in settled if file.parent == folder}
+            above = self._dependents.of(
+                change.module, by_bare_name=defaults.versions_in(folder) <= going
+            )
+        if stranded := [file for file in above if file not in settled]:
+            names = " ".join(map(name_of, stranded))
+            cause = f"That would strand what depends on {change.module}: {names}."
+            own = " ".join(name_of(file) for file in stranded if file in self._published)
+            advice = [f"run fp8build withdraw {own}"] * bool(own)
+            advice += [f"move away {file}" for file in stranded if file not in self._published]
+            raise Failed(f"{cause}\nNothing was changed. First {', and '.join(advice)}")
+
     def _published_after(self, number: int, module: Module) -> Installation | None:
-        later = reversed(list(self._ledger.newest_first(after=number)))
+        later = reversed(list(self.ledger.newest_first(after=number)))
         changes = (change for each in later for change in each.changes if change.module == module)
         return next((change.before for change in changes), self._store.published(module))
 

@@ -68,15 +68,23 @@ class _Status:
         self._last_on = functools.cache(functools.partial(tested.last_on_node, prefix))
         self._defaults = functools.cache(self._ask_for_defaults)
 
-    def _ask_for_defaults(self, folder: Path) -> set[str] | None:
+    def _ask_for_defaults(self, *folders: Path) -> set[Path] | None:
         tools = HostTools(self._prefix)
         tool = tools.on_this_host(tools.module_tool)
-        return default_modules(tool.program, self._prefix.naming, folder) if tool else None
+        return default_modules(tool.program, self._prefix.naming, folders) if tool else None
+
+    def _is_default(self, module: Module) -> bool | Unknown:
+        file, prefix = self._prefix.visible_file(module), self._prefix
+        own, listed = file.parent.parent, list(map(prefix.naming.entry, prefix.site_modules))
+        path = listed if own in listed else [own, *listed]  # as after `module use`
+        having = [folder for folder in path if (folder / module.name).is_dir()]
+        # The tool would read a whole site's modules, only to rank PyTorch or a compiler.
+        marked = self._defaults(*having) if module.is_package or having == [own] else None
+        return UNKNOWN if marked is None else own / name_of(file) in marked
 
     def of(self, installed: Installation) -> ModuleStatus:
         module, by = installed.module, self._ledger.published_by(installed)
-        file, build = self._prefix.visible_file(module), self._store.build_of(installed)
-        marked = self._defaults(file.parent.parent)
+        build = self._store.build_of(installed)
         nodes = list(map(self._on_node, tested.last_tests(self._prefix, installed)))
         revision, absent = build.record.revision if build else None, "untested" if by else UNKNOWN
         verdict = worst(node.verdict for node in nodes) if nodes else absent
@@ -85,7 +93,7 @@ class _Status:
             load=self._prefix.naming.name(module),
             prefix=self._prefix.root,
             root=installed.root,
-            default=UNKNOWN if marked is None else name_of(file) in marked,
+            default=self._is_default(module),
             rolled_back=installed in self._ledger.taken_back,
             revision=revision or (UNKNOWN if module.is_package else None),
             published=by.date if by else UNKNOWN,

@@ -19,6 +19,7 @@ from pydantic import BaseModel
 
 from fp8build.host import module_cache
 from fp8build.host.prefix import Prefix
+from fp8build.host.site_prefix import adopt_permissions
 from fp8build.host.tools import HostTools
 from fp8build.util import progress
 from fp8build.util.files import atomic_path, is_writable, remove_tree
@@ -134,6 +135,7 @@ def locked(prefix: Prefix) -> Iterator[None]:
 def recover(prefix: Prefix) -> None:
     """Settle what a killed process has left, if this user may."""
     if any(is_writable(folder) for folder, _ in _unfinished(prefix)):
+        adopt_permissions(prefix)
         with locked(prefix):
             pass
 

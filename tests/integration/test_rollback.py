@@ -5,6 +5,7 @@ Mock module files stand in for what eb installs. test_a_year.py has the real one
 
 import itertools
 import os
+import shlex
 import shutil
 import signal
 import sys
@@ -19,13 +20,14 @@ from fp8build.host.naming import ModuleNaming
 from fp8build.host.prefix import Prefix
 from fp8build.host.requirements import Tool, module_tool
 from fp8build.results import BuildResult
+from fp8build.store import publish as publishing
 from fp8build.store.builds import BuildStore
 from fp8build.store.ledger import Ledger
 from fp8build.store.publish import StagedBuild, publish
 from fp8build.store.status import status_of
 from fp8build.util.errors import BadInput, Failed
 from fp8build.util.records import write_record
-from support import content_of, new_shell, write_files
+from support import FP8BUILD, WHEEL_ENTRY, content_of, new_shell, toy_matrix, write_files
 
 SUFFIX = "-PyTorch-2.1.2"
 CHANGES_FILES = {"os.rename", "os.symlink", "os.remove", "os.mkdir", "os.rmdir", "shutil.copyfile"}
@@ -54,7 +56,7 @@ class Site:
         os.utime(build.file, (time := next(self._times), time))
         (link := build.modules / "ai" / module.name / build.file.name).parent.mkdir(parents=True)
         link.symlink_to(build.file)
-        build.record.finished = True
+        build.record.finished, build.record.inputs = True, label
         build.save()
         return build.installation
 
@@ -124,6 +126,7 @@ def test_a_rebuild_goes_back_with_its_group_and_stays_back_until_an_undo(lmod, n
     lmod.run("prune", "--days", "0")
     assert lmod.loads("models") == ["a a a"]
     assert "was rolled back on" in lmod.publish(*second)["models"]
+    assert lmod.loads("models") == ["a a a"]
     lmod.run("rollback", "--undo", "ops")
     assert lmod.loads("models") == ["b b b"]
     with pytest.raises(BadInput, match="no rollback of ops to undo"):
@@ -170,7 +173,7 @@ def test_a_rollback_strands_no_module_that_has_only_been_on_the_new_build(lmod):
     lmod.publish(*lmod.group("b", models="2.0"))
     theirs = write_files(lmod.prefix.module_path, {"own/1.lua": f'load("ops/1.0{SUFFIX}")'})
     before = content_of(lmod.prefix.modules)
-    with pytest.raises(Failed, match=f"withdraw models/2.0{SUFFIX} own/1$"):
+    with pytest.raises(Failed, match=f"withdraw models/2.0{SUFFIX}, and move away .*/own/1.lua$"):
         lmod.run("rollback", "ops")
     assert content_of(lmod.prefix.modules) == before
     shutil.rmtree(theirs / "own")
@@ -196,6 +199,112 @@ def test_what_a_person_wrote_of_defaults_is_kept(site):
     assert site.loads("ops", "ops/edge") == ["1.0", "1.1"]
     site.run("rollback", "--undo", "ops")
     assert (site.loads("ops"), file.read_text()) == (["1.1"], line.format("edge") + "\n")
+
+
+def test_a_rolled_back_source_stays_back_and_a_mended_one_does_not(lmod):
+    for label in "ab":
+        library = lmod.build("lib/1", label)
+        lmod.publish(library, lmod.build("ops/1.0", label, library))
+    lmod.run("rollback", "ops")
+    assert "was rolled back" in lmod.publish(library, lmod.build("ops/1.0", "b", library))["ops"]
+    assert lmod.publish(library, lmod.build("ops/1.0", "c", library)) == {}
+    assert lmod.loads("ops") == ["c b"]
+
+
+def test_a_rollback_of_a_version_outlasts_a_withdrawal_but_not_force(lmod):
+    for version in ("1.0", "1.1"):
+        lmod.publish(ops := lmod.build(f"ops/{version}", version))
+    lmod.publish(ops, lmod.build("models/1.0", "m", ops))
+    with pytest.raises(Failed, match=f"withdraw models/1.0{SUFFIX}"):
+        lmod.run("rollback", "ops")
+    for command in (
+        "withdraw models/1.0",
+        "rollback ops",
+        "withdraw ops/1.1",
+        "withdraw --undo ops",
+    ):
+        lmod.run(*command.split())
+    assert lmod.loads("ops", f"ops/1.1{SUFFIX}") == ["1.0", "1.1"]
+    lmod.publish(ops, force=True)
+    assert lmod.loads("ops") == ["1.1"]
+
+
+def test_prune_keeps_what_a_whole_group_s_rollback_needs(lmod):
+    lmod.publish(*lmod.group("a"))
+    lmod.publish(*(group := lmod.group("b")))
+    lmod.publish(*group[:2], lmod.build("models/1.0", "c", group[1]))
+    lmod.run("prune", "--days", "0")
+    lmod.run("rollback", "ops")
+    assert lmod.loads("models") == ["a a a"]
+
+
+def test_a_build_from_before_a_withdrawal_can_come_back(lmod):
+    for label in "ab":
+        lmod.publish(lmod.build("ops/1.0", label))
+    file = write_files(lmod.prefix.module_path, {"own/1.lua": 'load("ops")'}) / "own/1.lua"
+    with pytest.raises(Failed, match="own/1"):
+        lmod.run("withdraw", "ops/1.0")
+    file.unlink()
+    lmod.run("withdraw", "ops/1.0")
+    lmod.publish(lmod.build("ops/1.0", "c"))
+    lmod.run("rollback", "ops")
+    assert lmod.loads("ops") == ["a"]
+
+
+def test_one_command_means_one_version_in_all_prefixes_and_is_done_once(lmod, tools, tmp_path):
+    sites = [lmod, *(Site(tmp_path / name, "Lmod", tools["Lmod"]) for name in ("same", "behind"))]
+    toy_matrix(tmp_path, WHEEL_ENTRY + '[nodes.a]\nprefix = "same"\n[nodes.b]\nprefix = "behind"\n')
+    for site in sites:
+        for name, label in [("0.9", "old"), ("1.0", "a"), ("1.1", "b"), ("1.1", "c")][
+            : 2 if site is sites[2] else 4
+        ]:
+            site.publish(site.build(f"ops/{name}", label))
+
+    def carry_out_once(prefix, publication, real=publishing.carry_out):
+        if prefix.root != lmod.prefix.root:
+            raise OSError("as if killed")
+        real(prefix, publication)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(publishing, "carry_out", carry_out_once)
+        with pytest.raises(OSError, match="as if killed"):
+            lmod.run("rollback", "ops")
+    lmod.run("rollback", "ops")
+    assert [site.loads("ops") for site in sites] == [["b"], ["b"], ["a"]]
+    lmod.run("rollback", "ops", "--node", "a")
+    lmod.run("rollback", "--undo", "ops")
+    assert [site.loads("ops") for site in sites] == [["b"], ["b"], ["a"]]
+
+
+def test_the_site_s_other_settings_count(site, tmp_path, monkeypatch):
+    for version in ("1.0", "1.1"):
+        site.publish(site.build(f"ops/{version}", version))
+    alias = f"#%Module\nmodule-version ops/1.1{SUFFIX} {{}}\n"
+    write_files(site.prefix.module_path, {"ops/.modulerc": alias.format("edge")})
+    monkeypatch.setenv(
+        "LMOD_MODULERCFILE", str(write_files(tmp_path, {"rc": alias.format("default")}) / "rc")
+    )
+    if site.prefix.naming.tool == "Lmod":
+        with pytest.raises(Failed, match=r"still has ops/1\.1"):
+            site.run("rollback", "ops")
+        site.run("rollback", "--undo", "ops")
+    monkeypatch.delenv("LMOD_MODULERCFILE")
+    site.run("rollback", "ops")
+    assert site.loads("ops", "ops/edge") == ["1.0", "1.1"]
+    site.run("rollback", "--undo", "ops")
+    assert site.defaults() == ["ops/1.1"]
+    other = write_files(tmp_path / "other", {"ops/2.0": "#%Module\n"})
+    site.prefix = replace(site.prefix, site_modules=(other, site.prefix.module_path))
+    assert site.defaults() == []
+
+
+def test_the_records_follow_the_site_s_umask(lmod):
+    for label in "ab":
+        lmod.publish(lmod.build("ops/1.0", label))
+    command = shlex.join([*FP8BUILD, "rollback", "ops", "--prefix", str(lmod.prefix.root)])
+    new_shell(f"umask 077; EASYBUILD_UMASK=002 {command}")
+    (record,) = lmod.prefix.history.glob("publications/*-rollback.json")
+    assert record.stat().st_mode & 0o777 == 0o664
 
 
 def killed_at(step, change):

@@ -164,7 +164,8 @@ class Stack(abc.ABC):
         def resolve(tools: HostTools) -> SourceLock:
             return address.pin(origin, stem, tools.prefix.sources / self.module.folder)
 
-        name, text = f"{stem}-source.json", str(origin)
+        text = str(origin)
+        name = f"{stem}-source-{fingerprint(text)[:8]}.json"  # two matrices may share a prefix
         return LockSpec(name, SourceLock, resolve, True, lambda lock: lock.source == text)
 
     @property
@@ -258,6 +259,14 @@ class Stack(abc.ABC):
             return f"sha256:{archive.sha256}"
         folder = self.package.folder / os.path.expanduser(self.package.table.source)
         return git.revision_of(folder) or f"files:{fingerprint(self.package.checksums)}"
+
+    @functools.cached_property
+    def inputs(self) -> str:
+        """A checksum of the package and those that it requires, which is equal for all entries."""
+        table, archive = self.package.table, self.package_lock and self.package_lock.sdist
+        settings = table.dependencies, table.capabilities, Environment(table, {}).public
+        below = [stack.inputs for stack in self.requires]
+        return fingerprint([self.package.checksums, archive and archive.sha256, settings, below])
 
     @property
     def remote(self) -> RemoteSource | None:
