@@ -41,7 +41,7 @@ def provide_recipes(stack: Stack, tools: HostTools) -> list[Recipe]:
 
 def _lock(stack: Stack, tools: HostTools) -> None:
     stack.lock(tools)
-    if not tools.offline and (warning := stack.check_origin()):
+    if not tools.offline and (warning := stack.source.check_origin()):
         progress.say(f"warning: {warning}", "yellow")
 
 
@@ -57,7 +57,7 @@ def fetch_sources(stack: Stack, recipes: Iterable[Recipe], prefix: Prefix, offli
         wheels.fetch(recipe.wheels, stack.python_minor, folder, offline=offline)
         conda.fetch(recipe.packages, stack.arch, folder, offline=offline)
         if recipe.sdist:
-            pypi.fetch(stack.remote, recipe.sdist, folder, offline=offline)
+            pypi.fetch(stack.source.remote, recipe.sdist, folder, offline=offline)
         if recipe.tar:
             recipe.tar.write(folder)
         for patch, _ in recipe.patches:

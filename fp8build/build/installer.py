@@ -75,7 +75,8 @@ class Installer:
                 store.discard(earlier)
         build = store.begin(module, [self.selection[m] for m in self.recipe.dependencies])
         if self.recipe.of_package:
-            build.record.revision, build.record.inputs = self.stack.revision, self.stack.inputs
+            build.record.revision = self.stack.source.revision(self.stack.package_lock)
+            build.record.inputs = self.stack.inputs
         try:
             self._run_eb(build, "Building", [])
         except BaseException as error:

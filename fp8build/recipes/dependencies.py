@@ -14,9 +14,9 @@ from fp8build.host.module import Module
 from fp8build.host.tools import HostTools
 from fp8build.matrix.packages import Package, refuse_private_copies
 from fp8build.recipes.locks import LockSpec
+from fp8build.recipes.source import PinnedSource
 from fp8build.sources import pypi
-from fp8build.sources.locks import PackageLock, SourceLock, Wheel, tools_lock
-from fp8build.sources.package import RemoteSource
+from fp8build.sources.locks import PackageLock, Wheel, tools_lock
 from fp8build.sources.wheels import TargetPython
 from fp8build.util.errors import Failed, Unavailable
 
@@ -29,9 +29,7 @@ class Dependencies:
 
     package: Package
     others: Sequence[Package]  # of its matrix
-    remote: RemoteSource | None
-    source_lock: SourceLock | None
-    project: str  # its name for pip
+    source: PinnedSource
     module: Module
     python: str  # its version
     with_pytorch: Mapping[str, str]  # the versions of the packages that its PyTorch brings
@@ -98,14 +96,14 @@ class Dependencies:
                 raise Failed(f"The source needs {needed}, and this entry has {has}.\n{advice}")
             python, folder = self.target_python(tools), tools.prefix.sources / self.module.folder
             known = self._provided, python, folder, self._unmet
-            lock = pypi.resolve(self.remote, source.version, asked, *known)
+            lock = pypi.resolve(self.source.remote, source.version, asked, *known)
             refuse_private_copies(self.package, self.others, versions_of(lock.wheels))
             return lock
 
         def is_current(lock: PackageLock) -> bool:
             has_all = all(_is_met(needed, versions_of(lock.wheels)) for needed in self._declared)
             is_asked = lock.dependencies == asked or (lock.dependencies == listed and has_all)
-            pinned = self.source_lock and self.source_lock.filename
+            pinned = self.source.lock and self.source.lock.filename
             is_pinned = not pinned or (lock.sdist and lock.sdist.filename) == pinned
             return is_asked and is_pinned and self._copies_none(lock)
 
@@ -119,7 +117,7 @@ class Dependencies:
         listed, source = self.package.table.test_dependencies, self.package.source
         own = {**versions_of(package.wheels if package else ())}
         asked = (*listed, *(f"{name}=={version}" for name, version in own.items()))
-        own[canonicalize_name(self.project)] = source.version
+        own[canonicalize_name(self.source.project)] = source.version
 
         def resolve(tools: HostTools) -> PackageLock:
             python, folder = self.target_python(tools), tools.prefix.sources / module.folder

@@ -98,7 +98,7 @@ def library_recipe(stack: Stack, module: Module, *, export: bool = False) -> Rec
 def package_recipe(stack: Stack, *, export: bool = False) -> Recipe:
     """Return the package's recipe: a bundle, if it comes with wheels or is fetched."""
     entry, source, lock = stack.entry, stack.package.source, stack.package_lock
-    archive, pinned = lock.archive if lock else None, stack.source_lock
+    archive, pinned = lock.archive if lock else None, stack.source.lock
     pytorch = [entry.module, stack.hotfix_module]
     required = [own.module for own in stack.requires]
     builders = [stack.compiler.module] if stack.compiler else []
@@ -118,7 +118,7 @@ def package_recipe(stack: Stack, *, export: bool = False) -> Recipe:
         dependency_patches=source.dependency_patches,
         wheels=(*lock.wheels, *filter(None, [lock.wheel])) if lock else (),
         lock=lock,
-        remote=stack.remote,
+        remote=stack.source.remote,
         origin=source.origin and pinned and source.origin.for_eb(pinned),
         archive=archive or source.tar,
         usage=usage.of_package(stack, imports[0] if imports else named),
@@ -159,14 +159,14 @@ def _check_arguments(stack: Stack, named: str | None) -> str | None:
     is_certain = metadata.certain_version == source.version and named and metadata.is_only(named)
     if is_certain and imports in (None, [named]):
         return None
-    project = stack.remote.project if stack.remote else stack.module.name
+    project = stack.source.remote.project if stack.source.remote else stack.module.name
     return shlex.join([project, *(imports or ())])
 
 
 def _instead_of_git(stack: Stack) -> list[str]:
     """Return the shell commands that tell a build what it would ask git, which a tar lacks."""
     version = shlex.quote(stack.module.version)
-    metadata = stack.source_lock or stack.package.metadata
+    metadata = stack.source.lock or stack.package.metadata
     commands = [f"export {name}={version} && " for name in metadata.version_variables]
     if metadata.takes_data_from_git:
         commands.append("echo >> MANIFEST.in && sed -i '1i graft .' MANIFEST.in && ")

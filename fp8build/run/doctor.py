@@ -109,7 +109,7 @@ def _matrix(matrix: Matrix, stacks: Iterable[Stack], prefix: Prefix) -> Iterator
 def _origins(stacks: Iterable[Stack]) -> Iterator[Finding]:
     for stack in {stack.package: stack for stack in stacks}.values():
         try:
-            if warning := stack.check_origin():
+            if warning := stack.source.check_origin():
                 yield Finding("warning", warning)
         except Failed as error:
             yield Finding.of(error)

@@ -57,7 +57,7 @@ def source_in_recipe(stack):
 def test_the_lock_pins_the_commits_and_eb_makes_the_same_archive(tmp_path):
     source = with_submodule(tmp_path)
     stack = locked(tmp_path, "git+src@v1.0")
-    lock, vendor = stack.source_lock, git(tmp_path / "vendor", "rev-parse", "HEAD")
+    lock, vendor = stack.source.lock, git(tmp_path / "vendor", "rev-parse", "HEAD")
     assert str(stack.module) == "toy/1.0-PyTorch-2.14.1-whl"
     assert (lock.commit, lock.submodules) == (
         git(source, "rev-parse", "HEAD"),
@@ -72,21 +72,21 @@ def test_the_lock_pins_the_commits_and_eb_makes_the_same_archive(tmp_path):
     shutil.rmtree(source)
     stack = locked(tmp_path, offline=True)
     assert b"NUMBER" in fetched(stack, tmp_path, offline=True)["toy/vendor/__init__.py"].content
-    assert stack.check_origin() is None  # a server that is out of reach stops nothing
+    assert stack.source.check_origin() is None  # a server that is out of reach stops nothing
 
 
 def test_a_moved_tag_is_noticed_and_the_lock_holds(tmp_path):
     source = with_submodule(tmp_path)
-    first = locked(tmp_path, "git+src@v1.0").source_lock.commit
-    assert locked(tmp_path).check_origin() is None
+    first = locked(tmp_path, "git+src@v1.0").source.lock.commit
+    assert locked(tmp_path).source.check_origin() is None
     second = commit(source, {"toy/__init__.py": "VALUE = 2\n"}, tag="v1.0")
     with pytest.raises(Failed, match=f"tag v1.0 .* moved from {first[:12]} to {second[:12]}"):
-        locked(tmp_path).check_origin()
+        locked(tmp_path).source.check_origin()
 
     shutil.rmtree(tmp_path / "prefix/sources")
     assert fetched(locked(tmp_path), tmp_path)["toy/__init__.py"].content == b"VALUE = 1\n"
-    assert locked(tmp_path, "git+src@main", version="1.0").source_lock.commit == second
-    assert locked(tmp_path, "git+src@v1.0").source_lock.commit == first
+    assert locked(tmp_path, "git+src@main", version="1.0").source.lock.commit == second
+    assert locked(tmp_path, "git+src@v1.0").source.lock.commit == first
     for lock in tmp_path.glob("prefix/fp8build/locks/toy-1.0-source-*.json"):
         assert str(tmp_path) not in lock.read_text()  # it holds in any checkout
         lock.unlink()
@@ -98,7 +98,7 @@ def test_a_moved_branch_gives_a_warning(tmp_path, ref):
     commit(source := toy_source(tmp_path))
     locked(tmp_path, f"git+src{ref}", version="1.0")
     commit(source)
-    assert "has moved" in locked(tmp_path).check_origin()
+    assert "has moved" in locked(tmp_path).source.check_origin()
 
 
 def test_a_repository_s_login_is_used_and_kept_nowhere(tmp_path, monkeypatch):
@@ -114,7 +114,7 @@ def test_a_repository_s_login_is_used_and_kept_nowhere(tmp_path, monkeypatch):
             locked(tmp_path, f"git+http://ada:wrong-horse@{host}/src@v1.0")
         stack = locked(tmp_path, f"git+http://{LOGIN}@{host}/src@v1.0")
     assert source_in_recipe(stack)[0]["git_config"]["url"] == f"http://{host}"
-    assert list(stack.source_lock.submodules) == ["toy/vendor"]
+    assert list(stack.source.lock.submodules) == ["toy/vendor"]
     texts = [package_recipe(stack).text, str(caught.value), repr(stack.package.source)]
     assert "horse" not in str([*texts, *content_of(tmp_path / "prefix").values()])
     assert PASSWORD in Plan("run", None, stack.matrix).secrets()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import functools
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -32,12 +31,12 @@ from fp8build.recipes.dependencies import Dependencies, versions_of
 from fp8build.recipes.locks import LockFolders, LockSpec
 from fp8build.recipes.render import Recipe
 from fp8build.recipes.site_recipes import SiteRecipes
-from fp8build.sources import address, git, pypi
-from fp8build.sources.locks import PackageLock, SourceLock, ToolchainLock, Wheel
-from fp8build.sources.package import RemoteSource
+from fp8build.recipes.source import PinnedSource
+from fp8build.sources import pypi
+from fp8build.sources.locks import PackageLock, ToolchainLock, Wheel
 from fp8build.sources.tree import SourceTree
 from fp8build.sources.wheels import TargetPython
-from fp8build.util.errors import BadInput, Failed, Unavailable
+from fp8build.util.errors import BadInput, Unavailable
 from fp8build.util.records import fingerprint
 
 
@@ -57,6 +56,7 @@ class Stack(abc.ABC):
         self.matrix, self.target, self.locks = matrix, target, LockFolders(matrix, prefix)
         self.package, self.entry, self.arch = target.package, target.entry, target.arch
         self.module, self.toolchain = target.module, target.entry.toolchain
+        self.source = PinnedSource(self.package, self.module, self.locks)
 
     # What each kind of entry says of its PyTorch.
 
@@ -114,7 +114,7 @@ class Stack(abc.ABC):
 
     def lock_specs(self) -> Iterator[LockSpec[Any]]:
         """Yield the entry's locks. Some are known only once those before them have been made."""
-        sources = (stack._source_spec for stack in (*self.requires, self))
+        sources = (stack.source.spec for stack in (*self.requires, self))
         first: list[LockSpec[Any]] = [s for s in (*sources, self._toolchain_spec) if s]
         first += self.pytorch_locks()
         yield from first
@@ -137,36 +137,6 @@ class Stack(abc.ABC):
             tools = HostTools(prefix, offline=tools.offline)
         for spec in self.lock_specs():
             self.locks.provide(spec, tools)
-
-    def check_origin(self) -> str | None:
-        """Ask the source's server. Raise Failed if its tag has moved, and warn of a branch."""
-        origin, spec = self.package.source.origin, self._source_spec
-        if not (origin and spec and (lock := self.locks.find(spec))):
-            return None
-        if (moved := origin.moved(lock)) is None:
-            return None
-        files = " and ".join(map(str, self.locks.paths(spec)))
-        message = f"{moved[0]}\nTo take the new commit, delete {files}."
-        if not moved[1]:
-            raise Failed(message)
-        return message
-
-    @property
-    def source_lock(self) -> SourceLock | None:
-        return self.locks.get(self._source_spec) if self._source_spec else None
-
-    @property
-    def _source_spec(self) -> LockSpec[SourceLock] | None:
-        origin, stem = self.package.source.origin, self.package.source.tar.stem
-        if origin is None:
-            return None
-
-        def resolve(tools: HostTools) -> SourceLock:
-            return address.pin(origin, stem, tools.prefix.sources / self.module.folder)
-
-        text = str(origin)
-        name = f"{stem}-source-{fingerprint(text)[:8]}.json"  # two matrices may share a prefix
-        return LockSpec(name, SourceLock, resolve, True, lambda lock: lock.source == text)
 
     @property
     def toolchain_lock(self) -> ToolchainLock | None:
@@ -197,9 +167,7 @@ class Stack(abc.ABC):
         return Dependencies(
             self.package,
             self.matrix.packages,
-            self.remote,
-            self.source_lock,
-            self.project,
+            self.source,
             self.module,
             self.python.version,
             {**self.provided, "torch": self.entry.version},
@@ -214,7 +182,10 @@ class Stack(abc.ABC):
         found: dict[str, tuple[str, str]] = {}
         for stack in self.requires:
             wheels = stack.package_lock.wheels if stack.package_lock else ()
-            own = {**versions_of(wheels), canonicalize_name(stack.project): stack.module.version}
+            own = {
+                **versions_of(wheels),
+                canonicalize_name(stack.source.project): stack.module.version,
+            }
             for name, version in own.items():
                 first, owner = found.setdefault(name, (version, stack.package.name))
                 if first != version:
@@ -245,21 +216,6 @@ class Stack(abc.ABC):
     def environment(self) -> Environment:
         return self.package.environment(self.entry)
 
-    @property
-    def project(self) -> str:
-        """The package's name for pip."""
-        return (self.source_lock and self.source_lock.project) or self.package.project
-
-    @functools.cached_property
-    def revision(self) -> str:
-        """The commit of the package's source, or else a checksum of it."""
-        if self.source_lock and self.source_lock.commit:
-            return self.source_lock.commit
-        if archive := self.package_lock and self.package_lock.archive:
-            return f"sha256:{archive.sha256}"
-        folder = self.package.folder / os.path.expanduser(self.package.table.source)
-        return git.revision_of(folder) or f"files:{fingerprint(self.package.checksums)}"
-
     @functools.cached_property
     def inputs(self) -> str:
         """A checksum of the package and those that it requires, which is equal for all entries."""
@@ -267,16 +223,6 @@ class Stack(abc.ABC):
         settings = table.dependencies, table.capabilities, Environment(table, {}).public
         below = [stack.inputs for stack in self.requires]
         return fingerprint([self.package.checksums, archive and archive.sha256, settings, below])
-
-    @property
-    def remote(self) -> RemoteSource | None:
-        """How the package's archive is fetched, unless its files are on this host."""
-        origin, lock = self.package.source.origin, self.source_lock
-        if origin and lock:
-            return RemoteSource(
-                self.project, lambda folder, _: address.provide(origin, lock, folder)
-            )
-        return self.package.source.remote
 
     @property
     def is_prebuilt(self) -> bool:
