@@ -9,6 +9,7 @@
 #include "layer.h"
 #include "quantize.h"
 #include "scaling_state.h"
+#include "weight_only_experts.h"
 #include "weight_only_linear.h"
 
 namespace fp8ext {
@@ -52,6 +53,7 @@ TORCH_LIBRARY(fp8ext, m) {
   define_layer_ops(m);
   define_fusion_ops(m);
   define_weight_only_linear_ops(m);
+  define_weight_only_experts_ops(m);
   m.def("path_error", path_error);
   m.def("current_path", current_path);
   m.def("force_path", force_path);
