@@ -1,7 +1,7 @@
 """The names under which pickles find fp8ext's classes and functions, wherever the code lives.
 
 A new pickle names `fp8ext` for what is public, and this module for the rest. So only renaming this
-module, or something in its three lists, needs a migration like the one here for format 1.
+module, or something in its lists, needs a migration like the one here for format 1.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fp8ext._distributed.reduction import AmaxReductionGroup
+from fp8ext._experts.weight_only import WeightOnlyExperts
 from fp8ext._fusion.modules import Activation, Fused, Fusion, GatedMlp, Norm
 from fp8ext._linear.converted import new_layer
 from fp8ext._linear.layer import Fp8Layer
@@ -21,6 +22,7 @@ from fp8ext._linear.weight_only import WeightOnlyLayer
 from fp8ext._model.guards import allow_forward, refuse_method
 
 _LAYERS = Fp8Layer, WeightOnlyLayer, new_layer, LinearPasses, AmaxReductionGroup
+_EXPERTS = (WeightOnlyExperts,)
 _FUSION = Fused, Fusion, Norm, Activation, GatedMlp, Consumer
 _GUARDS = allow_forward, refuse_method
 
@@ -57,7 +59,7 @@ def register(public: Mapping[str, Any]) -> None:
     """Give everything its name for new pickles, and make the names of format 1 importable."""
     for module, objects in (
         ("fp8ext", public.values()),
-        (__name__, (*_LAYERS, *_FUSION, *_GUARDS)),
+        (__name__, (*_LAYERS, *_EXPERTS, *_FUSION, *_GUARDS)),
     ):
         for obj in objects:
             obj.__module__ = module

@@ -13,6 +13,8 @@ from torch import nn
 from fp8ext._distributed import collectives
 from fp8ext._distributed.collectives import ProcessGroup
 from fp8ext._distributed.reduction import AmaxReductionGroup
+from fp8ext._experts import weight_only as weight_only_experts
+from fp8ext._experts.weight_only import WeightOnlyExperts
 from fp8ext._linear import steps
 from fp8ext._linear.converted import Converted, has_converted_class, set_class
 from fp8ext._linear.layer import Fp8Layer
@@ -33,7 +35,7 @@ _FAST_PATHS = {
     nn.TransformerEncoderLayer: ["activation_relu_or_gelu"],
     nn.TransformerEncoder: ["use_nested_tensor", "enable_nested_tensor"],
 }
-_LAYERS = Fp8Layer, WeightOnlyLayer
+_LAYERS = Fp8Layer, *selection.WEIGHT_ONLY
 _LITTLE = 0.25  # of the parameters outside embeddings and the output head
 
 
@@ -82,6 +84,7 @@ def convert(
     if filter is not None and not callable(filter):
         raise TypeError(f"filter must be a function of a name and a module, not {filter!r}")
     sites = list(selection.layer_sites(checked_model(model)))
+    sites = [site for site in sites if weights or not selection.is_experts(site.layer)]
     modules = list(model.modules())
     embeddings = {id(module.weight) for module in modules if isinstance(module, nn.Embedding)}
     uses = collections.Counter(id(p) for m in modules for p in m.parameters(recurse=False))
@@ -89,13 +92,14 @@ def convert(
     def why_not(site: LayerSite) -> str | None:
         if reason := selection.why_unconvertible(site, weight_only=bool(weights)):
             return reason
+        own = [id(getattr(site.layer, name)) for name in selection.weight_names(site.layer)]
         if filter is not None:
-            reason = None if filter(site.name, site.layer) else "the filter declined it"
-        elif id(site.layer.weight) in embeddings:
+            reason = selection.why_filtered(site, filter)
+        elif embeddings.intersection(own):
             reason = selection.HEAD
         else:
             reason = selection.why_skipped_by_default(site)
-        if weights and not reason and uses[id(site.layer.weight)] > 1:
+        if weights and not reason and any(uses[key] > 1 for key in own):
             return "its weight is tied to another module's"
         return reason
 
@@ -149,6 +153,9 @@ def _revert_layer(layer: Converted) -> None:
     if isinstance(layer, WeightOnlyLayer):
         with offload.onloaded(layer):
             from_weight_only(layer)
+    elif isinstance(layer, WeightOnlyExperts):
+        with offload.onloaded(layer, selection.weight_names(layer)):
+            weight_only_experts.from_weight_only(layer)
     set_class(layer, layer._fp8_original)
     vars(layer).pop("_fp8", None)
 
@@ -217,12 +224,16 @@ def _convert_layer(site: LayerSite, recipe: Recipe) -> None:
 
 
 def make_weight_only(site: LayerSite, recipe: Recipe, weight: Fp8Weight | None = None) -> None:
-    """Convert a layer to hold `weight`, or else its own weight quantized."""
-    if isinstance(site.layer, Fp8Layer):
-        _revert_layer(site.layer)
-    if weight or not isinstance(site.layer, WeightOnlyLayer):  # a shared layer has several sites
-        with offload.onloaded(site.layer):
-            to_weight_only(site.layer, site.name, recipe, weight)
+    """Convert a layer to hold `weight`, or else its own weights quantized."""
+    layer = site.layer
+    if isinstance(layer, Fp8Layer):
+        _revert_layer(layer)
+    if weight or not isinstance(layer, selection.WEIGHT_ONLY):  # a shared layer has several sites
+        with offload.onloaded(layer, selection.weight_names(layer)):
+            if selection.is_experts(layer):
+                weight_only_experts.to_weight_only(layer, site.name, recipe)
+            else:
+                to_weight_only(layer, site.name, recipe, weight)
     _disable_fast_paths(site)
 
 
@@ -242,9 +253,10 @@ def _warn_if_little(
 ) -> None:
     heads = {id(layer.weight) for layer, reason in reasons.items() if reason == selection.HEAD}
     converted = {
-        id(layer._parameters.get("weight"))
+        id(layer._parameters.get(name))
         for layer in model.modules()
         if isinstance(layer, _LAYERS)
+        for name in selection.weight_names(layer)
     }
     sizes = {
         id(parameter): parameter.numel()

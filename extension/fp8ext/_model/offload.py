@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import nn
-
-from fp8ext._linear.weight_only import SCALE_KEY
 
 
 def offloading_hook(module: nn.Module) -> Any:
@@ -20,20 +18,22 @@ def offloading_hook(module: nn.Module) -> Any:
 
 
 @contextlib.contextmanager
-def onloaded(layer: Any) -> Iterator[None]:
-    """Give the layer its offloaded weight, and then offload the one that it has to the CPU."""
+def onloaded(layer: Any, names: Sequence[str] = ("weight",)) -> Iterator[None]:
+    """Give the layer its offloaded weights, and then offload those that it has to the CPU."""
     hook = offloading_hook(layer)
     if hook is None:
         yield
         return
-    parameters, device = layer._parameters, hook.execution_device
-    stored = hook.weights_map["weight"].to(device, parameters["weight"].dtype)
-    parameters["weight"] = nn.Parameter(stored, requires_grad=False)
-    if SCALE_KEY in layer._buffers and hook.offload_buffers:
-        layer._buffers[SCALE_KEY] = hook.weights_map[SCALE_KEY].to(device)
+    parameters, buffers, device = layer._parameters, layer._buffers, hook.execution_device
+    scale_keys = [f"{name}_scale_inv" for name in names]
+    for name in names:
+        stored = hook.weights_map[name].to(device, parameters[name].dtype)
+        parameters[name] = nn.Parameter(stored, requires_grad=False)
+    for key in buffers.keys() & scale_keys if hook.offload_buffers else ():
+        buffers[key] = hook.weights_map[key].to(device)
     yield
-    own = {"weight": parameters["weight"].detach().cpu()}
-    if SCALE_KEY in layer._buffers:
-        own[SCALE_KEY] = layer._buffers[SCALE_KEY].cpu()
+    own = {key: buffers[key].cpu() for key in buffers.keys() & scale_keys}
+    for name in names:
+        own[name] = parameters[name].detach().cpu()
+        parameters[name] = nn.Parameter(own[name].to("meta"), requires_grad=False)
     hook.weights_map = collections.ChainMap(own, hook.weights_map)
-    parameters["weight"] = nn.Parameter(own["weight"].to("meta"), requires_grad=False)

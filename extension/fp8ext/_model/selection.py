@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from torch import nn
 
 from fp8ext._distributed.fsdp import is_sharded
+from fp8ext._experts import interface
+from fp8ext._experts.routing import Experts
+from fp8ext._experts.weight_only import WeightOnlyExperts
 from fp8ext._linear.converted import calls_own_forward
 from fp8ext._linear.layer import Fp8Layer
 from fp8ext._linear.weight_only import WeightOnlyLayer
 from fp8ext._model.offload import offloading_hook
 from fp8ext._quant.casts import DTYPES
 
+WEIGHT_ONLY = WeightOnlyLayer, WeightOnlyExperts
 HEAD = "output head"
 _HEAD_PARTS = {"lm_head", "classifier", "embed_out", "qa_outputs", "output_layer"}
 _HEAD_NAMES = {"head", "output", "score"}  # outside the numbered blocks
@@ -22,7 +26,7 @@ _PEFT_WRAPPERS = {"base_layer", "original_module", "modules_to_save"}
 
 
 class LayerSite(NamedTuple):
-    """Where a linear layer is in its model. A shared layer has several."""
+    """Where a linear layer or a module of experts is in its model. A shared layer has several."""
 
     name: str
     layer: nn.Module
@@ -41,11 +45,24 @@ def in_axis(layer: nn.Module) -> int:
     return 1 if isinstance(layer, nn.Linear) else 0
 
 
+def is_experts(module: nn.Module) -> bool:
+    return interface.interface_class(module) is not None
+
+
+def weight_names(layer: nn.Module) -> tuple[str, ...]:
+    return interface.weight_names(layer) if is_experts(layer) else ("weight",)
+
+
+def label(module: str, parameter: str) -> str:
+    """Return a parameter's name in reports. A module's `weight` goes by the module's."""
+    return module if parameter == "weight" else f"{module}.{parameter}".lstrip(".")
+
+
 def layer_sites(
     module: nn.Module, name: str = "", above: tuple[nn.Module, ...] = ()
 ) -> Iterator[LayerSite]:
-    """Yield every use of a linear layer under `module`."""
-    if isinstance(module, nn.Linear) or _conv1d(module):
+    """Yield every use of a linear layer or a module of experts under `module`."""
+    if isinstance(module, nn.Linear) or _conv1d(module) or is_experts(module):
         yield LayerSite(name, module, above)
     for key, child in module._modules.items():
         if child is not None and all(child is not ancestor for ancestor in (*above, module)):
@@ -55,17 +72,35 @@ def layer_sites(
 def why_unconvertible(site: LayerSite, *, weight_only: bool) -> str | None:
     """Return why no filter can have the layer converted, or None if one can."""
     layer = site.layer
-    if isinstance(layer, WeightOnlyLayer):
+    if isinstance(layer, WEIGHT_ONLY):
         return "its weight is stored as FP8"
-    plain = Fp8Layer if isinstance(layer, Fp8Layer) else _conv1d(layer) or nn.Linear
-    if type(layer).forward is not plain.forward or not calls_own_forward(layer):
+    if not _has_known_forward(layer) or not calls_own_forward(layer):
         return "its forward is overridden"
     parent = site.ancestors[-1] if site.ancestors else None
     if isinstance(parent, nn.MultiheadAttention) and parent.out_proj is layer:
         return "nn.MultiheadAttention bypasses its forward"
     if nn.utils.parametrize.is_parametrized(layer):
         return "it is parametrized"
-    weight = layer.weight
+    for name in weight_names(layer):
+        if reason := _why_unfit(getattr(layer, name, None), 3 if is_experts(layer) else 2):
+            return reason
+    if weight_only and is_kept_in_float32(site):
+        return "its model keeps it in high precision"
+    hooks = filter(None, map(offloading_hook, site.ancestors))
+    if weight_only and any(hook.place_submodules for hook in hooks):
+        return "accelerate offloads it as a part of another module"
+    return None
+
+
+def _has_known_forward(layer: nn.Module) -> bool:
+    mixin = next((kind for kind in (Fp8Layer, Experts) if isinstance(layer, kind)), None)
+    plain: type[nn.Module] = (
+        mixin or interface.interface_class(layer) or _conv1d(layer) or nn.Linear
+    )
+    return type(layer).forward is plain.forward
+
+
+def _why_unfit(weight: object, dimensions: int) -> str | None:
     if isinstance(weight, nn.parameter.UninitializedParameter):
         return "it is lazy, and has not run yet"
     if is_sharded(weight):
@@ -74,12 +109,18 @@ def why_unconvertible(site: LayerSite, *, weight_only: bool) -> str | None:
         return f"its weight is a {type(weight).__name__}, not a plain Parameter"
     if weight.dtype not in DTYPES:
         return f"its weight is {weight.dtype}"
-    if weight_only and is_kept_in_float32(site):
-        return "its model keeps it in high precision"
-    hooks = filter(None, map(offloading_hook, site.ancestors))
-    if weight_only and any(hook.place_submodules for hook in hooks):
-        return "accelerate offloads it as a part of another module"
+    if weight.dim() != dimensions:
+        return f"its weight's shape is {tuple(weight.shape)}"
     return None
+
+
+def why_filtered(site: LayerSite, filter: Callable[[str, nn.Module], bool]) -> str | None:
+    try:
+        return None if filter(site.name, site.layer) else "the filter declined it"
+    except AttributeError as error:  # one that is written for linear layers reads their sizes
+        if not is_experts(site.layer):
+            raise
+        return f"the filter cannot judge experts: {error}"
 
 
 def why_skipped_by_default(site: LayerSite) -> str | None:

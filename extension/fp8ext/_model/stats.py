@@ -9,7 +9,6 @@ from typing import Any
 from torch import nn
 
 from fp8ext._linear.layer import Fp8Layer
-from fp8ext._linear.weight_only import WeightOnlyLayer
 from fp8ext._model import fusion, selection
 from fp8ext._model.conversion import LEFT_ALONE, checked_model
 
@@ -71,8 +70,10 @@ def stats(model: nn.Module) -> Stats:
         if layer in seen:
             continue
         seen.add(layer)
-        if isinstance(layer, WeightOnlyLayer):
-            layers.append(LayerStats(site.name, "weights", "stored as FP8", None, None, None))
+        if isinstance(layer, selection.WEIGHT_ONLY):
+            for key in selection.weight_names(layer):
+                name = selection.label(site.name, key)
+                layers.append(LayerStats(name, "weights", "stored as FP8", None, None, None))
             continue
         if not isinstance(layer, Fp8Layer):
             left_alone[site.name] = vars(layer).get(LEFT_ALONE, "convert has not seen it")

@@ -1,0 +1,77 @@
+"""Reads a module of experts by the contract of transformers' experts interface.
+
+A class that `use_experts_implementation` decorates promises that its layout and `_apply_gate` say
+all that it computes. fp8ext keeps to that contract, but does not register in the interface's table:
+the table is chosen by a config that all layers share, and that other models may share too.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch import nn
+
+GATE_UP, UP, DOWN = WEIGHT_NAMES = "gate_up_proj", "up_proj", "down_proj"
+_INTERFACE = "transformers.integrations.moe"
+
+
+class Projection(NamedTuple):
+    """One of a module's two 3-D weights, as transformers lays it out in high precision."""
+
+    name: str
+    experts: int
+    out_features: int  # of gate and up together, where it has both
+    in_features: int
+    is_transposed: bool  # experts x inputs x outputs, and not experts x outputs x inputs
+    is_interleaved: bool  # the outputs of gate and up alternate, and do not follow each other
+
+    @property
+    def parts(self) -> int:
+        """2 for gate and up, which are parts 0 and 1, and else 1."""
+        return 2 if self.name == GATE_UP else 1
+
+    def outputs_of(self, part: int | None) -> slice:
+        """Return the outputs of a part, or for None all."""
+        if part is None:
+            return slice(0, self.out_features, 1)
+        if part not in range(self.parts):
+            raise IndexError(f"{self.name} has no part {part}")
+        if self.is_interleaved:
+            return slice(part, self.out_features, self.parts)
+        size = self.out_features // self.parts
+        return slice(part * size, (part + 1) * size, 1)
+
+
+def interface_class(module: nn.Module) -> type[nn.Module] | None:
+    """Return the module's class, or the base, whose `forward` goes through the interface."""
+    for kind in type(module).__mro__:
+        if getattr(vars(kind).get("forward"), "__globals__", {}).get("__name__") == _INTERFACE:
+            return kind
+    return None
+
+
+def has_gate(module: nn.Module) -> bool:
+    return bool(getattr(module, "has_gate", True))  # which the first releases of 5 lack
+
+
+def weight_names(module: nn.Module) -> tuple[str, str]:
+    return GATE_UP if has_gate(module) else UP, DOWN
+
+
+def bias_of(module: Any, name: str) -> Any:
+    return getattr(module, f"{name}_bias") if module.has_bias else None
+
+
+def projections(module: Any) -> list[Projection]:
+    """Return the weights of a module of experts, converted or not."""
+    found = []
+    for name in weight_names(module):
+        weight = module._parameters[name]
+        experts, *sides = weight.shape
+        if module.is_transposed and weight.is_floating_point():  # FP8 data never is
+            sides.reverse()
+        is_interleaved = name == GATE_UP and not getattr(module, "is_concatenated", True)
+        found.append(
+            Projection(name, experts, sides[0], sides[1], module.is_transposed, is_interleaved)
+        )
+    return found

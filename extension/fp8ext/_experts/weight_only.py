@@ -1,0 +1,316 @@
+"""Experts whose weights are stored as FP8 only.
+
+To fill or read them one matrix at a time, as a checkpoint has them:
+
+    conversion.make_weight_only(site, recipe)     # takes no memory on the meta device
+    for projection in interface.projections(module):
+        module.clear_matrices(projection.name, device)
+        module.set_matrix(projection.name, expert, matrix, part)
+        module.get_matrix(projection.name, expert, part)
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8ext._distributed.fsdp import is_sharded
+from fp8ext._experts import interface, scale_grid, weight_only_gemm
+from fp8ext._experts.interface import DOWN, GATE_UP, UP, Projection
+from fp8ext._experts.routing import Experts, Groups
+from fp8ext._linear.converted import Converted, set_class
+from fp8ext._linear.save_guard import guard_savers
+from fp8ext._linear.weight_only import Fp8Weight, check_scales
+from fp8ext._linear.weight_values import WeightValues, refuse_write
+from fp8ext._native import compat
+from fp8ext._quant.casts import DTYPES, CastConfig, cast
+from fp8ext._quant.granularity import TENSOR, Block
+from fp8ext._quant.recipe import Recipe, Role
+from fp8ext._quant.tensor import QuantizedTensor, decode
+
+SCALE_SUFFIX = "_scale_inv"
+
+
+def _values_property(name: str) -> property:
+    def get(self: WeightOnlyExperts) -> Tensor:
+        """The weight's values in its original layout, dequantized anew. They are read-only."""
+        if name not in self._parameters:
+            raise AttributeError(name)
+        if compat.is_compiling() or compat.is_transformed():
+            return self._fp8_values(name)
+        if compat.is_called_to_move_parameters():
+            return self._fp8_data(name)
+        with torch.inference_mode(False):
+            plain = self._fp8_values(name)
+        values: Tensor = WeightValues(plain, self._description())
+        vars(values)["_is_param"] = True  # for isinstance
+        return values
+
+    def put(self: WeightOnlyExperts, data: Any) -> None:  # for nn.DataParallel's replicas
+        self._parameters[name] = data
+
+    return property(get, put)
+
+
+class WeightOnlyExperts(Experts):
+    """The mixin whose 3-D parameters are E4M3 data as uint8, each with a buffer NAME_scale_inv.
+
+    The data is experts x outputs x inputs, also where the values are transposed.
+    """
+
+    _fp8_recipe: Recipe  # for weights that it is given in high precision
+    _fp8_dtype: torch.dtype  # of the values
+    _fp8_name = ""  # in the model that was converted
+
+    gate_up_proj, up_proj, down_proj = map(_values_property, (GATE_UP, UP, DOWN))
+
+    @classmethod
+    def subclass_for(cls, original: type[nn.Module]) -> type[Converted]:
+        guard_savers(WeightOnlyExperts)  # here, so that unpickling does it too
+        return super().subclass_for(original)
+
+    def get_matrix(self, name: str, expert: int, part: int | None = None) -> QuantizedTensor:
+        """Return an expert's matrix as outputs x inputs, without repeats among its scales.
+
+        Of `gate_up_proj`, `part` 0 is the gate, 1 is up, and None is both.
+        """
+        projection, block = self._fp8_layout(name)
+        outputs = projection.outputs_of(part)
+        data = self._fp8_whole(name)[expert, outputs].contiguous()
+        finer = block[0] and math.gcd(block[0], _seam(projection, part)), block[1]
+        scales = self._fp8_scales(name)[expert]
+        scales = scale_grid.spread(scales, self._fp8_data(name).shape[1:], block, finer)
+        weight = Fp8Weight(data, scales[_bands(outputs, finer[0])], finer).deduplicated()
+        scales = weight.scale_inv.reshape(()) if weight.block == TENSOR else weight.scale_inv
+        matrix = QuantizedTensor(data, 1 / scales, scales.contiguous(), "e4m3")
+        matrix._block = weight.block
+        return matrix
+
+    def set_matrix(
+        self, name: str, expert: int, matrix: QuantizedTensor | Tensor, part: int | None = None
+    ) -> None:
+        """Store a matrix of outputs x inputs: FP8 data exactly, or values by the recipe."""
+        projection, block = self._fp8_layout(name)
+        outputs, data = projection.outputs_of(part), self._fp8_whole(name)
+        shape = data[expert, outputs].shape
+        if matrix.shape != shape:
+            raise ValueError(
+                f"an expert's {name} of {self._description()} is {tuple(shape)}, "
+                f"not {tuple(matrix.shape)}"
+            )
+        if data.is_meta:
+            raise ValueError(f"{name} of {self._description()} is on the meta device")
+        if isinstance(matrix, Tensor):
+            if part is None and _has_own_blocks_per_part(projection, self._fp8_recipe):
+                for half in (0, 1):
+                    self.set_matrix(name, expert, matrix[projection.outputs_of(half)], half)
+                return
+            matrix = cast(matrix.detach(), CastConfig.for_weight(self._fp8_recipe, 1))
+        if matrix.format != "e4m3":
+            raise ValueError(f"FP8 weights are e4m3, not {matrix.format}")
+        seam = _seam(projection, part), 0
+        finer = scale_grid.common_block(projection, block, matrix._block, seam)
+        if finer != block:
+            spread = scale_grid.spread(self._fp8_scales(name), data.shape[1:], block, finer)
+            self._buffers[name + SCALE_SUFFIX] = spread
+        _store(matrix, (data, self._fp8_scales(name)), finer, expert, outputs)
+
+    def clear_matrices(self, name: str, device: torch.device | str) -> None:
+        """Make all of a weight's matrices zero, in new memory on `device`."""
+        self._fp8_set_stack(name, *_zeros(self._fp8_projection(name), device, TENSOR))
+
+    def _fp8_set_stack(self, name: str, data: Tensor, scales: Tensor) -> None:
+        self._parameters[name] = nn.Parameter(data, requires_grad=False)
+        self._buffers[name + SCALE_SUFFIX] = scales
+
+    def _fp8_projection(self, name: str) -> Projection:
+        return interface.projections(self)[interface.weight_names(self).index(name)]
+
+    def _fp8_layout(self, name: str) -> tuple[Projection, Block]:
+        projection = self._fp8_projection(name)
+        return projection, scale_grid.block_of(projection, self._fp8_scales(name).shape)
+
+    def _fp8_data(self, name: str) -> Tensor:
+        data = self._parameters[name]
+        assert data is not None
+        return data
+
+    def _fp8_scales(self, name: str) -> Tensor:
+        scales = self._buffers[name + SCALE_SUFFIX]
+        assert scales is not None
+        return scales
+
+    def _fp8_whole(self, name: str) -> Tensor:
+        if is_sharded(data := self._fp8_data(name)):
+            raise RuntimeError(
+                f"{name} of {self._description()} is stored as FP8 and sharded. Under FSDP2 it is "
+                "whole only within the module that fully_shard was given, or after unshard()."
+            )
+        return data
+
+    def _fp8_values(self, name: str) -> Tensor:
+        (projection, block), data = self._fp8_layout(name), self._fp8_whole(name)
+        shape = data.transpose(1, 2).shape if projection.is_transposed else data.shape
+        values = torch.empty(shape, dtype=self._fp8_dtype, device=data.device)
+        for expert in () if data.is_meta else range(len(data)):
+            matrix = decode(
+                data[expert], "e4m3", block, self._fp8_scales(name)[expert], values.dtype
+            )
+            values[expert] = matrix.t() if projection.is_transposed else matrix
+        return values
+
+    def _description(self) -> str:
+        return f"{self._fp8_name or 'the module'} ({type(self).__name__})"
+
+    def _fp8_checked_weight(self) -> tuple[Tensor, int]:
+        data = self._fp8_whole(interface.weight_names(self)[0])
+        return data, data.shape[2]
+
+    def _fp8_project(self, name: str, x: Tensor, groups: Groups) -> Tensor:
+        if dtype := compat.autocast_dtype(x):
+            x = x.to(dtype)
+        weight = self._fp8_whole(name), self._fp8_layout(name)[1], self._fp8_scales(name)
+        return weight_only_gemm.project(x, *weight, interface.bias_of(self, name), groups)
+
+    def extra_repr(self) -> str:
+        return ", ".join(filter(None, [super().extra_repr(), "weights=fp8"]))
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name not in interface.WEIGHT_NAMES:
+            super().register_parameter(name, param)
+        elif param is not None and param.dtype == torch.uint8:
+            self._parameters[name] = param
+        else:
+            refuse_write(self._description())
+
+    def __delattr__(self, name: str) -> None:
+        if name in interface.WEIGHT_NAMES:  # as a parametrization does, such as PEFT's
+            refuse_write(self._description())
+        super().__delattr__(name)
+
+    def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
+        """Move or cast the module, and keep its scales in float32."""
+
+        def view_scales(dtype: torch.dtype) -> None:
+            for name in interface.weight_names(self):
+                self._buffers[name + SCALE_SUFFIX] = self._fp8_scales(name).view(dtype)
+
+        probe = torch.empty(0, dtype=self._fp8_dtype, device=self._fp8_data(DOWN).device)
+        self._fp8_dtype = fn(probe).dtype
+        view_scales(torch.int32)
+        try:
+            return super()._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
+        finally:
+            view_scales(torch.float32)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Load FP8 data, or quantize weights in high precision, which torch would just copy."""
+        loaded = {}
+        for projection in interface.projections(self):
+            key = prefix + projection.name
+            if isinstance(weight := state_dict.get(key), Tensor):
+                try:
+                    scales = state_dict.get(key + SCALE_SUFFIX)
+                    loaded[projection.name] = self._from_state_dict(projection, weight, scales)
+                except ValueError as error:
+                    rest[-1].append(f"{key}: {error}")
+                    return
+        for name, (data, scales) in loaded.items():
+            state_dict[prefix + name] = nn.Parameter(data, requires_grad=False)
+            state_dict[prefix + name + SCALE_SUFFIX] = scales
+            if scales.shape != (own := self._fp8_scales(name)).shape:
+                self._buffers[name + SCALE_SUFFIX] = own.new_empty(scales.shape)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _from_state_dict(
+        self, projection: Projection, weight: Tensor, scales: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        is_values = weight.dtype in DTYPES and scales is None
+        if not is_values and weight.dtype not in (torch.uint8, getattr(torch, "float8_e4m3fn", 0)):
+            raise ValueError(f"expected E4M3 data with scales, or plain values, not {weight.dtype}")
+        sides = projection.out_features, projection.in_features
+        shape = projection.experts, *(sides[::-1] if is_values and self.is_transposed else sides)
+        if weight.shape != shape:
+            raise ValueError(f"its shape is {tuple(weight.shape)}, not {shape}")
+        if is_values:
+            return _quantized(projection, weight, self._fp8_recipe)
+        if scales is None:
+            raise ValueError(f"its FP8 data has no {projection.name}{SCALE_SUFFIX}")
+        scale_grid.block_of(projection, scales.shape)
+        check_scales(scales, projection.name + SCALE_SUFFIX)
+        return weight.detach().view(torch.uint8), scales.detach().float()
+
+
+def _seam(projection: Projection, part: int | None) -> int:
+    """Return the rows that a block must divide so as to lie within the part; 0 for any."""
+    if part is None or projection.parts == 1:
+        return 0
+    return 1 if projection.is_interleaved else projection.out_features // 2
+
+
+def _bands(outputs: slice, rows: int) -> slice:
+    """Return the rows of a grid of scales that belong to `outputs`."""
+    if not rows:
+        return slice(None)
+    return slice(outputs.start // rows, scale_grid.count_of(outputs.stop, rows), outputs.step)
+
+
+def _has_own_blocks_per_part(projection: Projection, recipe: Recipe) -> bool:
+    """Return whether gate and up are quantized apart, so that no block has some of both."""
+    return projection.parts == 2 and not projection.is_interleaved and not recipe.has_one_scale
+
+
+def _zeros(projection: Projection, device: Any, block: Block) -> tuple[Tensor, Tensor]:
+    shape = projection.experts, projection.out_features, projection.in_features
+    scales = torch.ones(scale_grid.shape_of(projection, block), dtype=torch.float32, device=device)
+    return torch.zeros(shape, dtype=torch.uint8, device=device), scales
+
+
+def _quantized(projection: Projection, values: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
+    """Return the FP8 data and scales of a whole weight in its original layout."""
+    parts = (0, 1) if _has_own_blocks_per_part(projection, recipe) else (None,)
+    given = recipe.block_of(Role.WEIGHT, 1)
+    block = scale_grid.common_block(projection, given, (_seam(projection, parts[0]), 0))
+    stack = _zeros(projection, values.device, block)
+    values = values.detach().transpose(1, 2) if projection.is_transposed else values.detach()
+    for expert in () if values.is_meta else range(projection.experts):
+        for outputs in map(projection.outputs_of, parts):
+            matrix = cast(values[expert, outputs], CastConfig.for_weight(recipe, 1))
+            _store(matrix, stack, block, expert, outputs)
+    return stack
+
+
+def _store(
+    matrix: QuantizedTensor, stack: tuple[Tensor, Tensor], block: Block, expert: int, outputs: slice
+) -> None:
+    """Copy a matrix into the `stack` of data and scales, whose `block` lies within its own."""
+    scales = matrix.scale_inv.reshape(*map(scale_grid.count_of, matrix.shape, matrix._block))
+    stack[0][expert, outputs].copy_(matrix._data)
+    stack[1][expert, _bands(outputs, block[0])].copy_(
+        scale_grid.spread(scales, matrix.shape, matrix._block, block)
+    )
+
+
+def to_weight_only(module: Any, name: str, recipe: Recipe) -> None:
+    """Make a module of experts hold its weights quantized."""
+    dtype = module._parameters[DOWN].dtype
+    stacks = {
+        projection.name: _quantized(projection, module._parameters[projection.name], recipe)
+        for projection in interface.projections(module)
+    }
+    set_class(module, WeightOnlyExperts.subclass_for(type(module)))
+    module._fp8_name, module._fp8_recipe, module._fp8_dtype = name, recipe, dtype
+    for key, stack in stacks.items():
+        module._fp8_set_stack(key, *stack)
+
+
+def from_weight_only(module: WeightOnlyExperts) -> None:
+    """Give `module` its values as its parameters. The caller restores its class."""
+    for name in interface.weight_names(module):
+        module._parameters[name] = nn.Parameter(module._fp8_values(name), requires_grad=False)
+        del module._buffers[name + SCALE_SUFFIX]
+    for name in ("_fp8_recipe", "_fp8_dtype", "_fp8_name"):
+        vars(module).pop(name, None)
