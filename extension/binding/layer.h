@@ -204,6 +204,32 @@ std::vector<Tensor> input_pass(const Tensor& x, const MaybeTensor& state, const 
                     {});
 }
 
+// Runs one of a layer's three GEMMs on operands that are quantized already, as tensor parallelism
+// needs between its collectives. Each is a matrix of FP8 data, or with `transposed` that matrix's
+// transpose, and has a row-major grid of inverse scales. Returns the result and the back end.
+std::tuple<Tensor, int64_t> gemm_pass(const Tensor& a, const Tensor& a_scale_inv, bool a_transposed,
+                                      int64_t a_role, int64_t a_axis, const Tensor& b,
+                                      const Tensor& b_scale_inv, bool b_transposed, int64_t b_role,
+                                      int64_t b_axis, const MaybeTensor& bias, const Tensor& stats,
+                                      const Tensor& settings, at::ScalarType dtype) {
+  LayerPass pass(a, settings, c10::nullopt, stats);
+  const auto operand = [&](const Tensor& data, const Tensor& scale_inv, bool transposed,
+                           int64_t role, int64_t axis) {
+    check_matrix(data);
+    TORCH_CHECK_VALUE(role >= 0 && role < kRoles, "unknown role ", role);
+    return pass.prequantized(Role(role), axis != 0, data.size(transposed), data.size(!transposed),
+                             data, transposed, scale_inv);
+  };
+  Operand x = operand(a, a_scale_inv, a_transposed, a_role, a_axis);
+  Operand y = operand(b, b_scale_inv, b_transposed, b_role, b_axis);
+  if (bias) checked("bias", *bias, bias->scalar_type(), y.shape[1 - y.axis], a);
+  const bool is_fast = a_role == kInput && pass.settings.fast_accumulation;
+  const Tensor out = pass.run_gemm({x, x.axis, y, y.axis, bias, dtype, is_fast});
+  return {out, pass.backend};
+}
+
+int64_t fingerprint_of(const Tensor& x) { return fingerprint(Context(x.device()), x.contiguous()); }
+
 void define_layer_ops(torch::Library& m) {
   m.def("load_cublaslt", load_cublaslt);
   m.def(
@@ -227,7 +253,15 @@ void define_layer_ops(torch::Library& m) {
           "ScalarType x_dtype, ScalarType weight_dtype, bool needs_input, bool needs_weight,"
           " bool needs_bias) -> (Tensor, Tensor, Tensor, int)",
       backward_pass);
-  for (const char* name : {"input_pass", "forward_pass", "backward_pass"}) skip_autograd(m, name);
+  define(m,
+         "gemm_pass(Tensor a, Tensor a_scale_inv, bool a_transposed, int a_role, int a_axis,"
+         " Tensor b, Tensor b_scale_inv, bool b_transposed, int b_role, int b_axis, Tensor? bias,"
+         " Tensor surveys, Tensor settings, ScalarType dtype) -> (Tensor, int)",
+         gemm_pass);
+  define(m, "fingerprint(Tensor x) -> int", fingerprint_of);
+  for (const char* name : {"input_pass", "forward_pass", "backward_pass", "gemm_pass"}) {
+    skip_autograd(m, name);
+  }
   refuse_vmap(m, "backward_pass");
 }
 
