@@ -1,4 +1,4 @@
-"""The few collectives that fp8ext needs. All are maxima of integers, which every back end has."""
+"""The few collectives that fp8ext needs, on integers, which every back end has."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from fp8ext._native import compat
 
 ProcessGroup = Any  # a ProcessGroup, which a PyTorch without torch.distributed cannot name
 Groups = Sequence[ProcessGroup]  # to reduce over, one after the other
+_WORD = 8  # bytes
 
 
 def checked_group(group: object) -> ProcessGroup:
@@ -115,3 +116,33 @@ def _difference(
     pairs = itertools.zip_longest(first, second, fillvalue="nothing more")
     left, right = next((pair for pair in pairs if pair[0] != pair[1]), (first[0], second[0]))
     return f"rank {a} has {left}, and rank {b} has {right}"
+
+
+def all_gather_each(parts: Sequence[Tensor], runs: int, group: ProcessGroup) -> list[Tensor]:
+    """Return each contiguous matrix with the rows of all ranks, by one all-gather of bytes.
+
+    A rank's rows are `runs` equal runs, one for each sequence, and the ranks take turns with them.
+    """
+    ranks, device = dist.get_world_size(group), parts[0].device
+    flat = [_bytes_of(part) for part in parts]
+    starts = [0, *itertools.accumulate(-(-len(part) // _WORD) * _WORD for part in flat)]
+    sent = flat[0]
+    if len(flat) > 1 or len(sent) != starts[-1]:
+        sent = sent.new_empty(starts[-1])
+        compat.copy_each([sent[at : at + len(part)] for at, part in zip(starts, flat)], flat)
+    sent = sent.to(comm_device(group, device))
+    received = sent.new_empty(ranks * len(sent))
+    compat.all_gather_flat(received, sent, group)
+    received, wholes = received.to(device).view(ranks, -1), []
+    for at, own, part in zip(starts, flat, parts):
+        whole = received[:, at : at + len(own)]
+        if len(own) % (runs * _WORD) == 0:  # words are copied faster than bytes
+            whole = whole.view(torch.int64)
+        whole = whole.view(ranks, runs, -1).transpose(0, 1).contiguous()
+        wholes.append(_bytes_of(whole).view(part.dtype).view(-1, part.shape[1]))
+    return wholes
+
+
+def _bytes_of(x: Tensor) -> Tensor:
+    """Return a contiguous tensor's memory. With one element, its strides could be any."""
+    return x.as_strided((x.numel(),), (1,)).view(torch.uint8)

@@ -203,7 +203,7 @@ def is_called_to_move_parameters() -> bool:
     movers = (
         *("torch.nn.utils._named_member_accessor", "torch.nn.utils.stateless"),
         *("torch.distributed.fsdp.", "torch.distributed._composable."),
-        "torch.distributed.checkpoint.",
+        *("torch.distributed.checkpoint.", "torch.distributed.tensor."),
         *("accelerate.utils.modeling", "accelerate.utils.other"),
     )
     return str(sys._getframe(2).f_globals.get("__name__")).startswith(movers)
@@ -286,3 +286,73 @@ def has_fused_attention(device: torch.device) -> bool:
         return RELEASE >= (2, 3)
     built = getattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
     return RELEASE >= (2, 2) and built() and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def why_no_tensor_parallelism() -> str | None:
+    if RELEASE >= (2, 6):
+        return None
+    return f"FP8 tensor parallelism needs PyTorch 2.6 or newer, and this is {torch.__version__}"
+
+
+PARALLEL_STYLES = "torch.distributed.tensor.parallel.style"
+
+FROM_OWN_COPY: Any = {"src_data_rank": None} if RELEASE >= (2, 7) else {}  # for distribute_tensor
+
+
+def check_style_can_split_bytes() -> None:
+    """Raise if the caller's caller is a parallel style that makes all its parameters trainable."""
+    if RELEASE < (2, 11) and sys._getframe(2).f_globals.get("__name__") == PARALLEL_STYLES:
+        raise RuntimeError(
+            "parallelize_module needs PyTorch 2.11 or newer to split FP8 weights, and this is "
+            f"{torch.__version__}. Parallelize first, and convert afterwards."
+        )
+
+
+def is_called_by_fsdp() -> bool:
+    """Return whether the caller's caller is FSDP2, whose shards look like tensor parallelism's."""
+    caller = str(sys._getframe(2).f_globals.get("__name__"))
+    return caller.startswith(("torch.distributed.fsdp.", "torch.distributed._composable."))
+
+
+def closure_of(function: Any) -> dict[str, Any]:
+    """Return the variables that `function` has captured. A parallel style leaves no other trace."""
+    cells = getattr(function, "__closure__", None) or ()
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars if cells else (), cells):
+        with contextlib.suppress(ValueError):  # it is empty
+            found[name] = cell.cell_contents
+    return found
+
+
+def style_layouts(hook: Any, method: str) -> Any:
+    """Return the input or output layouts of a hook that calls this method of a parallel style."""
+    known = closure_of(hook)
+    call = known.get("input_fn") or known.get("output_fn")
+    function: Any = getattr(call, "func", None)
+    name = getattr(function, "__module__", None), getattr(function, "__qualname__", None)
+    return call.args[0] if call and name == (PARALLEL_STYLES, method) else None
+
+
+def after_prepare_module_input(callback: Callable[[torch.nn.Module], None]) -> None:
+    """Call back with each module that `PrepareModuleInput` is applied to. It has no hook."""
+    style = importlib.import_module(PARALLEL_STYLES).PrepareModuleInput
+    apply = style._apply
+
+    @functools.wraps(apply)
+    def apply_and_call(self: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        result = apply(self, module, *args, **kwargs)
+        callback(module)
+        return result
+
+    style._apply = apply_and_call
+
+
+def arrived(x: torch.Tensor) -> torch.Tensor:
+    """Return the plain tensor in the result of one of DTensor's asynchronous collectives."""
+    wait = getattr(x, "trigger_wait", None)
+    return wait() if wait else x
+
+
+def all_gather_flat(whole: torch.Tensor, part: torch.Tensor, group: Any) -> None:
+    gather = getattr(dist, "all_gather_single", None)  # its name from 2.13
+    (gather or dist.all_gather_into_tensor)(whole, part, group=group)
