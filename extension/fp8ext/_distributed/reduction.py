@@ -35,6 +35,7 @@ class AmaxReductionGroup:
         self.ran_backward = False  # on this rank, since the last step
         self.has_stepped = False
         self.is_suspended = False  # the ranks may take different numbers of steps
+        self.gathers_in_fp8 = False  # the hooks of the model's parallel styles have been adjusted
         self.by_index: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._model = None if model is None else weakref.ref(model)
         self._has_optimizer = False
