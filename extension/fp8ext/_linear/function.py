@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp8ext._distributed.fsdp import fp8_data_of, is_sharded
-from fp8ext._linear import compiled
-from fp8ext._linear.passes import LinearPasses, SavedInput
+from fp8ext._distributed.fsdp import STILL_SHARDED, fp8_data_of, is_sharded
+from fp8ext._linear import compiled, parallel_function
+from fp8ext._linear.passes import NO_SECOND_DERIVATIVE, LinearPasses, SavedInput
 from fp8ext._native import compat
 from fp8ext._native.transforms import ReverseModeFunction, call_under_transforms
 
@@ -27,6 +27,8 @@ def linear(
     is_hooked: bool = False,
 ) -> Tensor:
     """Return the layer's output for `x`, whose last dimension has the features."""
+    if passes.scaling.split is not None:
+        return parallel_function.linear(passes, x, weight, bias, dtype, training)
     if x.dim() == 2:
         return _of_matrix(passes, x, x, weight, bias, dtype, training, is_hooked)
     *leading, features = x.shape
@@ -50,10 +52,7 @@ def _of_matrix(
     if compat.is_compiling():
         return compiled.linear(passes, x, weight, bias, dtype, record_amax, keep_input, training)
     if type(weight) is not torch.nn.Parameter and is_sharded(weight):
-        raise RuntimeError(
-            "the weight of this FP8 layer is a DTensor. Under FSDP2, call the module that "
-            "fully_shard was given. Tensor parallelism is not supported."
-        )
+        raise RuntimeError(STILL_SHARDED)
     if compat.is_transformed():
         plain = functools.partial(linear, passes, dtype=dtype, training=training)
         return call_under_transforms(plain, x, weight, bias)
@@ -75,10 +74,7 @@ class _Linear(ReverseModeFunction):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():  # it would silently come out as zero
-            raise RuntimeError(
-                "an FP8 layer has no second derivative, so create_graph=True cannot pass through "
-                "it. Leave the layer out with convert's filter."
-            )
+            raise RuntimeError(NO_SECOND_DERIVATIVE)
         ctx.cast.tensors.clear()  # from here on, the input may change unseen
         data, scale_inv, weight = ctx.saved_tensors
         saved, dtypes = SavedInput(data, scale_inv, ctx.transposed), (ctx.x_dtype, weight.dtype)

@@ -25,6 +25,11 @@ from fp8ext._quant.recipe import Recipe, Role
 
 _FORWARD_PASS, _BACKWARD_PASS = map(compat.direct, (ops.forward_pass, ops.backward_pass))
 
+NO_SECOND_DERIVATIVE = (
+    "an FP8 layer has no second derivative, so create_graph=True cannot pass through it. Leave the "
+    "layer out with convert's filter."
+)
+
 # A graph that was exported from another process must not find a layer of this one.
 _handles = itertools.count(secrets.randbits(62))
 _by_handle: weakref.WeakValueDictionary[int, LinearPasses] = weakref.WeakValueDictionary()
@@ -122,6 +127,11 @@ class LinearPasses:
         )
         return self._prepare(weight, dtype, delayed), delayed
 
+    def backward_plan(self, weight: Tensor, dtype: torch.dtype, training: bool) -> Plan:
+        if self.scaling.group:
+            self.scaling.group.ran_backward = True
+        return self._prepare(weight, dtype, training)
+
     def forward(
         self,
         x: Tensor,
@@ -202,9 +212,7 @@ class LinearPasses:
     ) -> Sequence[Tensor | None]:
         """Return the `wanted` gradients of input, weight and bias. `dtypes` has the first two's."""
         state = self.scaling
-        settings, cublaslt = self._prepare(weight, grad.dtype, training)
-        if state.group:
-            state.group.ran_backward = True
+        settings, cublaslt = self.backward_plan(weight, grad.dtype, training)
         axis = 1 - state.in_axis
         operands = (
             self._weight(weight, axis, cublaslt, training) if wanted[0] else (weight, None, None)
