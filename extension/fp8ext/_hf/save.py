@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fp8ext._distributed.fsdp import is_sharded
 from fp8ext._hf import safetensors
 from fp8ext._hf.folder import INDEX, WEIGHTS
 from fp8ext._hf.load import tensor_slots
@@ -43,6 +44,11 @@ def save_pretrained(
             raise ValueError(f"{name} is under an adapter. Revert, merge and convert again first.")
         if tensor.is_meta:
             raise ValueError(f"{name} is on the meta device, and has no values")
+        if is_sharded(tensor):
+            raise ValueError(
+                f"{name} is sharded among ranks. Save it with torch.distributed.checkpoint, or "
+                "export from one process that holds the whole model."
+            )
     if taken := [*folder.glob("*.safetensors"), *folder.glob(INDEX), *folder.glob("config.json")]:
         raise FileExistsError(f"{taken[0]} is there already. Choose a folder without a model.")
 

@@ -57,11 +57,26 @@ def set_class(layer: Any, kind: type[nn.Module]) -> None:
     for key, value in attributes.items():
         if isinstance(value, types.MethodType) and value == types.MethodType(before, layer):
             attributes[key] = types.MethodType(kind.forward, layer)
+    if cell := _forward_within_tp_plan(layer):
+        cell.cell_contents = types.MethodType(kind.forward, layer)
+
+
+def _forward_within_tp_plan(layer: nn.Module) -> Any:
+    """Return the cell by which the `tp_plan` of transformers calls a linear layer's `forward`."""
+    wrapper: Any = vars(layer).get("forward") if isinstance(layer, nn.Linear) else None
+    if not isinstance(wrapper, types.FunctionType) or wrapper.__name__ != "tp_forward":
+        return None
+    cell = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__ or ())).get(
+        "original_forward"
+    )
+    return cell if cell and getattr(cell.cell_contents, "__self__", None) is layer else None
 
 
 def calls_own_forward(layer: nn.Module) -> bool:
-    """Return whether a call reaches the class's `forward`, if only through accelerate's hook."""
+    """Return whether a call reaches the class's `forward`, if only through a known wrapper."""
     own, attributes = types.MethodType(type(layer).forward, layer), vars(layer)
+    if cell := _forward_within_tp_plan(layer):
+        return bool(cell.cell_contents == own)
     return bool(
         attributes.get("_old_forward" if "_hf_hook" in attributes else "forward", own) == own
     )

@@ -9,19 +9,23 @@ from typing import Any
 import torch
 from torch import nn
 
+from fp8ext._distributed import styles
 from fp8ext._distributed.fsdp import is_sharded
+from fp8ext._distributed.reduction import AmaxReductionGroup
 from fp8ext._linear import steps
-from fp8ext._linear.converted import CLASSES, Converted, check_input
+from fp8ext._linear.converted import CLASSES, check_input
 from fp8ext._linear.function import linear
 from fp8ext._linear.passes import LinearPasses
+from fp8ext._linear.splittable import Splittable, checked_split, gather_in_fp8
 from fp8ext._native import compat
 from fp8ext._quant.casts import DTYPES
-from fp8ext._quant.recipe import Recipe, checked_recipe
+from fp8ext._quant.recipe import Recipe, Role, checked_recipe
 
 STATE_KEY = "fp8_state"
+_SET_BY_STYLES = "_distribute_module_applied", "_is_hooked"  # torch's, and those of transformers
 
 
-class Fp8Layer(Converted):
+class Fp8Layer(Splittable):
     """The mixin that makes a linear layer train in FP8."""
 
     _fp8: LinearPasses
@@ -63,17 +67,41 @@ class Fp8Layer(Converted):
         return ", ".join(filter(None, [super().extra_repr(), f"fp8={self.recipe.scaling}"]))
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Set the attribute, and notice if FSDP has taken the weight."""
+        """Set the attribute, and notice if FSDP or tensor parallelism has taken the weight."""
         super().__setattr__(name, value)
         if "_fp8" not in vars(self):
             return
         is_view = name == "weight" and not isinstance(value, nn.Parameter)  # of FSDP1's flat one
-        if name == "weight" and is_sharded(value):
+        is_dtensor = name == "weight" and is_sharded(value)
+        if is_dtensor and (self._fp8.scaling.shard or compat.is_called_by_fsdp()):
             self._fp8.scaling.set_sharded_weight(value)
             if self._fp8.scaling.process_groups:
                 steps.watch_optimizers()
+        elif is_dtensor or name in _SET_BY_STYLES:
+            self._adopt_split()
         elif name == "_is_fsdp_managed_module" or is_view:
             self._fp8.scaling.mark_fsdp_managed()
+
+    def _adopt_split(self) -> None:
+        if not self._follow_split():
+            return
+        state = self._fp8.scaling
+        if state.group is None:
+            state.join(AmaxReductionGroup(self, None, []), 0, all_gather=False)
+        assert state.group is not None
+        assert state.split is not None
+        state.group.check_ranks_agree((state.split.group,), self.weight.device)
+        styles.defer_own_gather(self)
+        if not state.group.gathers_in_fp8:
+            state.group.gathers_in_fp8 = True
+            gather_in_fp8(self if state.group.model is None else state.group.model)
+
+    def _follow_split(self) -> bool:
+        weight = None if self._fp8.scaling.shard else self._parameters.get("weight")
+        split = checked_split(self, weight, self.recipe.block_of(Role.WEIGHT, 1))
+        if split:
+            self._fp8.scaling.set_split_weight(self.weight, split)
+        return split is not None
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
@@ -86,6 +114,7 @@ class Fp8Layer(Converted):
             self._fp8.scaling.move_to(weight.device)
         if self._fp8.scaling.shard and is_sharded(weight):
             self._fp8.scaling.set_sharded_weight(weight)
+        self._follow_split()
         self._fp8.scaling.invalidate()
 
     def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor]]:
@@ -128,6 +157,7 @@ class Fp8Layer(Converted):
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         if "weight" in self._parameters:
             self._fp8.scaling.bind_history_to(self.weight)
+            self._follow_split()
 
 
 class Linear(Fp8Layer, nn.Linear):

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fp8ext._distributed.fsdp import is_sharded
+from fp8ext._distributed import dtensors
+from fp8ext._distributed.fsdp import STILL_SHARDED, is_sharded
+from fp8ext._distributed.split import Split
 from fp8ext._linear import weight_only_gemm
 from fp8ext._linear.converted import Converted, check_input, set_class
 from fp8ext._linear.save_guard import guard_savers
+from fp8ext._linear.splittable import Splittable, checked_split
 from fp8ext._linear.weight_values import WeightValues, refuse_write
 from fp8ext._native import compat
 from fp8ext._quant.casts import DTYPES, CastConfig, cast
@@ -84,11 +87,12 @@ def check_scales(scale_inv: Tensor, name: str) -> None:
         raise ValueError(f"{name} holds {bad[0].item()}, but a scale must be positive and finite")
 
 
-class WeightOnlyLayer(Converted):
+class WeightOnlyLayer(Splittable):
     """The mixin whose parameter "weight" is FP8 data as uint8. A buffer has the scales.
 
     That is what parameters and state dicts hold, while the attribute `weight` gives the values.
     In memory, each output's weights lie together, so those of a Conv1D are a transposed view.
+    If the data is a DTensor, each rank has the scales of the whole weight.
     """
 
     weight_scale_inv: Tensor
@@ -96,6 +100,7 @@ class WeightOnlyLayer(Converted):
     _fp8_recipe: Recipe  # for weights that it is given in high precision
     _fp8_dtype: torch.dtype  # of the values
     _fp8_name = ""  # in the model that was converted
+    _fp8_split: Split | None = None  # by tensor parallelism
     torchdynamo_force_dynamic = True  # else PyTorch 2.4 takes the parameter for `weight`
 
     @classmethod
@@ -109,7 +114,13 @@ class WeightOnlyLayer(Converted):
         if compat.is_compiling() or compat.is_transformed():
             return self._fp8_weight().dequantize(self._fp8_dtype)
         if compat.is_called_to_move_parameters():
+            compat.check_style_can_split_bytes()
             return self._fp8_data
+        if self._fp8_split:
+            raise RuntimeError(
+                f"the weight of {self._description()} is stored as FP8 and split among ranks. "
+                "Call fp8ext.revert(model) for its values."
+            )
         if is_sharded(self._fp8_data):
             raise RuntimeError(
                 f"the weight of {self._description()} is stored as FP8 and sharded, so it has "
@@ -138,26 +149,53 @@ class WeightOnlyLayer(Converted):
         if name != "weight":
             super().register_parameter(name, param)
         elif param is not None and param.dtype == torch.uint8:
+            checked_split(self, param, self._fp8_block)
             self._parameters[name] = param
         else:
             refuse_write(self._description())
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        compat.check_style_can_split_bytes()
+        return super().named_parameters(*args, **kwargs)
+
+    def _adopt_split(self) -> None:
+        if split := checked_split(self, self._fp8_data, self._fp8_block):
+            self._fp8_split, scales = split, self.weight_scale_inv
+            self._buffers[SCALE_KEY] = getattr(scales, "_local_tensor", scales)  # once replicated
 
     def forward(self, input: Tensor) -> Tensor:
         parameters: dict[str, Any] = self._parameters  # a module's __getattr__ is slow
         buffers: dict[str, Any] = self._buffers
         data, scale_inv = parameters["weight"], buffers[SCALE_KEY]
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+        if self._fp8_split is not None:
+            return self._split_forward(input, data, scale_inv, bias, self._fp8_split)
         if not isinstance(self, nn.Linear):
             data, scale_inv = data.t(), scale_inv.t()
         out = weight_only_gemm.try_inference(input, data, self._fp8_block, scale_inv, bias)
-        if out is not None:
-            return out
-        check_input(input, data, data.shape[1])
-        if input.is_meta:
-            return input.new_empty((*input.shape[:-1], len(data)))
-        if dtype := compat.autocast_dtype(input):
-            input = input.to(dtype)
-        return weight_only_gemm.linear(input, data, self._fp8_block, scale_inv, bias)
+        return self._multiply(input, data, scale_inv, bias) if out is None else out
+
+    def _multiply(self, x: Tensor, data: Tensor, scale_inv: Tensor, bias: Tensor | None) -> Tensor:
+        if is_sharded(data):
+            raise RuntimeError(STILL_SHARDED)
+        check_input(x, data, data.shape[1])
+        if x.is_meta:
+            return x.new_empty((*x.shape[:-1], len(data)))
+        if dtype := compat.autocast_dtype(x):
+            x = x.to(dtype)
+        return weight_only_gemm.linear(x, data, self._fp8_block, scale_inv, bias)
+
+    def _split_forward(
+        self, x: Tensor, data: Any, scale_inv: Tensor, bias: Tensor | None, split: Split
+    ) -> Tensor:
+        scale_inv = split.local_scales(scale_inv, self._fp8_block)
+        if not is_sharded(data):  # as transformers passes it for inference
+            return self._multiply(x, data, scale_inv, bias)
+        if data.device_mesh.ndim != split.mesh_ndim:
+            raise RuntimeError(STILL_SHARDED)
+        x, part, *own = dtensors.local_operands(x, data, bias, False)
+        out = self._multiply(x, part, scale_inv, own[0] if own else None)
+        return dtensors.distributed_output(out, data, None)
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, [super().extra_repr(), "weights=fp8"]))
@@ -170,7 +208,11 @@ class WeightOnlyLayer(Converted):
         block = self._fp8_block if isinstance(self, nn.Linear) else self._fp8_block[::-1]
         return Fp8Weight(self._fp8_data.detach(), self.weight_scale_inv, block)
 
-    def _quantize(self, weight: Tensor) -> Fp8Weight:
+    def _quantize(self, weight: Any) -> Fp8Weight:
+        if is_sharded(weight):  # one layer at a time is whole, so that all ranks get all scales
+            values = weight.detach().full_tensor() if not weight.is_meta else _like_whole(weight)
+            whole = self._quantize(values)
+            return whole._replace(data=dtensors.split_like(whole.data, weight))
         recipe, weight = self._fp8_recipe, weight.detach()
         weight = weight if isinstance(self, nn.Linear) else weight.t()
         block = recipe.block_of(Role.WEIGHT, 1)
@@ -188,7 +230,8 @@ class WeightOnlyLayer(Converted):
         return nn.Parameter(own.data, requires_grad=False), own.scale_inv, block
 
     def _set_weight(self, given: Fp8Weight) -> None:
-        self.weight, scale_inv, self._fp8_block = self._laid_out(given)
+        data, scale_inv, self._fp8_block = self._laid_out(given)
+        self.weight = data
         self.register_buffer(SCALE_KEY, scale_inv)
 
     def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
@@ -214,6 +257,8 @@ class WeightOnlyLayer(Converted):
             other = state_dict.pop(prefix + OTHER_SCALE_KEY, None)
             try:
                 given = self._from_state_dict(weight, state_dict.get(prefix + SCALE_KEY, other))
+                if self._fp8_split:
+                    self._fp8_split.check_blocks(given.block, self._description())
             except ValueError as error:
                 errors.append(f"{key}: {error}")
                 return
@@ -237,6 +282,10 @@ class WeightOnlyLayer(Converted):
         return Fp8Weight(weight.detach().view(torch.uint8), scale_inv.detach(), block)
 
 
+def _like_whole(weight: Tensor) -> Tensor:
+    return torch.empty(weight.shape, dtype=weight.dtype, device="meta")
+
+
 def to_weight_only(layer: Any, name: str, recipe: Recipe, given: Fp8Weight | None = None) -> None:
     """Make `layer` hold the `given` weight, or else its own weight quantized."""
     weight = layer._parameters["weight"]
@@ -245,12 +294,21 @@ def to_weight_only(layer: Any, name: str, recipe: Recipe, given: Fp8Weight | Non
         set_class(layer, WeightOnlyLayer.subclass_for(type(layer)))
     layer._fp8_name, layer._fp8_recipe = name, recipe
     layer._set_weight(given or layer._quantize(weight))
+    layer._adopt_split()
 
 
 def from_weight_only(layer: WeightOnlyLayer) -> None:
     """Give `layer` its values as its parameter. The caller restores its class."""
-    values = layer._fp8_weight().dequantize(layer._fp8_dtype).contiguous()
+    stored: Any = layer._fp8_weight()
+    if split := layer._fp8_split:
+        if stored.data.device_mesh.ndim != split.mesh_ndim:
+            raise RuntimeError(f"FSDP2 has sharded {layer._description()}, so it stays FP8")
+        scales = split.local_scales(stored.scale_inv, stored.block)
+        part = Fp8Weight(stored.data.to_local(), scales, stored.block)
+        values = dtensors.with_part(part.dequantize(layer._fp8_dtype), stored.data)
+    else:
+        values = stored.dequantize(layer._fp8_dtype).contiguous()
     layer._parameters["weight"] = nn.Parameter(values, requires_grad=False)
     del layer.weight_scale_inv
-    for name in ("_fp8_block", "_fp8_recipe", "_fp8_dtype", "_fp8_name"):
+    for name in ("_fp8_block", "_fp8_recipe", "_fp8_dtype", "_fp8_name", "_fp8_split"):
         vars(layer).pop(name, None)

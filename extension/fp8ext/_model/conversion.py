@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from fp8ext._distributed import collectives
+from fp8ext._distributed import collectives, styles
 from fp8ext._distributed.collectives import ProcessGroup
 from fp8ext._distributed.reduction import AmaxReductionGroup
 from fp8ext._experts import weight_only as weight_only_experts
 from fp8ext._experts.weight_only import WeightOnlyExperts
-from fp8ext._linear import steps
+from fp8ext._linear import splittable, steps
 from fp8ext._linear.converted import Converted, has_converted_class, set_class
 from fp8ext._linear.layer import Fp8Layer
 from fp8ext._linear.passes import LinearPasses, link_adapter
@@ -23,7 +23,7 @@ from fp8ext._linear.weight_only import Fp8Weight, WeightOnlyLayer, from_weight_o
 from fp8ext._model import fusion, guards, offload, selection
 from fp8ext._model.selection import LayerSite
 from fp8ext._native import compat
-from fp8ext._quant.recipe import Recipe, checked_recipe
+from fp8ext._quant.recipe import Recipe, Role, checked_recipe
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -101,6 +101,9 @@ def convert(
             reason = selection.why_skipped_by_default(site)
         if weights and not reason and any(uses[key] > 1 for key in own):
             return "its weight is tied to another module's"
+        if not reason:
+            weight = site.layer._parameters.get("weight")
+            splittable.checked_split(site.layer, weight, recipe.block_of(Role.WEIGHT, 1))
         return reason
 
     # All is decided first, so that a filter that raises leaves the model as it was.
@@ -118,6 +121,8 @@ def convert(
             vars(site.layer)[LEFT_ALONE] = reasons[site.layer]
     for number, (layer, gathers) in enumerate(() if weights else members.items()):
         layer._fp8.scaling.join(reduction_group, number, gathers)
+    for layer in Fp8Layer.all_in(model):
+        layer._adopt_split()
     if fuse:
         fusion.fuse_modules(model)
     _warn_if_little(model, reasons, embeddings, filtered=filter is not None)
@@ -142,6 +147,7 @@ def revert(model: Model) -> Model:
         attributes = vars(module)
         attributes.pop(LEFT_ALONE, None)
         guards.release(module)
+        styles.restore_hooks(module)
         attributes.update(attributes.pop(_SWITCHED_OFF, {}))
         fusion.unfuse(module)
         if isinstance(module, _LAYERS):

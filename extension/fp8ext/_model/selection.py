@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -12,6 +12,7 @@ from fp8ext._distributed.fsdp import is_sharded
 from fp8ext._experts import interface
 from fp8ext._experts.routing import Experts
 from fp8ext._experts.weight_only import WeightOnlyExperts
+from fp8ext._linear import splittable
 from fp8ext._linear.converted import calls_own_forward
 from fp8ext._linear.layer import Fp8Layer
 from fp8ext._linear.weight_only import WeightOnlyLayer
@@ -82,7 +83,7 @@ def why_unconvertible(site: LayerSite, *, weight_only: bool) -> str | None:
     if nn.utils.parametrize.is_parametrized(layer):
         return "it is parametrized"
     for name in weight_names(layer):
-        if reason := _why_unfit(getattr(layer, name, None), 3 if is_experts(layer) else 2):
+        if reason := _why_unfit(layer, getattr(layer, name, None)):
             return reason
     if weight_only and is_kept_in_float32(site):
         return "its model keeps it in high precision"
@@ -100,16 +101,19 @@ def _has_known_forward(layer: nn.Module) -> bool:
     return type(layer).forward is plain.forward
 
 
-def _why_unfit(weight: object, dimensions: int) -> str | None:
+def _why_unfit(layer: nn.Module, weight: Any) -> str | None:
     if isinstance(weight, nn.parameter.UninitializedParameter):
         return "it is lazy, and has not run yet"
-    if is_sharded(weight):
+    if splittable.is_split(layer, weight):
+        if reason := splittable.why_unfit(layer, weight):
+            return reason
+    elif is_sharded(weight):
         return "its weight is sharded already: convert before fully_shard"
-    if type(weight) is not nn.Parameter:
+    elif type(weight) is not nn.Parameter:
         return f"its weight is a {type(weight).__name__}, not a plain Parameter"
     if weight.dtype not in DTYPES:
         return f"its weight is {weight.dtype}"
-    if weight.dim() != dimensions:
+    if weight.dim() != (3 if is_experts(layer) else 2):
         return f"its weight's shape is {tuple(weight.shape)}"
     return None
 

@@ -29,7 +29,7 @@ class LayerStats:
     scaling: str
     backend: str  # of the last forward pass
     input: TensorStats | None  # of the last cast; None before the first
-    weight: TensorStats | None  # as it would be cast now; under FSDP2, of this rank's shard
+    weight: TensorStats | None  # as it would be cast now; if it is sharded, of this rank's part
     gradient: TensorStats | None
 
 
@@ -82,6 +82,7 @@ def stats(model: nn.Module) -> Stats:
         # Under FSDP1 the weight exists only during a pass.
         weight = state.shard.parameter._local_tensor if state.shard else None
         weight = weight if state.is_fsdp_managed else layer.weight
+        weight = getattr(weight, "_local_tensor", weight)  # under tensor parallelism
         if weight is not None and weight.device.type != "meta":
             state.sample_weight(weight, training=layer.training)
         tensors = [TensorStats(*row) if row[1] else None for row in state.stats.tolist()]
