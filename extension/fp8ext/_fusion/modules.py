@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp8ext._distributed import dtensors
+from fp8ext._distributed.fsdp import is_sharded
 from fp8ext._fusion import functions
 from fp8ext._fusion.functions import Gating
 from fp8ext._linear.converted import Converted
@@ -16,6 +18,7 @@ from fp8ext._linear.shared_cast import Consumer
 from fp8ext._native import compat
 from fp8ext._quant.casts import DTYPES
 
+_PLAIN = Tensor, nn.Parameter
 _GLOBALS = nn.modules.module
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 
@@ -35,13 +38,31 @@ class Norm:
     def run(self, module: Fused, x: Tensor, original: Callable[[Tensor], Tensor]) -> Tensor:
         weight: Any = None if self.weight is None else getattr(module, self.weight)
         bias = None if self.bias is None else getattr(module, self.bias)
-        fits = (self.size is None or x.shape[-1] == self.size) and (
-            self.weight is None or _is_like(weight, x.device, None, x.shape[-1:])
-        )
-        if not fits or not (
-            self.bias is None or _is_like(bias, x.device, weight.dtype, weight.shape)
-        ):
+        if type(x) in _PLAIN:
+            fits = self._fits(x, weight, bias)
+            return self._normalize(module, original, x, weight, bias) if fits else original(x)
+        own = dtensors.local_tokens(x, weight, bias)  # under sequence parallelism
+        if own is None or not _is_plain(own[0]) or not self._fits(*own):
             return original(x)
+        part = self._normalize(module, lambda row: original(dtensors.replicated(row, x)), *own)
+        out: Tensor = dtensors.with_part(part, x)
+        return out
+
+    def _fits(self, x: Tensor, weight: Any, bias: Tensor | None) -> bool:
+        return (
+            (self.size is None or x.shape[-1] == self.size)
+            and (self.weight is None or _is_like(weight, x.device, None, x.shape[-1:]))
+            and (self.bias is None or _is_like(bias, x.device, weight.dtype, weight.shape))
+        )
+
+    def _normalize(
+        self,
+        module: Fused,
+        original: Callable[[Tensor], Tensor],
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+    ) -> Tensor:
         if compat.is_compiling():
             dtype = _result_dtype(original, x)
         else:
@@ -61,7 +82,8 @@ class Activation:
         return self.function
 
     def run(self, module: Fused, x: Tensor, original: Callable[[Tensor], Tensor]) -> Tensor:
-        if not x.is_contiguous():  # as an image with its channels last, whose layout must stay
+        # An image with its channels last must keep that layout.
+        if type(x) not in _PLAIN or not x.is_contiguous():
             return original(x)
         return functions.activation(x, None, module._fp8_consumer, self.function, int(Gating.PLAIN))
 
@@ -135,7 +157,7 @@ class Fused(Converted):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         fusion, original = self._fp8_fusion, super().forward
-        if fusion is None or kwargs or len(args) != 1 or not _is_plain(args[0]):
+        if fusion is None or kwargs or len(args) != 1 or not _is_input(args[0]):
             return original(*args, **kwargs)
         x: Tensor = args[0]
         is_mlp = isinstance(fusion.kind, GatedMlp)  # whose layers give autocast's type
@@ -162,12 +184,16 @@ def _is_transformed() -> bool:
 def _is_plain(x: Any) -> bool:
     """Return whether `x` is a tensor that the kernels take."""
     return (
-        type(x) in (Tensor, nn.Parameter)
+        type(x) in _PLAIN
         and x.dtype in DTYPES
         and compat.is_dense(x)
         and (x.is_cuda or x.device.type == "cpu")
         and x.numel() > 0
     )
+
+
+def _is_input(x: Any) -> bool:
+    return _is_plain(x) or (is_sharded(x) and x.dtype in DTYPES)
 
 
 def _is_like(x: Any, device: torch.device, dtype: torch.dtype | None, shape: object) -> bool:
