@@ -25,7 +25,6 @@ from fp8ext._quant.tensor import QuantizedTensor, decode
 from fp8ext._scaling.state import ScalingState
 
 _aten = torch.ops.aten
-_RESHAPES = _aten.as_strided.default, _aten.view.default
 STILL_SHARDED = (
     "the weight of this FP8 layer is a DTensor that it cannot use. Under FSDP2, call the module "
     "that fully_shard was given. For tensor parallelism, use parallelize_module."
@@ -210,7 +209,8 @@ class GatheredWeight(Tensor):
         if op.name() in ("fp8ext::linear", "fp8ext::linear_backward"):
             return op(*map(fp8_data_of, args), **kwargs)
         if isinstance(first, cls):
-            whole = op in _RESHAPES and tuple(args[1]) == first.shape
+            is_view = op in (_aten.as_strided.default, _aten.view.default)
+            whole = is_view and tuple(args[1]) == first.shape
             if whole or op in (_aten.detach.default, _aten.alias.default):
                 return cls(first.fp8.detach(), first.scale_inv, first.dtype)
             if op in (_aten.zeros_like.default, _aten.empty_like.default):  # the data may be gone
