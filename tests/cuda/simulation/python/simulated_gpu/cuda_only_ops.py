@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from simulated_gpu import cards
+from simulated_gpu import band_attention, cards
 
 _aten = torch.ops.aten
 _MOST_BLOCKS = 65535  # along the second and third side of a grid
@@ -21,6 +21,8 @@ def install() -> None:
         library = torch.library.Library("aten", "IMPL")
         library.impl("_scaled_dot_product_flash_attention", _flash_forward, "CUDA")
         library.impl("_scaled_dot_product_flash_attention_backward", _flash_backward, "CUDA")
+        library.impl("_flash_attention_forward", band_attention.forward, "CUDA")
+        library.impl("_flash_attention_backward", band_attention.backward, "CUDA")
         _libraries.append(library)
     if not hasattr(getattr(torch, "amp", None), "GradScaler"):  # which came with CPU kernels
         vars(torch).update(
