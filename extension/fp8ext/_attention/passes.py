@@ -5,22 +5,33 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, Optional
+from typing import Any, NamedTuple, Union
 
 import torch
 from torch import Tensor
 
-from fp8ext._attention import flash
-from fp8ext._attention.ring import Ring, Span
+from fp8ext._attention import flash, masks
+from fp8ext._attention.calls import PackedCall, SpanCall, calls_for
+from fp8ext._attention.dropout import Dropout
+from fp8ext._attention.ring import Ring, at_positions
 from fp8ext._distributed import collectives
 from fp8ext._gemm import backends
+from fp8ext._native.library import is_capturing
 from fp8ext._quant.casts import CastConfig, amax, cast
 from fp8ext._quant.granularity import TENSOR
 from fp8ext._quant.tensor import decode
 
-_Step = tuple[Optional[flash.Block], Optional[Span]]  # of the ring; None where all is masked
+_Step = Iterator[Union[SpanCall, PackedCall]]  # the work on one rank's keys
 _OPERAND_FORMAT = "e4m3"
 _ALIGNMENT = 16  # of V's FP8 data in the block that goes round
+
+
+class HostInputs(NamedTuple):
+    """The CPU tensors of a call, which the host reads to plan it."""
+
+    query_segments: Tensor | None = None  # of this rank
+    key_segments: Tensor | None = None  # of the whole sequence
+    seed: Tensor | None = None  # for dropout
 
 
 def global_amaxes(lines: Sequence[str], ring: Ring, own: Tensor, device: torch.device) -> Tensor:
@@ -50,6 +61,9 @@ class AttentionPasses(NamedTuple):
     gradient_format: str
     margin: int
     power_of_two: bool
+    window: int | None
+    dropout: float
+    smooth_keys: bool
     ring: Ring = Ring.of(None)
     layout: str = "contiguous"
 
@@ -57,100 +71,134 @@ class AttentionPasses(NamedTuple):
     def amaxes(*tensors: Tensor) -> Tensor:
         return torch.stack([amax(x) for x in tensors])
 
+    def query_pieces(self, queries: int, keys: int) -> tuple[range, ...]:
+        """Return the positions of this rank's queries, which are the last of the sequence."""
+        start = (keys - queries) * self.ring.size
+        return self.ring.pieces(self.ring.rank, queries, self.layout, start)
+
     @_without_autocast
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, amaxes: Tensor | None) -> list[Tensor]:
+    def forward(
+        self, q: Tensor, k: Tensor, v: Tensor, host: HostInputs, amaxes: Tensor | None
+    ) -> list[Tensor]:
         """Return the output, its log-sum-exp, the inverse scales, and Q, K and V in FP8.
 
-        `amaxes` has those of the whole sequence, where the operands are slices of it.
+        `amaxes` has those of the whole sequence, if the ring has reduced them already.
         """
-        quantized = [
-            self._quantize(x, _OPERAND_FORMAT, None if amaxes is None else amaxes[number])
-            for number, x in enumerate((q, k, v))
-        ]
-        data, inverses = zip(*quantized)
+        if any(x is not None for x in host) and is_capturing(q.device):
+            raise RuntimeError(
+                "attention with segments or dropout is planned on the host, so a CUDA graph would "
+                "replay one mask for ever. Call it outside the capture."
+            )
+        data, inverses = zip(
+            *self._quantize(self._prepared(q, k, v, host), _OPERAND_FORMAT, amaxes)
+        )
         scales_inv = torch.stack(inverses)
         shape = (*q.shape[:3], v.shape[3])
         if not (q.numel() and k.numel()):
             nothing = q.new_zeros(shape[:3], dtype=torch.float32)
             return [q.new_zeros(shape, dtype=self.dtype), nothing, scales_inv, *data]
-        blocks = self._decoded_blocks(data, scales_inv, _OPERAND_FORMAT)
-        out, lse = Tensor(), Tensor()
-        for step, (block, span) in enumerate(blocks):
-            if block is None or span is None:
-                continue
-            part, part_lse = flash.forward(block)
-            if step == 0:
-                out, lse = part if self.ring.size == 1 else part.float(), part_lse
-                continue
-            so_far = lse[:, :, span.queries]
-            lead = (part_lse - so_far)[..., None]  # each share for itself: 1 - share would cancel
-            out[:, :, span.queries].mul_((-lead).sigmoid()).addcmul_(part, lead.sigmoid())
-            so_far.copy_(torch.logaddexp(so_far, part_lse))
-        out = _as_result(out, shape, self.dtype, scales_inv)
-        return [out, lse.reshape(shape[:3]).contiguous(), scales_inv, *data]
+        steps = self._steps(data, scales_inv, _OPERAND_FORMAT, host)
+        calls = (call for step in steps for call in step)
+        if self.ring.size == 1 and host.key_segments is None:
+            out, lse = next(calls).forward()
+        else:
+            alone = self.ring.size == 1  # and then no query is in two calls
+            out = q.new_zeros(shape, dtype=self._inner_dtype(data) if alone else torch.float32)
+            lse = q.new_full(shape[:3], -math.inf, dtype=torch.float32)
+            for call in calls:
+                part, part_lse = call.forward()
+                if not alone:
+                    so_far = call.queries.take(out), call.queries.take(lse)
+                    part, part_lse = _merged(*so_far, part, part_lse)
+                call.queries.put(out, part)
+                call.queries.put(lse, part_lse)
+        return [_as_result(out, self.dtype, scales_inv), lse.contiguous(), scales_inv, *data]
 
     @_without_autocast
     def backward(
-        self, grad: Tensor, saved: Sequence[Tensor], dtypes: Sequence[torch.dtype]
+        self, grad: Tensor, saved: Sequence[Tensor], host: HostInputs, dtypes: Sequence[torch.dtype]
     ) -> list[Tensor]:
         out, lse, scales_inv, *data = saved
         if not (data[0].numel() and data[1].numel()):
             return [x.new_zeros(x.shape, dtype=dtype) for x, dtype in zip(data, dtypes)]
-        whole_amax = None
-        if self.ring.size > 1:
-            whole_amax = collectives.all_reduce_max(self.amaxes(grad), [self.ring.group])[0]
-        grad_data, grad_scale_inv = self._quantize(grad, self.gradient_format, whole_amax)
+        grad = _zeroed(grad, _padding(host.query_segments, grad.device))
+        ((grad_data, grad_scale_inv),) = self._quantize([grad], self.gradient_format, None)
 
         operand_format, gradient_format = self.formats_to_read()
-        inner, count = self._inner_dtype(data), math.prod(data[1].shape[:2])
-        grad = decode(grad_data, gradient_format, TENSOR, grad_scale_inv, inner)
-        given = [_by_key_head(x, count) for x in (grad, out.to(inner), lse)]
-        blocks = self._decoded_blocks(data, scales_inv, operand_format)
+        inner = self._inner_dtype(data)
+        given = (
+            decode(grad_data, gradient_format, TENSOR, grad_scale_inv, inner),
+            out.to(inner),
+            lse,
+        )
+        steps = self._steps(data, scales_inv, operand_format, host)
         if self.ring.size == 1:
-            block = next(blocks)[0]
-            assert block is not None
-            gradients: Sequence[Tensor] = flash.backward(block, *given)
+            gradients = _own_backward(next(steps), given, data)
         else:
-            gradients = self._ring_backward(blocks, given, data)
+            gradients = self._ring_backward(steps, given, data)
         scales_inv = torch.cat([scales_inv, grad_scale_inv[None]])
-        return [
-            _as_result(gradient, like.shape, dtype, scales_inv)
-            for gradient, like, dtype in zip(gradients, data, dtypes)
-        ]
+        return [_as_result(x, dtype, scales_inv) for x, dtype in zip(gradients, dtypes)]
 
     def formats_to_read(self) -> tuple[str, str]:
         """Return the backward pass's formats: of the saved Q, K and V, and of the gradient."""
         return _OPERAND_FORMAT, self.gradient_format
 
+    def _prepared(self, q: Tensor, k: Tensor, v: Tensor, host: HostInputs) -> list[Tensor]:
+        """Return the operands to quantize: with zeros for padding, and the keys smoothed."""
+        padding = _padding(self._key_segments(host, self.ring.rank, k.shape[2]), k.device)
+        k = _zeroed(k, padding)
+        if self.smooth_keys:  # softmax ignores what all the scores of a query share
+            total = self.ring.sum(k.sum(2, keepdim=True, dtype=torch.float64))
+            if host.key_segments is None:
+                total /= k.shape[2] * self.ring.size
+            else:
+                counts = (host.key_segments >= 0).sum(1).clamp_(min=1)
+                total /= masks.upload(counts, k.device).view(-1, 1, 1, 1)
+            k = _zeroed(k - total.float(), padding)
+        return [_zeroed(q, _padding(host.query_segments, q.device)), k, _zeroed(v, padding)]
+
+    def _key_segments(self, host: HostInputs, rank: int, length: int) -> Tensor | None:
+        if host.key_segments is None or self.ring.size == 1:
+            return host.key_segments
+        return at_positions(host.key_segments, self.ring.pieces(rank, length, self.layout))
+
     def _ring_backward(
-        self, blocks: Iterator[_Step], given: Sequence[Tensor], data: Sequence[Tensor]
+        self, steps: Iterator[_Step], given: Sequence[Tensor], data: Sequence[Tensor]
     ) -> list[Tensor]:
         """Return dQ, dK and dV. The last two follow their block in float32, and then go home."""
-        count = len(given[0])
-        dq = _by_key_head(torch.zeros_like(data[0], dtype=torch.float32), count)
+        dq = torch.zeros_like(data[0], dtype=torch.float32)
         sizes = [x.numel() for x in data[1:]]
-        shapes = [(count, 1, *x.shape[2:]) for x in data[1:]]
+
+        def halves(sums: Tensor) -> list[Tensor]:
+            return [flat.view(x.shape) for flat, x in zip(sums.split(sizes), data[1:])]
+
         arrival = None
-        for block, span in blocks:
-            if block and span:
-                parts = flash.backward(block, *(x[:, :, span.queries] for x in given))
+        for step in steps:
+            found = [(call, call.backward(*given)) for call in step]
             sums = arrival() if arrival else dq.new_zeros(sum(sizes))
-            if block and span:
-                dq[:, :, span.queries] += parts[0]
-                for flat, shape, part in zip(sums.split(sizes), shapes, parts[1:]):
-                    flat.view(shape)[:, :, span.keys] += part
+            for call, parts in found:
+                call.queries.add(dq, parts[0])
+                for total, part in zip(halves(sums), parts[1:]):
+                    call.keys.add(total, part)
             arrival = self.ring.send_recv(sums, tag=1)
         assert arrival is not None
-        return [dq, *arrival().split(sizes)]
+        return [dq, *halves(arrival())]
 
-    def _quantize(self, x: Tensor, format: str, whole_amax: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Return the FP8 data and its inverse scale."""
+    def _quantize(
+        self, tensors: Sequence[Tensor], format: str, amaxes: Tensor | None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the FP8 data and the inverse scale of each, by its amax over the ring."""
+        if amaxes is None and self.ring.size > 1:
+            amaxes = collectives.all_reduce_max(self.amaxes(*tensors), [self.ring.group])
         method = CastConfig(format, TENSOR, self.margin, self.power_of_two)
-        if whole_amax is None:
-            whole = cast(x, method)
-            return whole.codes, whole.scale_inv
-        scales = cast(whole_amax, method)  # one number with the same amax gets the same scale
-        return cast(x, CastConfig(format, TENSOR, 0, False, scales.scale)).codes, scales.scale_inv
+        for number, x in enumerate(tensors):
+            if amaxes is None:
+                whole = cast(x, method)
+                yield whole.codes, whole.scale_inv
+            else:
+                scales = cast(amaxes[number], method)  # one number with that amax gets that scale
+                given = CastConfig(format, TENSOR, 0, False, scales.scale)
+                yield cast(x, given).codes, scales.scale_inv
 
     def _inner_dtype(self, data: Sequence[Tensor]) -> torch.dtype:
         device, dims = data[0].device, (data[0].shape[3], data[2].shape[3])
@@ -158,38 +206,64 @@ class AttentionPasses(NamedTuple):
         fused = allowed and flash.can_fuse(device, torch.bfloat16, *dims)
         return torch.bfloat16 if fused else torch.float32
 
-    def _decoded_blocks(
-        self, data: Sequence[Tensor], scales_inv: Tensor, format: str
+    def _steps(
+        self, data: Sequence[Tensor], scales_inv: Tensor, format: str, host: HostInputs
     ) -> Iterator[_Step]:
-        """Yield the dequantized operands for each rank's K and V, as they arrive."""
+        """Yield the calls on each rank's K and V, as they arrive."""
         inner, (q, k, v) = self._inner_dtype(data), data
-        count, sent = math.prod(k.shape[:2]), k
-        queries = _by_key_head(decode(q, format, TENSOR, scales_inv[0], inner), count)
-        if self.ring.size > 1:
-            sent = torch.cat([k.view(-1), k.new_zeros(-k.numel() % _ALIGNMENT), v.view(-1)])
-        blocks = self.ring.rotate(sent, q.shape[2], causal=self.causal, layout=self.layout)
-        for step, (flat, span) in enumerate(blocks):
-            if span is None:
-                yield None, None
-                continue
-            if step:
-                k, v = flat[: k.numel()].view(k.shape), flat[-v.numel() :].view(v.shape)
-            keys, values = (
-                _by_key_head(decode(x[:, :, span.keys], format, TENSOR, scale_inv, inner), count)
-                for x, scale_inv in zip((k, v), scales_inv[1:])
-            )
-            block = queries[:, :, span.queries], keys, values
-            yield flash.Block(*block, span.causal, self.scale), span
+        queries = decode(q, format, TENSOR, scales_inv[0], inner)
+        asking = masks.Side.of(self.query_pieces(q.shape[2], k.shape[2]), host.query_segments)
+        reach = masks.Reach.of(self.causal, self.window)
+        dropout = None if host.seed is None else Dropout(self.dropout, int(host.seed))
+
+        def step(owner: int, *block: Tensor) -> _Step:
+            pieces = self.ring.pieces(owner, k.shape[2], self.layout)
+            offered = masks.Side.of(pieces, self._key_segments(host, owner, k.shape[2]))
+            if groups := masks.plan(len(q), asking, offered, reach):
+                rest = [decode(x, format, TENSOR, s, inner) for x, s in zip(block, scales_inv[1:])]
+                for spans in groups:
+                    yield from calls_for(spans, [queries, *rest], self.scale, dropout)
+
+        if self.ring.size == 1:
+            yield step(0, k, v)
+            return
+        sent = torch.cat([k.view(-1), k.new_zeros(-k.numel() % _ALIGNMENT), v.view(-1)])
+        for owner, flat in self.ring.rotate(sent):
+            yield step(owner, flat[: k.numel()].view(k.shape), flat[-v.numel() :].view(v.shape))
 
 
-def _by_key_head(x: Tensor, count: int) -> Tensor:
-    """View (batch, heads, ...) in the layout of `flash`."""
-    return x.view(count, -1, *x.shape[2:])
+def _own_backward(calls: _Step, given: Sequence[Tensor], data: Sequence[Tensor]) -> list[Tensor]:
+    """Return dQ, dK and dV of one rank, where no token is in two calls."""
+    zeros = functools.cache(lambda: [given[0].new_zeros(x.shape) for x in data])
+    for call in calls:
+        parts = call.backward(*given)
+        if [part.shape for part in parts] == [x.shape for x in data]:
+            return parts
+        for selection, total, part in zip((call.queries, call.keys, call.keys), zeros(), parts):
+            selection.put(total, part)
+    return zeros()
 
 
-def _as_result(x: Tensor, shape: Sequence[int], dtype: torch.dtype, scales_inv: Tensor) -> Tensor:
-    """Copy `x`, as NaN if an operand was not finite: torch's kernels may hide that."""
-    out = x.new_empty(shape, dtype=dtype)
+def _merged(out: Tensor, lse: Tensor, part: Tensor, part_lse: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the output and log-sum-exp over the keys of both. It writes over `out`."""
+    lead = (part_lse - lse)[..., None]  # each share for itself: 1 - share would cancel
+    return out.mul_((-lead).sigmoid()).addcmul_(part, lead.sigmoid()), lse.logaddexp(part_lse)
+
+
+def _padding(segments: Tensor | None, device: torch.device) -> Tensor | None:
+    """Return a mask of the padding for (batch, heads, length, dim), or None if there is none."""
+    if segments is None or not (is_padding := segments < 0).any():
+        return None
+    return masks.upload(is_padding, device)[:, None, :, None]
+
+
+def _zeroed(x: Tensor, padding: Tensor | None) -> Tensor:
+    return x if padding is None else torch.where(padding, x.new_zeros(()), x)
+
+
+def _as_result(x: Tensor, dtype: torch.dtype, scales_inv: Tensor) -> Tensor:
+    """Return `x` dense, and as NaN if an operand was not finite: torch's kernels may hide that."""
     one_or_nan = scales_inv.amax().mul_(0).add_(1)
-    torch.mul(x, one_or_nan, out=out.view(x.shape))
-    return out
+    if x.dtype == dtype and x.is_contiguous() and x._base is None:
+        return x.mul_(one_or_nan)
+    return torch.mul(x, one_or_nan, out=x.new_empty(x.shape, dtype=dtype))

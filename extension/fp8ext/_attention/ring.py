@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,6 @@ from fp8ext._distributed.collectives import ProcessGroup
 from fp8ext._native import compat
 
 LAYOUTS = ("contiguous", "balanced")
-_ALL = slice(None)
 
 
 def check_layout(layout: str) -> None:
@@ -45,14 +44,6 @@ def sequence_slice(
     if layout == "contiguous":
         return first
     return torch.cat([first, x.narrow(dim, (pieces - 1 - ring.rank) * length, length)], dim)
-
-
-class Span(NamedTuple):
-    """Which of this rank's queries see which keys of a block."""
-
-    queries: slice
-    keys: slice
-    causal: bool
 
 
 class Ring(NamedTuple):
@@ -88,20 +79,44 @@ class Ring(NamedTuple):
 
         return wait
 
-    def rotate(
-        self, block: Tensor, length: int, *, causal: bool, layout: str
-    ) -> Iterator[tuple[Tensor, Span | None]]:
-        """Yield each rank's `block`, own first. The next one arrives while the caller works."""
+    def rotate(self, block: Tensor) -> Iterator[tuple[int, Tensor]]:
+        """Yield each rank and its `block`, own first. The next arrives while the caller works."""
         for step in range(self.size):
             arrival = self.send_recv(block, tag=0) if step + 1 < self.size else None
-            yield block, self._span((self.rank - step) % self.size, length, causal, layout)
+            yield (self.rank - step) % self.size, block
             if arrival:
                 block = arrival()
 
-    def _span(self, owner: int, length: int, causal: bool, layout: str) -> Span | None:
-        if owner == self.rank or not causal:
-            return Span(_ALL, _ALL, causal)
-        if layout == "contiguous":
-            return Span(_ALL, _ALL, False) if owner < self.rank else None
-        early, late = slice(0, length // 2), slice(length // 2, None)
-        return Span(_ALL, early, False) if owner < self.rank else Span(late, _ALL, False)
+    def pieces(self, rank: int, length: int, layout: str, start: int = 0) -> tuple[range, ...]:
+        """Return the positions of a rank's `length` tokens, in a sequence from `start` on."""
+        if layout == "contiguous" or self.size == 1 or length % 2:
+            return (range(start + rank * length, start + (rank + 1) * length),)
+        half, places = length // 2, (rank, 2 * self.size - 1 - rank)
+        return tuple(range(start + place * half, start + (place + 1) * half) for place in places)
+
+    def gather(self, own: Tensor, layout: str, device: torch.device) -> Tensor:
+        """Return the whole of a (batch, length) CPU tensor of which each rank has its slice."""
+        if self.size == 1:
+            return own
+        sent = own.to(collectives.comm_device(self.group, device)).contiguous()
+        slices = [torch.empty_like(sent) for _ in range(self.size)]
+        dist.all_gather(slices, sent, self.group)
+        whole, length = own.new_empty(len(own), own.shape[1] * self.size), own.shape[1]
+        for rank, found in enumerate(torch.stack(slices).cpu()):
+            pieces = self.pieces(rank, length, layout)
+            for piece, part in zip(pieces, found.chunk(len(pieces), 1)):
+                whole[:, piece.start : piece.stop] = part
+        return whole
+
+    def sum(self, x: Tensor) -> Tensor:
+        """Return the sum of `x` over the ranks. It may write over `x`."""
+        if self.size == 1:
+            return x
+        sent = x.to(collectives.comm_device(self.group, x.device)).contiguous()
+        dist.all_reduce(sent, group=self.group)
+        return sent.to(x.device)
+
+
+def at_positions(whole: Tensor, pieces: Sequence[range]) -> Tensor:
+    """Return those columns of a (batch, length) tensor."""
+    return torch.cat([whole[:, piece.start : piece.stop] for piece in pieces], 1)

@@ -356,3 +356,8 @@ def arrived(x: torch.Tensor) -> torch.Tensor:
 def all_gather_flat(whole: torch.Tensor, part: torch.Tensor, group: Any) -> None:
     gather = getattr(dist, "all_gather_single", None)  # its name from 2.13
     (gather or dist.all_gather_into_tensor)(whole, part, group=group)
+
+
+# Whether a GPU's flash attention for sequences of several lengths takes a window, gives its
+# log-sum-exp as (heads, tokens), and keeps dropout's seed and offset in one tensor.
+HAS_VARLEN_ATTENTION = RELEASE >= (2, 8)

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import fp8ext
+from fp8ext._attention import flash, tiles
 from fp8ext._gemm import backends
+from fp8ext._native import compat
 from fp8ext._native.cast_paths import CAST_PATHS, FORCED, HOST_PATHS, why_unavailable
 from fp8ext.testing.inputs import DTYPES, FORMATS
 from fp8ext.testing.ranks import Ranks
@@ -83,6 +85,27 @@ def triton(device_type):
     """Skip a test that compiles with Inductor for a GPU, if Triton is missing."""
     if device_type == "cuda" and not importlib.util.find_spec("triton"):
         pytest.skip("cuda: Inductor needs Triton")
+
+
+@pytest.fixture
+def without_tf32():
+    matmul = torch.backends.cuda.matmul  # monkeypatch cannot restore its computed attributes
+    before, matmul.allow_tf32 = matmul.allow_tf32, False
+    yield
+    matmul.allow_tf32 = before
+
+
+@pytest.fixture(params=["fused", "tiled"])
+def kernel(request, device_type, monkeypatch, record_property):
+    """torch's flash attention where this release has it, and the tiles that stand in for it."""
+    if request.param == "tiled":
+        monkeypatch.setattr(flash, "can_fuse", lambda *_: False)
+        monkeypatch.setitem(tiles._TILE_ROWS, device_type, 32)
+        monkeypatch.setitem(tiles._TILE_SCORES, device_type, 3 * 32 * 70)
+    elif not compat.has_fused_attention(torch.empty(0, device=device_type).device):
+        pytest.skip(f"PyTorch {torch.__version__} has no flash attention here")
+    record_property("backend", f"{device_type}-attention-{request.param}")
+    return device_type
 
 
 @pytest.fixture(params=["current", "delayed", "rowwise", "blockwise"])

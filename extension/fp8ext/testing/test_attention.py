@@ -15,29 +15,9 @@ from fp8ext.testing import assert_attention_matches, digest
 from fp8ext.testing.memory import peak_bytes, saved_tensors
 from fp8ext.testing.models import attention_inputs, batch, swapped_formats
 
+pytestmark = pytest.mark.usefixtures("without_tf32")
 FORMATS = pytest.mark.parametrize("format", ["hybrid", "e4m3"])
 CAUSAL = pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
-
-
-@pytest.fixture(autouse=True)
-def _without_tf32():
-    matmul = torch.backends.cuda.matmul  # monkeypatch cannot restore its computed attributes
-    before, matmul.allow_tf32 = matmul.allow_tf32, False
-    yield
-    matmul.allow_tf32 = before
-
-
-@pytest.fixture(params=["fused", "tiled"])
-def kernel(request, device_type, monkeypatch, record_property):
-    """torch's flash attention where this release has it, and the tiles that stand in for it."""
-    if request.param == "tiled":
-        monkeypatch.setattr(flash, "can_fuse", lambda *_: False)
-        monkeypatch.setitem(flash._TILE_ROWS, device_type, 32)
-        monkeypatch.setitem(flash._TILE_SCORES, device_type, 3 * 32 * 70)
-    elif not compat.has_fused_attention(torch.empty(0, device=device_type).device):
-        pytest.skip(f"PyTorch {torch.__version__} has no flash attention here")
-    record_property("backend", f"{device_type}-attention-{request.param}")
-    return device_type
 
 
 @FORMATS
@@ -159,8 +139,8 @@ def test_compiled_it_gives_the_same_bits(device_type):
     compiled = torch.compile(fp8ext.attention, fullgraph=True, backend="aot_eager")
     assert all(map(torch.equal, run(compiled), run(fp8ext.attention)))
     leaves = [x.requires_grad_() for x in attention_inputs(device_type)[:3]]
-    settings = AttentionPasses(True, 0.25, torch.float32, "e5m2", 0, False)[:6]
-    torch.library.opcheck(torch.ops.fp8ext.attention, (*leaves, *settings))
+    settings = AttentionPasses(True, 0.25, torch.float32, "e5m2", 0, False, None, 0.0, False)[:9]
+    torch.library.opcheck(torch.ops.fp8ext.attention, (*leaves, None, None, None, *settings))
 
 
 @pytest.mark.parametrize(
@@ -172,7 +152,7 @@ def test_compiled_it_gives_the_same_bits(device_type):
         ({"v": torch.ones(1, 2, 8, 16).half()}, "Cast them, or use torch.autocast"),
         ({"v": torch.ones(1, 2, 9, 16)}, "do not fit"),
         ({"q": torch.ones(1, 3, 8, 16)}, "3 query heads cannot share 2"),
-        ({"q": torch.ones(1, 2, 4, 16), "causal": True}, "as many keys as queries"),
+        ({"q": torch.ones(1, 2, 9, 16), "causal": True}, "as many keys as queries"),
         ({"causal": "yes"}, "causal must be True or False"),
         ({"scale": math.nan}, "scale must be positive"),
         ({"layout": "zigzag"}, "'contiguous' or 'balanced'"),

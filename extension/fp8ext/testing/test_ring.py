@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import fp8ext
-from fp8ext._attention import flash
+from fp8ext._attention import calls
 from fp8ext.testing import assert_attention_matches, transfers
 from fp8ext.testing.models import attention_inputs, swapped_formats
 
@@ -45,15 +45,16 @@ def on_rank_trace(device, layout):
     group = dist.group.WORLD
     whole = attention_inputs(device, key_heads=2, length=48)
     *leaves, grad = (fp8ext.sequence_slice(x, group, layout=layout) for x in whole)
-    blocks, real = [], flash.forward
+    blocks, real = [], calls.SpanCall.forward
 
-    def forward(block):
-        scores = block.q.shape[2] * block.k.shape[2] / (1 + block.causal)
+    def forward(call):
+        block = call._block
+        scores = block.q.shape[2] * block.k.shape[2] / (1 + block.span.is_triangle)
         blocks.append((scores, sum(transfer.name == "send" for transfer in seen)))
-        return real(block)
+        return real(call)
 
     with pytest.MonkeyPatch.context() as patch, transfers() as seen:
-        patch.setattr(flash, "forward", forward)
+        patch.setattr(calls.SpanCall, "forward", forward)
         leaves = [x.requires_grad_() for x in leaves]
         out = fp8ext.attention(*leaves, causal=True, group=group, layout=layout)
         in_forward = len(seen)
