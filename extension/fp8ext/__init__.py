@@ -3,6 +3,7 @@
 from importlib.metadata import version as _version
 
 from fp8ext import _pickles, optim
+from fp8ext._attention import hf_interface as _hf_interface
 from fp8ext._attention.function import attention
 from fp8ext._attention.ring import sequence_slice
 from fp8ext._gemm.backends import force_gemm
@@ -43,3 +44,4 @@ __all__ = [
     "step",
 ]
 _pickles.register({name: globals()[name] for name in __all__ if name != "optim"})
+_hf_interface.register()  # for a pickled model, which is not converted again

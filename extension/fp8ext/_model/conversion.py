@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from fp8ext._attention import hf_interface
 from fp8ext._distributed import collectives, styles
 from fp8ext._distributed.collectives import ProcessGroup
 from fp8ext._distributed.reduction import AmaxReductionGroup
@@ -125,6 +126,7 @@ def convert(
         layer._adopt_split()
     if fuse:
         fusion.fuse_modules(model)
+    hf_interface.register()
     _warn_if_little(model, reasons, embeddings, filtered=filter is not None)
     if all_gather and not recipe.has_one_scale:
         warnings.warn(
