@@ -60,7 +60,7 @@ def test_memory_grows_in_proportion(oldest, tmp_path):
         oldest, tmp_path, f"casts linear weights attention {SMALL} --growth --json - 2>log"
     )
     growths = [one["memory"] for one in json.loads(said)["growth"]]
-    assert len(growths) == 19
+    assert len(growths) == 20
     assert growths.count(None) == 1  # the cast into a given result takes none
     assert max(filter(None, growths)) < 10.5
 

@@ -29,7 +29,7 @@ GROUPS = {
 }
 PEERS = (
     *(case.EAGER, case.FLOAT32, case.BFLOAT16, case.COMPILED, case.COPY),
-    *(case.TORCHAO, case.TORCHAO_COMPILED, case.TRANSFORMER_ENGINE),
+    *(case.TORCHAO, case.TORCHAO_COMPILED, case.TRANSFORMER_ENGINE, case.UNPACKED),
 )
 LEGEND = (
     "Times are medians in ms, ± half the distance between the quartiles. In brackets: how many\n"

@@ -1,4 +1,4 @@
-"""Attention's two passes, beside scaled_dot_product_attention."""
+"""Attention's two passes, beside scaled_dot_product_attention, and packed beside unpacked."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ import torch
 
 import fp8ext
 from fp8ext.bench import case
-from fp8ext.bench.case import EAGER, Case, Settings, Side, Target
+from fp8ext.bench.case import EAGER, UNPACKED, Case, Settings, Side, Target
 from fp8ext.testing.memory import peak_bytes
+
+_PACKED = 8
 
 
 def _both_passes(attend: Callable[..., torch.Tensor], tensors: Sequence[torch.Tensor]) -> Side:
@@ -26,6 +28,20 @@ def _of_torch(tensors: Sequence[torch.Tensor], causal: bool) -> Side:
     if attend is None:
         raise case.UnavailableError("this PyTorch has no scaled_dot_product_attention")
     return _both_passes(functools.partial(attend, is_causal=causal), tensors)
+
+
+def _packed(tensors: Sequence[torch.Tensor], name: str) -> Case:
+    batch, heads, length, dim = tensors[0].shape
+    segments = (torch.arange(length, device="cpu") / (length / _PACKED)).long().expand(batch, -1)
+    whole = functools.partial(fp8ext.attention, causal=True)
+    packed = functools.partial(whole, segments=segments)
+    return Case(
+        f"a batch of {batch}, {heads} heads of {dim}",
+        {name: functools.partial(_both_passes, packed, tensors)},
+        {UNPACKED: functools.partial(_both_passes, whole, tensors)},
+        [Target(name, "time", [UNPACKED], 0.333)],
+        "peak",
+    )
 
 
 def cases(settings: Settings) -> Iterator[Case]:
@@ -43,3 +59,5 @@ def cases(settings: Settings) -> Iterator[Case]:
             [Target(name, "time", [EAGER], 2)],
             "peak",
         )
+        if causal and length == max(lengths):
+            yield _packed(tensors, f"{_PACKED} packed sequences, {length} {case.name_of(dtype)}")
