@@ -276,6 +276,27 @@ Array produce(Digest& digest, fp8k_quantize_operand_args args, Shape shape, fp8k
   return out;
 }
 
+void groups(int64_t cols, fp8k_dtype dtype, int scaling) {
+  const int64_t bounds[] = {0, 3, 3, 140}, count = 3, rows = 140, per_slot = 128 * cols;
+  const int64_t bytes = FP8K_GROUP_SLOT(rows, count, FP8K_DATA_UNIT) * FP8K_DATA_UNIT * cols;
+  const int64_t numbers = FP8K_GROUP_SLOT(rows, count, FP8K_SCALE_UNIT) * per_slot;
+  Array x = input(kTypes[dtype], rows * cols, kBelowTwo), sums(kFloat32, count * cols);
+  Array data[] = {{kE4M3, bytes}, {kE4M3, bytes}},
+        scales[] = {{kFloat32, numbers}, {kFloat32, numbers}};
+  fp8k_quantize_groups_args args{};
+  args.x = x.data(), args.dtype = dtype, args.rows = rows, args.cols = cols;
+  args.groups = count, args.bounds = bounds, args.scaling = fp8k_scaling(scaling);
+  for (int axis : {0, 1}) {
+    args.along[axis] = {data[axis].data<uint8_t>(), scales[axis].data<float>()};
+    args.scales_per_slot[axis] = per_slot;
+  }
+  args.column_sums = sums.data(), args.sums_dtype = FP8K_FLOAT32;
+  check(fp8k_quantize_groups(&context, &args));
+  Digest digest;
+  for (const Array* array : {&sums, data, data + 1, scales, scales + 1}) digest.add(*array);
+  digest.print("groups" + name("dtype", dtype) + name("scaling", scaling));
+}
+
 void norm(Shape shape, fp8k_dtype dtype, bool centered) {
   const Type type = kTypes[dtype];
   const int64_t count = shape.rows * shape.cols;
@@ -448,6 +469,7 @@ int main(int argc, char** argv) {
   for (fp8k_dtype dtype : kDtypes) {
     amax(dtype);
     adamw(dtype, "");
+    for (int scaling = 0; scaling <= FP8K_PER_128X128; ++scaling) groups(131, dtype, scaling);
     for (Shape shape : {Shape{3, 7}, {67, 131}, {2, 1280}}) {
       for (bool centered : {false, true}) norm(shape, dtype, centered);
       for (int function = 0; function <= FP8K_RELU_SQUARED; ++function)

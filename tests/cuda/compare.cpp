@@ -141,6 +141,7 @@ int main(int argc, char** argv) {
   const bool operands_first = dropped.rfind("/quantize_operand.cu:") != std::string::npos ||
                               dropped.rfind("/tile.cuh:") != std::string::npos;
   if (operands_first) compare_operands();
+  compare_groups();
   compare_layouts({FP8K_BFLOAT16, FP8K_E4M3, 528, 1040, 0});  // more pieces than blocks
   compare_linear();
   compare_scaling();

@@ -117,6 +117,7 @@ struct Case {
 };
 
 void compare_adamw();
+void compare_groups();
 void compare_linear();
 void compare_operands();
 void compare_scaling();

@@ -10,10 +10,10 @@ Kernel = collections.namedtuple("Kernel", "arch name hardware format instruction
 CASTS = {"cast", "cast_transpose", "cast_rows", "cast_tall"}
 PRODUCERS = {"quantize_operand", "norm_backward", "activation_backward", "adamw"}
 WIDE_LOADS = {*CASTS, *PRODUCERS, "amax", "checksum", "transpose", "rescale", "linear"}
-WIDE_LOADS |= {"moments", "norm_sums"}
+WIDE_LOADS |= {"moments", "norm_sums", "group_amaxes", "cast_groups"}
 WIDE_STORES = {"cast_transpose", "transpose", "dequantize", "dequantize_blocks", "rescale"}
 WIDE_STORES |= PRODUCERS
-OTHERS = {"clear", "observe", "update_histories", "count_steps", "linear_mma"}
+OTHERS = {"clear", "observe", "update_histories", "count_steps", "linear_mma", "finish_groups"}
 NAMES = WIDE_LOADS | WIDE_STORES | OTHERS
 LIBRARY = '"$EBROOTFP8KERNELS/lib/libfp8kernels.so"'
 

@@ -49,6 +49,7 @@ def test_the_cuda_kernels_give_the_cpu_s_bytes(compare, path, order):
     result = compare(path, order)
     assert result.returncode == 0, result.stdout + result.stderr
     compared = {"dequantize", "histories", "linear", "quantize", "rescale", "transpose"}
+    compared |= {"groups"}
     assert set(result.stdout.split()) == compared | {"activation", "adamw", "norm", "operand"}
 
 

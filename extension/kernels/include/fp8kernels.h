@@ -10,7 +10,7 @@
 #include <stdint.h>
 
 /* Increase it when a released declaration changes, not for a new op. It is in the soname. */
-#define FP8K_ABI_VERSION 4
+#define FP8K_ABI_VERSION 5
 
 #define FP8K_MAX_MARGIN 23
 
@@ -291,6 +291,50 @@ typedef struct {
   } convert;
 } fp8k_quantize_operand_args;
 
+/* Gives each group of rows room of its own, in units of so many rows, that follows from its first
+ * row alone. The slot of row `rows` in group `groups` is the number of units in all. */
+#define FP8K_GROUP_SLOT(first_row, group, unit) ((first_row) / (unit) + (group))
+#define FP8K_DATA_UNIT 16
+#define FP8K_SCALE_UNIT 128
+
+#define FP8K_GROUP_ZEROS(groups, lines) (8 * (groups) + (lines))
+
+/* Quantizes groups of rows, such as each expert's tokens or weight, each as fp8k_quantize_operand
+ * would on its own. An empty group gets only its column sums. On a GPU it is at most three
+ * launches, and needs FP8K_GROUP_ZEROS, whose lines are rows + groups * cols with FP8K_PER_ROW. */
+typedef struct {
+  const void* x; /* rows x cols */
+  fp8k_dtype dtype;
+  int64_t rows;
+  int64_t cols;
+  int64_t groups;
+  /* Each group's first row, and the end of the last, ascending from 0 to at most `rows`. */
+  const int64_t* bounds;
+  /* If not 0, group g is that many rows from g times as many on, or empty if its bounds say so. */
+  int64_t group_rows;
+
+  fp8k_format format;
+  fp8k_scaling scaling;
+  int32_t margin;
+  int32_t power_of_two;
+  int32_t is_padded; /* each group's results, to a multiple of FP8K_DATA_UNIT rows */
+  int32_t for_tensor_cores;
+  /* A group's data starts at its slot of FP8K_DATA_UNIT rows, and its scales at its slot of
+   * FP8K_SCALE_UNIT rows. That has room for the scales of a matrix of so many rows, or more. */
+  fp8k_quantized along[2];
+  int64_t scales_per_slot[2];
+
+  /* The rest may be NULL. These are the first group's, and the next one's are a stride on. */
+  const float* delayed_scale;
+  float* pending;
+  int64_t history_stride;
+  float* stats;
+  int64_t stats_stride;
+  void* column_sums; /* groups x cols */
+  fp8k_dtype sums_dtype;
+  float* partial_sums; /* room for them on a GPU: `cols` for each slot of FP8K_SCALE_UNIT rows */
+} fp8k_quantize_groups_args;
+
 /* Finds the gradients of a norm. On a GPU it needs FP8K_ZEROS(0, cols). */
 typedef struct {
   fp8k_norm norm; /* its x, bias and eps are not read */
@@ -357,6 +401,7 @@ typedef struct {
   OP(amax)                \
   OP(quantize)            \
   OP(quantize_operand)    \
+  OP(quantize_groups)     \
   OP(norm_backward)       \
   OP(activation_backward) \
   OP(dequantize)          \
