@@ -95,7 +95,6 @@ class Cast {
   bool is_one() const { return is_one_; }
   Operand& operator[](int axis) { return along_[axis || is_one_]; }
 
- private:
   static int64_t scale_count(const Operand& q) {
     if (!q.has_tensor_core_scales || q.scaling != FP8K_PER_128X128) {
       return Layout(q.shape, q.block).scale_count;
@@ -103,6 +102,7 @@ class Cast {
     return ceil_div(q.shape[1 - q.axis], 128) * round_up(ceil_div(q.shape[q.axis], 128), 4);
   }
 
+ private:
   Operand along_[2];
   bool is_one_;
 };

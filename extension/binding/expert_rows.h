@@ -20,9 +20,10 @@ Tensor rows_of(const Tensor& x, int64_t first, int64_t count) {
 class ExpertRows {
  public:
   ExpertRows(const Tensor& host_bounds, const Tensor& x, const Tensor& weight)
-      : experts(weight.dim() == 3 ? weight.size(0) : -1) {
+      : experts(weight.size(0)) {
     check_matrix(x);
-    TORCH_CHECK_VALUE(experts >= 0, "experts need 3 dimensions, but the shape is ", weight.sizes());
+    TORCH_CHECK_VALUE(weight.dim() == 3 && weight.numel(), "the experts' weight is ",
+                      weight.sizes());
     TORCH_CHECK_VALUE(weight.device() == x.device(), "the weight is on another device");
     TORCH_CHECK_VALUE(host_bounds.is_cpu(), "the experts' bounds must be on the host");
     bounds_ = static_cast<const int64_t*>(
@@ -32,6 +33,7 @@ class ExpertRows {
                       "a token is routed to an expert that does not exist: there are ", experts);
   }
 
+  int64_t total() const { return bounds_[experts + 1]; }
   int64_t first(int64_t expert) const { return bounds_[expert]; }
   int64_t count(int64_t expert) const { return bounds_[expert + 1] - bounds_[expert]; }
 

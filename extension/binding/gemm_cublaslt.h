@@ -15,13 +15,15 @@ std::string load_cublaslt(std::string path) {
   return error ? error : std::to_string(version);
 }
 
+bool is_aligned(const Tensor& x) { return reinterpret_cast<uintptr_t>(x.data_ptr()) % 256 == 0; }
+
 // Returns the rows x cols of the contiguous `x`, or with `transposed` of x's transpose, aligned and
 // padded with zeros to the size `to`. Mostly that is `x` itself.
 Tensor pad_and_align(const Tensor& x, int64_t rows, int64_t cols, std::array<int64_t, 2> to,
                      bool transposed = false) {
   const bool fits = rows == to[0] && cols == to[1];
   const bool in_order = !transposed || rows == 1 || cols == 1;
-  if (fits && in_order && reinterpret_cast<uintptr_t>(x.data_ptr()) % 256 == 0) return x;
+  if (fits && in_order && is_aligned(x)) return x;
   Tensor out = allocate(to, x.scalar_type(), x);
   if (!fits) out.zero_();
   out.as_strided({rows, cols}, {to[1], 1})
@@ -71,7 +73,9 @@ Tensor cublaslt_gemm(const Context& context, const Gemm& gemm, bool scaled,
   const at::ScalarType dtype = scaled || gemm.dtype == at::kBFloat16 ? gemm.dtype : at::kFloat;
   // Beside a float32 result, cuBLASLt would want the bias in bfloat16.
   bool fuses_bias = gemm.bias && dtype != at::kFloat && scaled;
-  Tensor bias, out = allocate({a.view.rows, b.view.rows}, dtype, workspace);
+  const bool is_unpadded = a.view.rows == gemm.rows() && b.view.rows == gemm.cols();
+  const bool in_place = scaled && is_unpadded && gemm.out.defined() && is_aligned(gemm.out);
+  Tensor bias, out = in_place ? gemm.out : allocate({a.view.rows, b.view.rows}, dtype, workspace);
   if (fuses_bias) {
     bias = pad_and_align(gemm.bias_as(dtype), 1, gemm.cols(), {1, b.view.rows});
   }
@@ -93,8 +97,8 @@ Tensor cublaslt_gemm(const Context& context, const Gemm& gemm, bool scaled,
     context.call(fp8k_matmul, &args, &supported);
   }
   if (!supported) return {};
-  if (out.numel() != gemm.rows() * gemm.cols()) {
-    out = allocate({gemm.rows(), gemm.cols()}, dtype, out)
+  if (!is_unpadded) {
+    out = (scaled ? gemm.room_for_result(out) : allocate({gemm.rows(), gemm.cols()}, dtype, out))
               .copy_(out.as_strided({gemm.rows(), gemm.cols()}, {b.view.rows, 1}));
   }
   if (!scaled) return epilogue(context, gemm, out, false);

@@ -47,8 +47,10 @@ const Tensor& decode(const Context& context, Operand& x, at::ScalarType dtype) {
 
 Tensor decoded_gemm(const Context& context, const Gemm& gemm, at::ScalarType inner) {
   const Tensor &x = decode(context, gemm.a, inner), &y = decode(context, gemm.b, inner);
-  Tensor sums = inner == gemm.dtype ? allocate({gemm.rows(), gemm.cols()}, inner, x)
-                                    : scratch(gemm.rows(), gemm.cols(), inner, kSums, x);
+  // The epilogue works in place only on the CPU.
+  const bool is_result = inner == gemm.dtype && (x.is_cpu() || (gemm.a.has_blocks() && !gemm.bias));
+  Tensor sums =
+      is_result ? gemm.room_for_result(x) : scratch(gemm.rows(), gemm.cols(), inner, kSums, x);
   // Autocast leaves this form alone.
   at::mm_out(sums, gemm.a_axis ? x : x.t(), gemm.b_axis ? y.t() : y);
   return epilogue(context, gemm, sums, gemm.a.has_blocks());

@@ -67,6 +67,11 @@ struct Gemm {
   at::ScalarType dtype;
   bool fast_accumulation;
   Tensor converted_bias;  // in the type that the back end will most likely want, or undefined
+  Tensor out;  // where the result should go if the back end can put it there, or undefined
+
+  Tensor room_for_result(const Tensor& like) const {
+    return out.defined() ? out : allocate({rows(), cols()}, dtype, like);
+  }
 
   Tensor bias_as(at::ScalarType wanted) const {
     const bool is_ready = converted_bias.defined() && converted_bias.scalar_type() == wanted;
@@ -91,7 +96,7 @@ Tensor epilogue(const Context& context, const Gemm& gemm, const Tensor& sums, bo
   const MaybeTensor bias = gemm.bias ? MaybeTensor(gemm.bias_as(at::kFloat)) : gemm.bias;
   // A GPU reads through a cache that is only for data that the kernel does not write.
   const bool in_place = sums.is_cpu() && sums.scalar_type() == gemm.dtype;
-  Tensor out = in_place ? sums : allocate(sums.sizes(), gemm.dtype, sums);
+  Tensor out = in_place ? sums : gemm.room_for_result(sums);
   args.x = sums.data_ptr();
   args.dtype = kernel_dtype(sums.scalar_type());
   args.rows = gemm.rows();

@@ -5,6 +5,7 @@
 // This is the only file compiled for each PyTorch. It is C++14, and includes as little as it can,
 // because torch's headers are nearly all of its cost.
 #include "adamw.h"
+#include "experts.h"
 #include "fusion.h"
 #include "layer.h"
 #include "quantize.h"
@@ -51,6 +52,7 @@ TORCH_LIBRARY(fp8ext, m) {
   define_scaling_state_ops(m);
   define_adamw_ops(m);
   define_layer_ops(m);
+  define_experts_ops(m);
   define_fusion_ops(m);
   define_weight_only_linear_ops(m);
   define_weight_only_experts_ops(m);

@@ -22,15 +22,19 @@ void observe(const Tensor& input, int64_t format, at::IntArrayRef block, const T
 }
 
 // Ends a step. `settings` has the gradient's format, the margin and power_of_two for each state.
+// That of experts has three dimensions, and is a history for each.
 void update_histories(at::TensorList states, at::IntArrayRef settings) {
   TORCH_CHECK_VALUE(settings.size() == 3 * states.size(), "expected 3 settings for each state");
   std::vector<fp8k_history> histories;
+  const int64_t* own = settings.data();
   for (const Tensor& state : states) {
-    const int64_t* own = settings.data() + 3 * histories.size();
-    const int64_t width = state.numel() / FP8K_STATE_ROWS;
-    histories.push_back({floats("fp8_state", state, FP8K_STATE_ROWS * width, states[0]),
-                         int32_t(width - FP8K_STATE_RING), uint8_t(kernel_format(own[0])),
-                         uint8_t(own[1]), uint8_t(own[2])});
+    const int64_t count = state.dim() == 3 ? state.size(0) : 1, width = state.size(-1);
+    float* const first = floats("fp8_state", state, count * FP8K_STATE_ROWS * width, states[0]);
+    for (int64_t i = 0; i < count; ++i) {
+      histories.push_back({first + i * FP8K_STATE_ROWS * width, int32_t(width - FP8K_STATE_RING),
+                           uint8_t(kernel_format(own[0])), uint8_t(own[1]), uint8_t(own[2])});
+    }
+    own += 3;
   }
   const fp8k_update_histories_args args = {histories.data(), int64_t(histories.size())};
   Context(states[0].device()).call(fp8k_update_histories, &args);
