@@ -181,7 +181,9 @@ def reduce_amaxes(states: Iterable[DistributedScalingState]) -> None:
     for groups, bucket in buckets.items():
         # At first the whole history goes, since a checkpoint may have been loaded on one rank only.
         whole = [s.uncounted_history for s in bucket if s.history is not None and not s.is_synced]
-        pending = [amax for state in bucket if state.is_synced for amax in state.pending]
+        synced = [state for state in bucket if state.is_synced]
+        pending = [amax for state in synced if not state.stack for amax in state.pending]
+        whole += [state.uncounted_history[..., PENDING] for state in synced if state.stack]
         # The step has changed the weights, so the next gather needs their amaxes too.
         shards = [s.shard for s in bucket if s.shard and s.shard.can_reduce_over(groups)]
         device = bucket[0].device

@@ -1,4 +1,7 @@
-"""The amax history of delayed scaling: a layer's `fp8_state`, one float32 tensor."""
+"""The amax history of delayed scaling: a layer's `fp8_state`, one float32 tensor.
+
+That of experts has one more dimension in front, and is such a history for each.
+"""
 
 from __future__ import annotations
 
@@ -16,9 +19,9 @@ _ROUNDING = 0.1  # by which a mean of checkpoints may be off, even if it was sum
 VERSION, CURSOR, SCALE, PENDING, RING = range(5)
 
 
-def new(recipe: Recipe) -> torch.Tensor:
-    state = torch.zeros(len(Role), RING + recipe.history, dtype=torch.float32, device="cpu")
-    state[:, VERSION] = FORMAT
+def new(recipe: Recipe, stack: Sequence[int] = ()) -> torch.Tensor:
+    state = torch.zeros(*stack, len(Role), RING + recipe.history, dtype=torch.float32, device="cpu")
+    state[..., VERSION] = FORMAT
     return state
 
 
@@ -31,11 +34,11 @@ def advance(histories: Sequence[tuple[torch.Tensor, Recipe]]) -> None:
     ops.update_histories([history for history, _ in histories], settings)
 
 
-def restored(saved: object, recipe: Recipe) -> torch.Tensor:
+def restored(saved: object, recipe: Recipe, stack: Sequence[int] = ()) -> torch.Tensor:
     """Return a saved history fitted to the length and margin of `recipe`; for None, a new one."""
     if saved is not None and not isinstance(saved, torch.Tensor):
         raise ValueError(f"expected a tensor, not {type(saved).__name__}")
-    state = new(recipe)
+    state = new(recipe, stack)
     if saved is None or saved.is_meta:
         return state
     saved = saved.detach().to("cpu", torch.float32)
@@ -44,20 +47,21 @@ def restored(saved: object, recipe: Recipe) -> torch.Tensor:
         raise ValueError(
             f"it has format {version:g}, and this fp8ext reads {FORMAT}. Upgrade fp8ext."
         )
-    if saved.dim() != 2 or saved.shape[0] != len(Role) or saved.shape[1] <= RING:
-        raise ValueError(f"its shape is {tuple(saved.shape)}, not (3, {RING} + history)")
-    saved = saved.index_fill(1, torch.tensor([SCALE], device="cpu"), 0)  # it is worked out again
+    if saved.shape[:-1] != state.shape[:-1] or saved.shape[-1] <= RING:
+        rows = ", ".join(map(str, state.shape[:-1]))
+        raise ValueError(f"its shape is {tuple(saved.shape)}, not ({rows}, {RING} + history)")
+    saved = saved.index_fill(-1, torch.tensor([SCALE], device="cpu"), 0)  # it is worked out again
     if not bool((saved.isfinite() & (saved >= 0)).all()):
         raise ValueError("it holds a negative number, an infinity or a NaN")
-    saved[:, VERSION] = FORMAT
-    saved[:, CURSOR] = saved[:, CURSOR].round() % (saved.shape[1] - RING)
+    saved[..., VERSION] = FORMAT
+    saved[..., CURSOR] = saved[..., CURSOR].round() % (saved.shape[-1] - RING)
     if saved.shape == state.shape:
         state.copy_(saved)
     else:
-        for row, old in zip(state, saved):
+        for row, old in zip(state.flatten(0, -2), saved.flatten(0, -2)):
             newest = old[RING:].roll(-int(old[CURSOR]))[-recipe.history :]
             row[-len(newest) :] = newest
-    state[:, PENDING] = 0
+    state[..., PENDING] = 0
     advance([(state, recipe)])  # with nothing pending, this only sets the scales
-    state[:, PENDING] = saved[:, PENDING]
+    state[..., PENDING] = saved[..., PENDING]
     return state

@@ -7,6 +7,7 @@ import collections
 import itertools
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
 
 import torch
 
@@ -24,12 +25,18 @@ _STATISTICS = 4  # amax, smallest scale, saturated share, flushed share
 
 
 class ScalingState:
-    """A layer's amax history, its cached FP8 weight, and the statistics of its last casts."""
+    """A layer's amax history, its cached FP8 weight, and the statistics of its last casts.
 
-    def __init__(self, recipe: Recipe, in_axis: int) -> None:
+    With `experts`, the history and the statistics have one more dimension in front. Their weights
+    are not cached.
+    """
+
+    def __init__(self, recipe: Recipe, in_axis: int, experts: int | None = None) -> None:
         self.recipe = recipe
         self.in_axis = in_axis  # the weight's axis of input features
-        self.is_stateful = recipe.scaling == "delayed" or recipe.cache_weights
+        self.stack = () if experts is None else (experts,)
+        self._caches = recipe.cache_weights and not self.stack
+        self.is_stateful = recipe.scaling == "delayed" or self._caches
         self.cache: WeightCache | None = None
         self.is_fsdp_managed = False  # the weight is FSDP's memory, which comes and goes
         self.adapter: weakref.ref[torch.nn.Module] | None = None  # a PEFT layer around this one
@@ -43,7 +50,8 @@ class ScalingState:
         self.capturing_threads: set[int] = set()
         self.weight_id = 0
         with torch.inference_mode(False):
-            self.history = amax_history.new(recipe) if recipe.scaling == "delayed" else None
+            is_delayed = recipe.scaling == "delayed"
+            self.history = amax_history.new(recipe, self.stack) if is_delayed else None
         # Layers with the same lineage have the same history of inputs, which tells the host that
         # their scales are equal. It is what the history began as, or a hash of all since.
         self.input_lineage: Hashable = recipe.history
@@ -60,20 +68,21 @@ class ScalingState:
         self.pending: Sequence[torch.Tensor] = ()  # each role's amax in this step
         weight_scale = None
         with torch.inference_mode(False):
-            self.stats = torch.zeros(len(Role), _STATISTICS, dtype=torch.float32, device=device)
+            shape = *self.stack, len(Role), _STATISTICS
+            self.stats = torch.zeros(shape, dtype=torch.float32, device=device)
             if self.history is not None:
                 self.checked_input_lineage()
                 self.history = self.history.to(device)
                 self._history_version = self.history._version
                 self.uncounted_history = self.history.data
-                weight_scale = self.history[Role.WEIGHT, amax_history.SCALE]
-                self.pending = self.uncounted_history[:, amax_history.PENDING].unbind()
+                weight_scale = self.history[..., Role.WEIGHT, amax_history.SCALE]
+                self.pending = self.uncounted_history[..., amax_history.PENDING].unbind(-1)
         # How to cast the weight for a GEMM along each axis: by the history, if any, and without.
         self.weight_configs, self.current_configs = (
             [CastConfig.for_weight(self.recipe, axis, scale) for axis in (0, 1)]
             for scale in (weight_scale, None)
         )
-        if self.recipe.cache_weights and not self.is_fsdp_managed:
+        if self._caches and not self.is_fsdp_managed:
             with torch.inference_mode(False):
                 self.cache = WeightCache([*self.weight_configs, *self.current_configs], device)
 
@@ -103,11 +112,12 @@ class ScalingState:
         """Take a saved history, or for None start anew. Return whether a step is under way."""
         if self.history is None:
             return False
-        restored = amax_history.restored(saved, self.recipe)
+        restored = amax_history.restored(saved, self.recipe, self.stack)
         self.history.copy_(restored)  # in place, since a CUDA graph keeps its addresses
         self._history_version = self.history._version
-        self.input_lineage = array.array("f", restored[Role.INPUT].tolist()).tobytes()
-        return bool(restored[:, amax_history.PENDING].any())
+        if not self.stack:  # experts share no cast
+            self.input_lineage = array.array("f", restored[Role.INPUT].tolist()).tobytes()
+        return bool(restored[..., amax_history.PENDING].any())
 
     def end_input_lineage(self) -> None:
         """Record that the history of inputs may now be like no other."""
@@ -149,18 +159,25 @@ class ScalingState:
             self.merged_adapters = merged
             self.invalidate()
             if self.history is not None:
-                self.uncounted_history[Role.WEIGHT, amax_history.CURSOR :] = 0
+                self.uncounted_history[..., Role.WEIGHT, amax_history.CURSOR :] = 0
 
     def record_weight_amax(self, weight: torch.Tensor, q: QuantizedTensor) -> None:
         _observe(weight, q, self.pending[Role.WEIGHT], None)
 
-    def sample_weight(self, weight: torch.Tensor, *, training: bool) -> None:
-        """Quantize `weight` as a pass would now, only to update its row of `stats`."""
+    def sample_weight(self, weight: torch.Tensor, *, training: bool, first: int = 0) -> None:
+        """Quantize `weight` as a pass would now, only to update its row of `stats`.
+
+        Of experts, it may have only some, from the `first` on.
+        """
         self.move_to(weight.device)
         self.follow_merges()
         weight = weight.detach().contiguous()
-        q = cast(weight, (self.weight_configs if training else self.current_configs)[self.in_axis])
-        _observe(weight, q, None, self.stats[Role.WEIGHT])
+        config = (self.weight_configs if training else self.current_configs)[self.in_axis]
+        matrices: Iterable[tuple[Any, torch.Tensor]]
+        matrices = enumerate(weight, first) if self.stack else [(..., weight)]
+        for index, matrix in matrices:
+            own = config if config.scale is None else config._replace(scale=config.scale[index])
+            _observe(matrix, cast(matrix, own), None, self.stats[index][Role.WEIGHT])
 
 
 def _observe(x: torch.Tensor, q: QuantizedTensor, *outputs: torch.Tensor | None) -> None:
