@@ -15,7 +15,7 @@ from torch import nn
 from fp8ext._hf.folder import configured_block, tensor_infos
 from fp8ext._hf.safetensors import E4M3, TensorInfo
 from fp8ext._linear import weight_only
-from fp8ext._linear.layer import STATE_KEY
+from fp8ext._linear.module import STATE_KEY
 from fp8ext._linear.weight_only import OTHER_SCALE_KEY, SCALE_KEY, Fp8Weight, WeightOnlyLayer
 from fp8ext._model import conversion, selection
 from fp8ext._native import compat

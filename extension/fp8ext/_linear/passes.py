@@ -262,7 +262,9 @@ class LinearPasses:
 
 def link_adapter(parent: torch.nn.Module, name: str, child: object) -> None:
     """Let an FP8 layer notice the merges of `parent`, if that is a PEFT layer around it."""
-    if name == "base_layer" and (passes := getattr(child, "_fp8", None)) is not None:
+    own: dict[str, LinearPasses]
+    own = getattr(child, "_fp8_passes", dict)() if name == "base_layer" else {}
+    for passes in own.values():
         passes.scaling.adapter = weakref.ref(parent)
 
 
