@@ -12,6 +12,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from fp8ext._distributed.reduction import AmaxReductionGroup
+from fp8ext._experts.module import Fp8Experts
+from fp8ext._experts.passes import ExpertsPasses
 from fp8ext._experts.weight_only import WeightOnlyExperts
 from fp8ext._fusion.modules import Activation, Fused, Fusion, GatedMlp, Norm
 from fp8ext._linear.converted import new_layer
@@ -22,7 +24,7 @@ from fp8ext._linear.weight_only import WeightOnlyLayer
 from fp8ext._model.guards import allow_forward, refuse_method
 
 _LAYERS = Fp8Layer, WeightOnlyLayer, new_layer, LinearPasses, AmaxReductionGroup
-_EXPERTS = (WeightOnlyExperts,)
+_EXPERTS = Fp8Experts, WeightOnlyExperts, ExpertsPasses
 _FUSION = Fused, Fusion, Norm, Activation, GatedMlp, Consumer
 _GUARDS = allow_forward, refuse_method
 

@@ -32,7 +32,8 @@ SHARES = {
     " hardware and bfloat16 or test_blocks.py and hardware and bfloat16 and e4m3 or test_attention"
     " and (memory or grid) and not tiled or cuda-2 and (mixed-delayed and gathering or"
     " causal-balanced-hybrid) or test_fusion and not (integer or float16 or compiled)"
-    " or test_sharing and not compiled or test_optim and hardware and (recorded or replays)",
+    " or test_sharing and not compiled or test_optim and hardware and (recorded or replays)"
+    " or test_experts and cublaslt",
     "a100": "test_linear and cuda-bfloat16 and not float32 or whole_step and integer and True",
 }
 

@@ -50,8 +50,7 @@ def _multiply(x: Tensor, data: Tensor, block: Sequence[int], *rest: Any) -> Tens
     if host_bounds is None:
         return _multiply_without_wait(x, data, block, scale_inv, bias, experts, backward)
     out: Tensor = _MULTIPLY(x, data, block, scale_inv, bias, host_bounds, _inner_dtype(x), backward)
-    if compat.is_counting_flops():
-        count_gemms(1, x, data[0])
+    count_gemms(1, x, data)
     return out
 
 

@@ -14,30 +14,32 @@ from fp8ext._attention import hf_interface
 from fp8ext._distributed import collectives, styles
 from fp8ext._distributed.collectives import ProcessGroup
 from fp8ext._distributed.reduction import AmaxReductionGroup
+from fp8ext._distributed.state import DistributedScalingState
 from fp8ext._experts import weight_only as weight_only_experts
+from fp8ext._experts.module import Fp8Experts
 from fp8ext._experts.weight_only import WeightOnlyExperts
 from fp8ext._linear import splittable, steps
 from fp8ext._linear.converted import Converted, has_converted_class, set_class
 from fp8ext._linear.layer import Fp8Layer
-from fp8ext._linear.passes import LinearPasses, link_adapter
+from fp8ext._linear.module import Fp8Module
+from fp8ext._linear.passes import link_adapter
 from fp8ext._linear.weight_only import Fp8Weight, WeightOnlyLayer, from_weight_only, to_weight_only
-from fp8ext._model import fusion, guards, offload, selection
+from fp8ext._model import accounting, fusion, guards, offload, selection
+from fp8ext._model.accounting import LEFT_ALONE
 from fp8ext._model.selection import LayerSite
 from fp8ext._native import compat
 from fp8ext._quant.recipe import Recipe, Role, checked_recipe
 
 Model = TypeVar("Model", bound=nn.Module)
 
-# Attributes, whose names pickles hold.
-LEFT_ALONE = "_fp8_left_alone"  # on a layer: why
-_SWITCHED_OFF = "_fp8_switched_off"  # on its ancestors: the attributes as they were
+# An attribute of a layer's ancestors, whose name pickles hold: their switches as they were.
+_SWITCHED_OFF = "_fp8_switched_off"
 # In inference these have a fused path that reads the weights and calls no layer.
 _FAST_PATHS = {
     nn.TransformerEncoderLayer: ["activation_relu_or_gelu"],
     nn.TransformerEncoder: ["use_nested_tensor", "enable_nested_tensor"],
 }
-_LAYERS = Fp8Layer, *selection.WEIGHT_ONLY
-_LITTLE = 0.25  # of the parameters outside embeddings and the output head
+_LAYERS = Fp8Module, *selection.WEIGHT_ONLY
 
 
 def convert(
@@ -50,7 +52,7 @@ def convert(
     weights: str | None = None,
     fuse: bool = False,
 ) -> Model:
-    """Make the `nn.Linear` and transformers `Conv1D` layers of `model` compute in FP8.
+    """Make the linear layers of `model`, and its experts from transformers, compute in FP8.
 
     The layers stay the same objects, with their parameters, ties and hooks. `fp8ext.stats` shows
     which were left alone, and why.
@@ -58,8 +60,8 @@ def convert(
     Args:
         model: It is changed in place, and returned.
         recipe: By default `Recipe()`.
-        filter: Gets a layer's name and the layer, and says whether to convert it. Without one,
-            the output head, routers and LoRA adapters are left alone.
+        filter: Gets the name of a layer or a module of experts and that module, and says whether
+            to convert it. Without one, the output head, routers and LoRA adapters are left alone.
         group: The data-parallel ranks, as a process group or a DeviceMesh of one dimension. They
             all make this call, and then keep the same delayed scales. Under FSDP2 they are by
             default those of the mesh.
@@ -85,7 +87,6 @@ def convert(
     if filter is not None and not callable(filter):
         raise TypeError(f"filter must be a function of a name and a module, not {filter!r}")
     sites = list(selection.layer_sites(checked_model(model)))
-    sites = [site for site in sites if weights or not selection.is_experts(site.layer)]
     modules = list(model.modules())
     embeddings = {id(module.weight) for module in modules if isinstance(module, nn.Embedding)}
     uses = collections.Counter(id(p) for m in modules for p in m.parameters(recurse=False))
@@ -111,7 +112,8 @@ def convert(
     reasons = {site.layer: reason for site in sites if (reason := why_not(site))}
     chosen = {site.layer: recipe for site in sites if site.layer not in reasons and not weights}
     # A weight that is tied to another module's is gathered in high precision, for that one's sake.
-    gathered = {layer for layer in chosen if all_gather and uses[id(layer.weight)] == 1}
+    linears = [layer for layer in chosen if all_gather and not selection.is_experts(layer)]
+    gathered = {layer for layer in linears if uses[id(layer.weight)] == 1}
     reduction_group, members = _reduction_group(model, chosen, group, gathered)
     for site in sites:
         if site.layer in chosen:
@@ -120,14 +122,15 @@ def convert(
             make_weight_only(site, recipe)
         elif not isinstance(site.layer, Converted):
             vars(site.layer)[LEFT_ALONE] = reasons[site.layer]
-    for number, (layer, gathers) in enumerate(() if weights else members.items()):
-        layer._fp8.scaling.join(reduction_group, number, gathers)
+    for number, (layer, name, gathers) in enumerate(() if weights else members):
+        layer._fp8_passes()[name].scaling.join(reduction_group, number, gathers)
     for layer in Fp8Layer.all_in(model):
         layer._adopt_split()
     if fuse:
         fusion.fuse_modules(model)
     hf_interface.register()
-    _warn_if_little(model, reasons, embeddings, filtered=filter is not None)
+    if little := accounting.why_little(model, filtered=filter is not None):
+        warnings.warn(little, stacklevel=2)
     if all_gather and not recipe.has_one_scale:
         warnings.warn(
             f"{recipe.scaling} scaling casts a weight along both axes, so FSDP2 gathers it in "
@@ -166,11 +169,12 @@ def _revert_layer(layer: Converted) -> None:
             weight_only_experts.from_weight_only(layer)
     set_class(layer, layer._fp8_original)
     vars(layer).pop("_fp8", None)
+    vars(layer).pop("_fp8_projections", None)
 
 
 def step(model: nn.Module) -> None:
     """End a step, for a loop that has no torch optimizer to do so. All ranks call it."""
-    steps.end_step([layer._fp8.scaling for layer in Fp8Layer.all_in(checked_model(model))])
+    steps.end_step(scaling_states(model))
 
 
 def invalidate(model: nn.Module) -> None:
@@ -178,8 +182,8 @@ def invalidate(model: nn.Module) -> None:
 
     It is needed after a write through `.data` or `to_local()` between a step's training passes.
     """
-    for layer in Fp8Layer.all_in(checked_model(model)):
-        layer._fp8.scaling.invalidate()
+    for state in scaling_states(model):
+        state.invalidate()
 
 
 def checked_model(model: Model) -> Model:
@@ -188,25 +192,32 @@ def checked_model(model: Model) -> Model:
     return model
 
 
+def scaling_states(model: nn.Module) -> list[DistributedScalingState]:
+    modules = Fp8Module.all_in(checked_model(model))
+    return [passes.scaling for module in modules for passes in module._fp8_passes().values()]
+
+
 def _reduction_group(
     model: nn.Module, chosen: dict[nn.Module, Recipe], group: ProcessGroup, gathered: set[nn.Module]
-) -> tuple[AmaxReductionGroup, dict[Any, bool]]:
-    """Return the group, once all ranks agree, and for each layer whether it is gathered in FP8.
+) -> tuple[AmaxReductionGroup, list[tuple[Any, str, bool]]]:
+    """Return the group, once all ranks agree, and each layer, weight and whether it is gathered.
 
     Layers that an earlier call converted for the same group join it, so that one reduction serves.
     """
-    members: dict[Any, bool] = {}
+    members: list[tuple[Any, str, bool]] = []
     lines: list[str] = []
     for layer in model.modules():
         if layer in chosen:
             recipe = chosen[layer]
-            members[layer] = layer in gathered and recipe.has_one_scale
-        elif isinstance(layer, Fp8Layer) and _reduces_over(layer, group):
-            recipe, members[layer] = layer.recipe, layer._fp8.scaling.all_gather
+            gathers = layer in gathered and recipe.has_one_scale
+        elif isinstance(layer, Fp8Module) and (state := _state_for(layer, group)):
+            recipe, gathers = state.recipe, state.all_gather
         else:
             continue
-        shape = tuple(getattr(getattr(layer, "weight", None), "shape", ()))
-        lines.append(f"layer {len(lines)} as {shape} with {recipe}, all_gather={members[layer]}")
+        for name in selection.weight_names(layer):
+            members.append((layer, name, gathers))
+            shape = tuple(getattr(getattr(layer, name, None), "shape", ()))
+            lines.append(f"layer {len(lines)} as {shape} with {recipe}, all_gather={gathers}")
     result = AmaxReductionGroup(model, group, lines)
     if group is not None:
         steps.watch_joins()
@@ -214,18 +225,20 @@ def _reduction_group(
     return result, members
 
 
-def _reduces_over(layer: Fp8Layer, group: ProcessGroup) -> bool:
-    joined = layer._fp8.scaling.group
-    return joined is not None and joined.process_group is group
+def _state_for(layer: Fp8Module, group: ProcessGroup) -> DistributedScalingState | None:
+    """Return a state of the layer, if it reduces over `group`."""
+    state = next(iter(layer._fp8_passes().values())).scaling
+    return state if state.group is not None and state.group.process_group is group else None
 
 
 def _convert_layer(site: LayerSite, recipe: Recipe) -> None:
     layer: Any = site.layer
-    if not isinstance(layer, Fp8Layer) or layer.recipe != recipe:
-        layer._fp8 = LinearPasses(recipe, selection.in_axis(layer))
-        layer._fp8.scaling.move_to(layer.weight.device)
-    if not isinstance(layer, Fp8Layer):
-        set_class(layer, Fp8Layer.subclass_for(type(layer)))
+    if not isinstance(layer, Fp8Module):
+        mixin = Fp8Experts if selection.is_experts(layer) else Fp8Layer
+        set_class(layer, mixin.subclass_for(type(layer)))
+    if not layer._fp8_passes() or layer.recipe != recipe:
+        layer._fp8_start(recipe)
+        layer._follow_weights()
     if site.ancestors:
         link_adapter(site.ancestors[-1], site.name.rpartition(".")[2], layer)
     _disable_fast_paths(site)
@@ -234,7 +247,7 @@ def _convert_layer(site: LayerSite, recipe: Recipe) -> None:
 def make_weight_only(site: LayerSite, recipe: Recipe, weight: Fp8Weight | None = None) -> None:
     """Convert a layer to hold `weight`, or else its own weights quantized."""
     layer = site.layer
-    if isinstance(layer, Fp8Layer):
+    if isinstance(layer, Fp8Module):
         _revert_layer(layer)
     if weight or not isinstance(layer, selection.WEIGHT_ONLY):  # a shared layer has several sites
         with offload.onloaded(layer, selection.weight_names(layer)):
@@ -254,30 +267,3 @@ def _disable_fast_paths(site: LayerSite) -> None:
                 if attributes.get(switch):
                     attributes.setdefault(_SWITCHED_OFF, {})[switch] = attributes[switch]
                     attributes[switch] = False
-
-
-def _warn_if_little(
-    model: nn.Module, reasons: dict[nn.Module, str], embeddings: set[int], *, filtered: bool
-) -> None:
-    heads = {id(layer.weight) for layer, reason in reasons.items() if reason == selection.HEAD}
-    converted = {
-        id(layer._parameters.get(name))
-        for layer in model.modules()
-        if isinstance(layer, _LAYERS)
-        for name in selection.weight_names(layer)
-    }
-    sizes = {
-        id(parameter): parameter.numel()
-        for parameter in model.parameters()
-        if not isinstance(parameter, nn.parameter.UninitializedParameter)
-        and parameter.dim() > 1
-        and id(parameter) not in heads | embeddings
-    }
-    share = sum(sizes.get(key, 0) for key in converted) / max(sum(sizes.values()), 1)
-    if converted and (filtered or share >= _LITTLE):
-        return
-    counts = collections.Counter(reasons.values())
-    why = "; ".join(f"{count} left alone: {reason}" for reason, count in counts.items())
-    what = f"only {share:.0%} of the model's weights" if converted else "nothing"
-    rest = why or "its other weights are in no nn.Linear or Conv1D"
-    warnings.warn(f"fp8ext.convert converted {what} ({rest}).", stacklevel=3)

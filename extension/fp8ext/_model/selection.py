@@ -17,6 +17,7 @@ from fp8ext._linear.converted import calls_own_forward
 from fp8ext._linear.layer import Fp8Layer
 from fp8ext._linear.weight_only import WeightOnlyLayer
 from fp8ext._model.offload import offloading_hook
+from fp8ext._model.plain_forward import has_plain_forward
 from fp8ext._quant.casts import DTYPES
 
 WEIGHT_ONLY = WeightOnlyLayer, WeightOnlyExperts
@@ -42,10 +43,6 @@ def _conv1d(layer: nn.Module) -> type[nn.Module] | None:
     return None
 
 
-def in_axis(layer: nn.Module) -> int:
-    return 1 if isinstance(layer, nn.Linear) else 0
-
-
 def is_experts(module: nn.Module) -> bool:
     return interface.interface_class(module) is not None
 
@@ -59,15 +56,23 @@ def label(module: str, parameter: str) -> str:
     return module if parameter == "weight" else f"{module}.{parameter}".lstrip(".")
 
 
-def layer_sites(
+def is_layer(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or bool(_conv1d(module)) or is_experts(module)
+
+
+def module_sites(
     module: nn.Module, name: str = "", above: tuple[nn.Module, ...] = ()
 ) -> Iterator[LayerSite]:
-    """Yield every use of a linear layer or a module of experts under `module`."""
-    if isinstance(module, nn.Linear) or _conv1d(module) or is_experts(module):
-        yield LayerSite(name, module, above)
+    """Yield every use of `module` and of those under it."""
+    yield LayerSite(name, module, above)
     for key, child in module._modules.items():
         if child is not None and all(child is not ancestor for ancestor in (*above, module)):
-            yield from layer_sites(child, f"{name}.{key}" if name else key, (*above, module))
+            yield from module_sites(child, f"{name}.{key}" if name else key, (*above, module))
+
+
+def layer_sites(model: nn.Module) -> Iterator[LayerSite]:
+    """Yield every use of a linear layer or a module of experts."""
+    return (site for site in module_sites(model) if is_layer(site.layer))
 
 
 def why_unconvertible(site: LayerSite, *, weight_only: bool) -> str | None:
@@ -98,7 +103,7 @@ def _has_known_forward(layer: nn.Module) -> bool:
     plain: type[nn.Module] = (
         mixin or interface.interface_class(layer) or _conv1d(layer) or nn.Linear
     )
-    return type(layer).forward is plain.forward
+    return type(layer).forward is plain.forward or (plain is nn.Linear and has_plain_forward(layer))
 
 
 def _why_unfit(layer: nn.Module, weight: Any) -> str | None:
@@ -113,7 +118,9 @@ def _why_unfit(layer: nn.Module, weight: Any) -> str | None:
         return f"its weight is a {type(weight).__name__}, not a plain Parameter"
     if weight.dtype not in DTYPES:
         return f"its weight is {weight.dtype}"
-    if weight.dim() != (3 if is_experts(layer) else 2):
+    if weight.dim() != (3 if is_experts(layer) else 2) or (
+        is_experts(layer) and not weight.numel()
+    ):
         return f"its weight's shape is {tuple(weight.shape)}"
     return None
 

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
-from fp8ext._linear.layer import Fp8Layer
-from fp8ext._model import fusion, selection
-from fp8ext._model.conversion import LEFT_ALONE, checked_model
+from fp8ext._linear.module import Fp8Module
+from fp8ext._model import accounting, fusion, selection
+from fp8ext._model.conversion import checked_model
 
 
 @dataclass(frozen=True)
 class TensorStats:
-    """A tensor's quantization. The shares come from a sample of about 4096 elements."""
+    """A tensor's quantization. The shares come from a sample of about 4096 elements.
+
+    Those of experts are the largest amax, the smallest scale and the mean shares.
+    """
 
     amax: float
     scale: float  # the smallest, where there are several
@@ -38,7 +42,7 @@ class Stats:
     """What `stats` returns. It prints as a table."""
 
     layers: list[LayerStats]
-    left_alone: dict[str, str]  # why, for each name
+    left_alone: dict[str, str]  # why, for each other weight of two or more dimensions
     fused: dict[str, str] = field(default_factory=dict)  # what each such module computes
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -64,32 +68,48 @@ class Stats:
 
 def stats(model: nn.Module) -> Stats:
     """Return each layer's amaxes and scales. It waits for the device, and changes no state."""
-    layers, left_alone, seen = [], {}, set()
+    layers, seen = [], set()
     for site in selection.layer_sites(checked_model(model)):
         layer = site.layer
-        if layer in seen:
-            continue
-        seen.add(layer)
-        if isinstance(layer, selection.WEIGHT_ONLY):
-            for key in selection.weight_names(layer):
-                name = selection.label(site.name, key)
+        for key in () if layer in seen else selection.weight_names(layer):
+            name = selection.label(site.name, key)
+            if isinstance(layer, selection.WEIGHT_ONLY):
                 layers.append(LayerStats(name, "weights", "stored as FP8", None, None, None))
-            continue
-        if not isinstance(layer, Fp8Layer):
-            left_alone[site.name] = vars(layer).get(LEFT_ALONE, "convert has not seen it")
-            continue
-        state = layer._fp8.scaling
-        # Under FSDP1 the weight exists only during a pass.
-        weight = state.shard.parameter._local_tensor if state.shard else None
-        weight = weight if state.is_fsdp_managed else layer.weight
-        weight = getattr(weight, "_local_tensor", weight)  # under tensor parallelism
-        if weight is not None and weight.device.type != "meta":
-            state.sample_weight(weight, training=layer.training)
-        tensors = [TensorStats(*row) if row[1] else None for row in state.stats.tolist()]
-        backend = layer._fp8.backend or "not run"
-        layers.append(LayerStats(site.name, state.recipe.scaling, backend, *tensors))
+            elif isinstance(layer, Fp8Module):
+                layers.append(_layer_stats(name, layer, key))
+        seen.add(layer)
+    left_alone = {weight.name: weight.why for weight in accounting.weights_of(model) if weight.why}
     fused, not_fused = fusion.report(model)
     return Stats(layers, {**left_alone, **not_fused}, fused)
+
+
+def _layer_stats(name: str, layer: Fp8Module, key: str) -> LayerStats:
+    passes = layer._fp8_passes()[key]
+    state = passes.scaling
+    # Under FSDP1 the weight exists only during a pass.
+    weight: Any = state.shard.parameter if state.shard else None
+    weight = weight if state.is_fsdp_managed else getattr(layer, key)
+    if weight is not None and weight.device.type != "meta":
+        local, first = getattr(weight, "_local_tensor", weight), 0
+        if state.stack and len(local) != len(
+            weight
+        ):  # FSDP2 shards along its mesh's last dimension
+            mesh = weight.device_mesh
+            first = mesh.get_coordinate()[-1] * -(-len(weight) // mesh.size(mesh.ndim - 1))
+        state.sample_weight(local, training=layer.training, first=first)
+    by_role = zip(*state.stats.view(-1, *state.stats.shape[-2:]).tolist())
+    return LayerStats(
+        name, state.recipe.scaling, passes.backend or "not run", *map(_merged, by_role)
+    )
+
+
+def _merged(rows: Sequence[Sequence[float]]) -> TensorStats | None:
+    """Merge the statistics of the experts that have been cast, or of one layer."""
+    if not (rows := [row for row in rows if row[1]]):
+        return None
+    amaxes, scales, saturated, flushed = zip(*rows)
+    amax = math.nan if any(map(math.isnan, amaxes)) else max(amaxes)
+    return TensorStats(amax, min(scales), sum(saturated) / len(rows), sum(flushed) / len(rows))
 
 
 def _numbers(row: TensorStats | None) -> list[str]:

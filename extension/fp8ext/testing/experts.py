@@ -89,7 +89,7 @@ class LayerLoop(nn.Module):
             self.layers.append(layers := nn.ModuleList())
             for number, weight in enumerate(weights):
                 layer: Any = Conv1D(1, 1) if experts.is_transposed else nn.Linear(1, 1)
-                layer.weight = nn.Parameter(weight.detach().clone())
+                layer.weight = nn.Parameter(weight.detach().clone(), weights.requires_grad)
                 layer.bias = None if biases is None else nn.Parameter(biases[number].data.clone())
                 layers.append(layer)
 

@@ -16,7 +16,8 @@ import fp8ext
 from fp8ext._distributed import collectives
 from fp8ext._distributed.collectives import ProcessGroup
 from fp8ext._distributed.reduction import AmaxReductionGroup
-from fp8ext._linear.layer import STATE_KEY, Fp8Layer
+from fp8ext._linear.module import STATE_KEY
+from fp8ext._model.conversion import scaling_states
 
 
 def assert_sharded_matches(
@@ -45,7 +46,7 @@ def assert_sharded_matches(
     group = collectives.checked_group(dist.group.WORLD if group is None else group)
     if group is None:
         raise RuntimeError("assert_sharded_matches needs torch.distributed.init_process_group()")
-    if steps < 1 or not Fp8Layer.all_in(model):
+    if steps < 1 or not scaling_states(model):
         raise ValueError("nothing would be checked: give a converted model, and at least one step")
     plain, inner = _Unsharded(model, param_dtype, group), copy.deepcopy(model)
     wrapper = shard(inner)
@@ -114,8 +115,8 @@ class _Unsharded:
         self.device = next(model.parameters()).device
         self.masters = {name: param.detach().clone() for name, param in model.named_parameters()}
         reduction_group = AmaxReductionGroup(self.model, group, [])
-        for index, layer in enumerate(Fp8Layer.all_in(self.model)):
-            layer._fp8.scaling.join(reduction_group, index, all_gather=False)
+        for index, state in enumerate(scaling_states(self.model)):
+            state.join(reduction_group, index, all_gather=False)
         if dtype is None:
             return
 

@@ -49,6 +49,8 @@ def language_model():
 
 IMPOSSIBLE = {
     "blocks.0.odd": "its forward is overridden",
+    "embed": "embedding",
+    "blocks.0.attention.in_proj_weight": "nn.MultiheadAttention uses it directly",
     "blocks.0.attention.out_proj": "nn.MultiheadAttention bypasses its forward",
 }
 

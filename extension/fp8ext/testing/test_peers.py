@@ -95,7 +95,8 @@ def trainer(model, folder, device_type):
 def test_the_trainer_trains_evaluates_saves_and_resumes(device_type, tmp_path):
     model = fp8ext.convert(gpt2(), RECIPE)
     found = fp8ext.stats(model)
-    assert (len(found.layers), found.left_alone) == (8, {"lm_head": "output head"})
+    embeddings = dict.fromkeys(["transformer.wte", "transformer.wpe"], "embedding")
+    assert (len(found.layers), found.left_alone) == (8, {**embeddings, "lm_head": "output head"})
     run = trainer(model, tmp_path, device_type)
     before = run.evaluate()["eval_loss"]
     run.train()
@@ -303,7 +304,7 @@ def test_transformers_models_are_fused_whole(device_type, kind, fused):
         )
     found = fp8ext.stats(model)
     assert collections.Counter(found.fused.values()) == fused
-    assert list(found.left_alone.values()) == ["output head"]
+    assert set(found.left_alone.values()) == {"embedding", "output head"}
     assert (gradients[1] - gradients[0]).norm() <= 0.1 * gradients[0].norm()
 
 
