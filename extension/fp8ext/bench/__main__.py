@@ -14,7 +14,18 @@ import torch
 
 import fp8ext
 from fp8ext._native.cast_paths import why_unavailable
-from fp8ext.bench import attention, block, case, casts, layers, measure, optimizer, report, weights
+from fp8ext.bench import (
+    attention,
+    block,
+    case,
+    casts,
+    experts,
+    layers,
+    measure,
+    optimizer,
+    report,
+    weights,
+)
 from fp8ext.bench.chart import chart
 from fp8ext.bench.timing import hardware
 
@@ -25,11 +36,13 @@ GROUPS = {
     "weights": weights.cases,
     "attention": attention.cases,
     "block": block.cases,
+    "experts": experts.cases,
     "optimizer": optimizer.cases,
 }
 PEERS = (
     *(case.EAGER, case.FLOAT32, case.BFLOAT16, case.COMPILED, case.COPY),
     *(case.TORCHAO, case.TORCHAO_COMPILED, case.TRANSFORMER_ENGINE, case.UNPACKED),
+    *(case.LOOP, case.TRANSFORMERS),
 )
 LEGEND = (
     "Times are medians in ms, ± half the distance between the quartiles. In brackets: how many\n"

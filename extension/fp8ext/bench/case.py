@@ -13,6 +13,7 @@ from fp8ext._native import compat
 EAGER, COMPILED, COPY = "eager", "torch.compile", "copy"
 TORCHAO, TORCHAO_COMPILED, TRANSFORMER_ENGINE = "torchao", "torchao compiled", "TransformerEngine"
 FLOAT32, BFLOAT16, UNPACKED = "float32", "bfloat16", "unpacked"
+LOOP, TRANSFORMERS = "loop", "transformers"  # for experts; the first is over converted layers
 
 
 class Settings(NamedTuple):

@@ -47,18 +47,22 @@ class MockExperts(nn.Module):
     has_gate, has_bias, is_transposed, is_concatenated = True, False, False, True
     forward = types.FunctionType(_dispatch.__code__, {"__name__": "transformers.integrations.moe"})
 
-    def __init__(self, experts: int, hidden: int, inner: int, layout: str = "plain") -> None:
+    def __init__(
+        self, experts: int, hidden: int, inner: int, layout: str = "plain", device: Any = None
+    ) -> None:
         super().__init__()
         vars(self).update(LAYOUTS[layout], num_experts=experts)
         self.act_fn = nn.ReLU()  # exact, wherever in a vector an element is
         sides = (inner * (1 + self.has_gate), hidden), (hidden, inner)
         for name, (outputs, inputs) in zip(interface.weight_names(self), sides):
-            sizes = 2.0 ** torch.linspace(-1, 1, experts)[:, None, None]
-            weight = torch.randn(experts, outputs, inputs) * sizes * inputs**-0.5
+            sizes = 2.0 ** torch.linspace(-1, 1, experts, device=device) * inputs**-0.5
+            weight = torch.randn(experts, outputs, inputs, device=device).mul_(sizes[:, None, None])
             weight = weight.transpose(1, 2).contiguous() if self.is_transposed else weight
             self.register_parameter(name, nn.Parameter(weight))
             if self.has_bias:
-                self.register_parameter(f"{name}_bias", nn.Parameter(torch.randn(experts, outputs)))
+                self.register_parameter(
+                    f"{name}_bias", nn.Parameter(torch.randn(experts, outputs, device=device))
+                )
 
     def _apply_gate(self, x: Tensor) -> Tensor:
         gate, up = x.chunk(2, -1) if self.is_concatenated else (x[:, ::2], x[:, 1::2])
@@ -94,7 +98,7 @@ class LayerLoop(nn.Module):
                 layers.append(layer)
 
     def forward(self, *inputs: Tensor) -> Tensor:
-        layers = [list(projection) for projection in self.layers]
+        layers = list(self.layers)
         return loop(self.experts[0], lambda number, expert, x: layers[number][expert](x), *inputs)
 
 
