@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 GATE_UP, UP, DOWN = WEIGHT_NAMES = "gate_up_proj", "up_proj", "down_proj"
 _INTERFACE = "transformers.integrations.moe"
@@ -62,16 +62,14 @@ def bias_of(module: Any, name: str) -> Any:
     return getattr(module, f"{name}_bias") if module.has_bias else None
 
 
+def projection_of(module: Any, name: str, weight: Tensor) -> Projection:
+    experts, *sides = weight.shape
+    if module.is_transposed and weight.is_floating_point():  # FP8 data never is
+        sides.reverse()
+    is_interleaved = name == GATE_UP and not getattr(module, "is_concatenated", True)
+    return Projection(name, experts, sides[0], sides[1], module.is_transposed, is_interleaved)
+
+
 def projections(module: Any) -> list[Projection]:
     """Return the weights of a module of experts, converted or not."""
-    found = []
-    for name in weight_names(module):
-        weight = module._parameters[name]
-        experts, *sides = weight.shape
-        if module.is_transposed and weight.is_floating_point():  # FP8 data never is
-            sides.reverse()
-        is_interleaved = name == GATE_UP and not getattr(module, "is_concatenated", True)
-        found.append(
-            Projection(name, experts, sides[0], sides[1], module.is_transposed, is_interleaved)
-        )
-    return found
+    return [projection_of(module, name, module._parameters[name]) for name in weight_names(module)]

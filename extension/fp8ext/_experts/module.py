@@ -66,10 +66,6 @@ class Fp8Experts(Fp8Module, Experts):
                 f"the input is {x.dtype}, but {name} is {weight.dtype}. "
                 "Cast one of them, or use torch.autocast."
             )
-        if groups.host_bounds is None:
-            raise RuntimeError(
-                "a CUDA graph cannot capture experts that train in FP8: the host must read how "
-                "many tokens each has. Leave them out with convert's filter, or use weights='fp8'."
-            )
-        bias, bounds = interface.bias_of(self, name), (groups.bounds, groups.host_bounds)
+        bounds = groups.bounds, groups.checked_host_bounds("experts that train in FP8")
+        bias = interface.bias_of(self, name)
         return function.project(passes, x, weight, bias, *bounds, dtype or x.dtype, self.training)

@@ -21,6 +21,14 @@ class Groups(NamedTuple):
     bounds: Tensor  # where the rows of each index start, and where the last ones end
     host_bounds: Tensor | None  # None while a CUDA graph is being captured
 
+    def checked_host_bounds(self, what: str) -> Tensor:
+        if self.host_bounds is None:
+            raise RuntimeError(
+                f"a CUDA graph cannot capture {what}: the host must read how many tokens each has. "
+                "Leave them out with convert's filter."
+            )
+        return self.host_bounds
+
 
 class Experts(Converted):
     """The base of the mixins for experts."""

@@ -12,6 +12,7 @@ To fill or read them one matrix at a time, as a checkpoint has them:
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -64,6 +65,7 @@ class WeightOnlyExperts(Experts):
     _fp8_recipe: Recipe  # for weights that it is given in high precision
     _fp8_dtype: torch.dtype  # of the values
     _fp8_name = ""  # in the model that was converted
+    _fp8_aside: Mapping[str, Any] = {}  # the FP8 data of weights that are parametrized
 
     gate_up_proj, up_proj, down_proj = map(_values_property, (GATE_UP, UP, DOWN))
 
@@ -127,14 +129,14 @@ class WeightOnlyExperts(Experts):
         self._buffers[name + SCALE_SUFFIX] = scales
 
     def _fp8_projection(self, name: str) -> Projection:
-        return interface.projections(self)[interface.weight_names(self).index(name)]
+        return interface.projection_of(self, name, self._fp8_data(name))
 
     def _fp8_layout(self, name: str) -> tuple[Projection, Block]:
         projection = self._fp8_projection(name)
         return projection, scale_grid.block_of(projection, self._fp8_scales(name).shape)
 
     def _fp8_data(self, name: str) -> Tensor:
-        data = self._parameters[name]
+        data = self._parameters[name] if name in self._parameters else self._fp8_aside[name]
         assert data is not None
         return data
 
@@ -153,14 +155,15 @@ class WeightOnlyExperts(Experts):
 
     def _fp8_values(self, name: str) -> Tensor:
         (projection, block), data = self._fp8_layout(name), self._fp8_whole(name)
-        shape = data.transpose(1, 2).shape if projection.is_transposed else data.shape
-        values = torch.empty(shape, dtype=self._fp8_dtype, device=data.device)
-        for expert in () if data.is_meta else range(len(data)):
-            matrix = decode(
-                data[expert], "e4m3", block, self._fp8_scales(name)[expert], values.dtype
-            )
-            values[expert] = matrix.t() if projection.is_transposed else matrix
-        return values
+        scales, rows = self._fp8_scales(name), block[0] or projection.out_features
+        if data.is_meta:
+            values = torch.empty_like(data, dtype=self._fp8_dtype)
+        elif projection.out_features % rows == 0:  # so all are one matrix of whole blocks
+            values = decode(data, "e4m3", (rows, block[1]), scales, self._fp8_dtype)
+        else:
+            each = [decode(x, "e4m3", block, own, self._fp8_dtype) for x, own in zip(data, scales)]
+            values = torch.stack(each)
+        return values.transpose(1, 2).contiguous() if projection.is_transposed else values
 
     def _description(self) -> str:
         return f"{self._fp8_name or 'the module'} ({type(self).__name__})"
@@ -172,24 +175,34 @@ class WeightOnlyExperts(Experts):
     def _fp8_project(self, name: str, x: Tensor, groups: Groups) -> Tensor:
         if dtype := compat.autocast_dtype(x):
             x = x.to(dtype)
+        bias = interface.bias_of(self, name)
+        if name in self._fp8_aside:
+            values = getattr(self, name).to(x.dtype)
+            values = values.transpose(1, 2) if self.is_transposed else values
+            return weight_only_gemm.project_values(x, values, bias, groups)
         weight = self._fp8_whole(name), self._fp8_layout(name)[1], self._fp8_scales(name)
-        return weight_only_gemm.project(x, *weight, interface.bias_of(self, name), groups)
+        return weight_only_gemm.project(x, *weight, bias, groups)
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, [super().extra_repr(), "weights=fp8"]))
 
+    def __delattr__(self, name: str) -> None:
+        """Keep the FP8 data aside while a parametrization, such as PEFT's, has its values."""
+        if name in interface.WEIGHT_NAMES and name in self._parameters:
+            self._fp8_aside = {**self._fp8_aside, name: self._parameters.pop(name)}
+        else:
+            super().__delattr__(name)
+
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name not in interface.WEIGHT_NAMES:
             super().register_parameter(name, param)
-        elif param is not None and param.dtype == torch.uint8:
-            self._parameters[name] = param
-        else:
+            return
+        if name in self._fp8_aside and isinstance(param, WeightValues):
+            param = self._fp8_aside[name]
+        if param is None or param.dtype != torch.uint8:
             refuse_write(self._description())
-
-    def __delattr__(self, name: str) -> None:
-        if name in interface.WEIGHT_NAMES:  # as a parametrization does, such as PEFT's
-            refuse_write(self._description())
-        super().__delattr__(name)
+        self._parameters[name] = param
+        self._fp8_aside = {key: data for key, data in self._fp8_aside.items() if key != name}
 
     def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
         """Move or cast the module, and keep its scales in float32."""
@@ -312,5 +325,5 @@ def from_weight_only(module: WeightOnlyExperts) -> None:
     for name in interface.weight_names(module):
         module._parameters[name] = nn.Parameter(module._fp8_values(name), requires_grad=False)
         del module._buffers[name + SCALE_SUFFIX]
-    for name in ("_fp8_recipe", "_fp8_dtype", "_fp8_name"):
+    for name in ("_fp8_recipe", "_fp8_dtype", "_fp8_name", "_fp8_aside"):
         vars(module).pop(name, None)

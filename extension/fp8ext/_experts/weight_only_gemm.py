@@ -45,6 +45,19 @@ def project(
     return out
 
 
+def project_values(x: Tensor, weight: Tensor, bias: Tensor | None, groups: Groups) -> Tensor:
+    """Do as `project`, with a `weight` in high precision, as an adapter has added to."""
+    bounds = groups.checked_host_bounds("experts under an adapter").tolist()
+    if bounds[0] or bounds[-1] != len(x):
+        raise IndexError(
+            f"a token is routed to an expert that does not exist: there are {len(weight)}"
+        )
+    *own, unrouted = x.split([end - start for start, end in zip(bounds, bounds[1:])])
+    biases = [None] * len(weight) if bias is None else bias.to(x.dtype).unbind()
+    results = map(torch.nn.functional.linear, own, weight.unbind(), biases)
+    return torch.cat([*results, x.new_zeros(len(unrouted), weight.shape[1])])
+
+
 def _multiply(x: Tensor, data: Tensor, block: Sequence[int], *rest: Any) -> Tensor:
     scale_inv, bias, experts, host_bounds, backward = rest
     if host_bounds is None:
