@@ -12,6 +12,7 @@ from fp8ext._fusion.recognition import is_candidate, recognize
 from fp8ext._linear.converted import calls_own_forward, has_converted_class, set_class
 from fp8ext._linear.layer import Fp8Layer
 from fp8ext._linear.shared_cast import Consumer
+from fp8ext._model.selection import is_experts
 
 NOT_FUSED = "_fp8_not_fused"  # an attribute, whose name pickles hold: why
 
@@ -20,8 +21,12 @@ def fuse_modules(model: nn.Module) -> None:
     """Fuse what matches. The other candidates get the reason."""
     for module in model.modules():
         unfuse(module)
+    experts = filter(is_experts, model.modules())
+    in_experts = {module for parent in experts for module in parent.modules()}
     for module, is_by_fp8 in dict(_candidates(model)).items():
         try:
+            if module in in_experts:
+                raise MismatchError("experts cast its result for themselves")
             fusion = _checked_fusion(module, is_by_fp8)
         except MismatchError as error:
             if not _is_plain_mlp(module):
