@@ -65,15 +65,16 @@ def _cases(settings: Settings, sizes: _Sizes) -> Iterator[Case]:
     shape = f"{sizes.experts} experts of {sizes.hidden} x {sizes.inner}, top {sizes.top_k}"
     shape += f", {case.name_of(settings.dtype)}"
     tokens = (settings.tokens or (16384 if settings.on_gpu else 512)) * settings.times
+    shape += f"; {tokens} tokens, and 1 through FP8 weights"
     training = functools.partial(_passes, inputs=_routed(settings, sizes, tokens))
     for scaling in _RECIPES:
         name, (ours, peers) = f"{sizes.experts} experts, {scaling}", sides(training, scaling)
         targets = [Target(name, "speed", [case.LOOP], 1)]
-        yield Case(f"{tokens} tokens, {shape}", {name: ours}, peers, targets, "saved for backward")
+        yield Case(shape, {name: ours}, peers, targets, "saved for backward")
     decoding = functools.partial(_inference, inputs=_routed(settings, sizes, settings.times))
     name, (ours, peers) = f"{sizes.experts} experts, FP8 weights", sides(decoding, "rowwise", "fp8")
     targets = [Target(name, "speed", [case.LOOP], 1)]
-    yield Case(f"1 token, {shape}", {name: ours}, peers, targets, "weights")
+    yield Case(shape, {name: ours}, peers, targets, "weights")
 
 
 def _routed(settings: Settings, sizes: _Sizes, tokens: int) -> tuple[torch.Tensor, ...]:
