@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from fp8ext._distributed.fsdp import is_sharded
-from fp8ext._experts import interface, scale_grid, weight_only_gemm
+from fp8ext._experts import interface, scale_grid, stack, weight_only_gemm
 from fp8ext._experts.interface import DOWN, GATE_UP, UP, Projection
 from fp8ext._experts.routing import Experts, Groups
 from fp8ext._linear.converted import Converted, set_class
@@ -29,7 +29,7 @@ from fp8ext._linear.weight_values import WeightValues, refuse_write
 from fp8ext._native import compat
 from fp8ext._quant.casts import DTYPES, CastConfig, cast
 from fp8ext._quant.granularity import TENSOR, Block
-from fp8ext._quant.recipe import Recipe, Role
+from fp8ext._quant.recipe import Recipe
 from fp8ext._quant.tensor import QuantizedTensor, decode
 
 SCALE_SUFFIX = "_scale_inv"
@@ -82,10 +82,10 @@ class WeightOnlyExperts(Experts):
         projection, block = self._fp8_layout(name)
         outputs = projection.outputs_of(part)
         data = self._fp8_whole(name)[expert, outputs].contiguous()
-        finer = block[0] and math.gcd(block[0], _seam(projection, part)), block[1]
+        finer = block[0] and math.gcd(block[0], stack.seam_of(projection, part)), block[1]
         scales = self._fp8_scales(name)[expert]
         scales = scale_grid.spread(scales, self._fp8_data(name).shape[1:], block, finer)
-        weight = Fp8Weight(data, scales[_bands(outputs, finer[0])], finer).deduplicated()
+        weight = Fp8Weight(data, scales[stack.bands_of(outputs, finer[0])], finer).deduplicated()
         scales = weight.scale_inv.reshape(()) if weight.block == TENSOR else weight.scale_inv
         matrix = QuantizedTensor(data, 1 / scales, scales.contiguous(), "e4m3")
         matrix._block = weight.block
@@ -106,23 +106,23 @@ class WeightOnlyExperts(Experts):
         if data.is_meta:
             raise ValueError(f"{name} of {self._description()} is on the meta device")
         if isinstance(matrix, Tensor):
-            if part is None and _has_own_blocks_per_part(projection, self._fp8_recipe):
+            if part is None and stack.has_own_blocks_per_part(projection, self._fp8_recipe):
                 for half in (0, 1):
                     self.set_matrix(name, expert, matrix[projection.outputs_of(half)], half)
                 return
             matrix = cast(matrix.detach(), CastConfig.for_weight(self._fp8_recipe, 1))
         if matrix.format != "e4m3":
             raise ValueError(f"FP8 weights are e4m3, not {matrix.format}")
-        seam = _seam(projection, part), 0
+        seam = stack.seam_of(projection, part), 0
         finer = scale_grid.common_block(projection, block, matrix._block, seam)
         if finer != block:
             spread = scale_grid.spread(self._fp8_scales(name), data.shape[1:], block, finer)
             self._buffers[name + SCALE_SUFFIX] = spread
-        _store(matrix, (data, self._fp8_scales(name)), finer, expert, outputs)
+        stack.store(matrix, (data, self._fp8_scales(name)), finer, expert, outputs)
 
     def clear_matrices(self, name: str, device: torch.device | str) -> None:
         """Make all of a weight's matrices zero, in new memory on `device`."""
-        self._fp8_set_stack(name, *_zeros(self._fp8_projection(name), device, TENSOR))
+        self._fp8_set_stack(name, *stack.zeros(self._fp8_projection(name), device, TENSOR))
 
     def _fp8_set_stack(self, name: str, data: Tensor, scales: Tensor) -> None:
         self._parameters[name] = nn.Parameter(data, requires_grad=False)
@@ -249,7 +249,7 @@ class WeightOnlyExperts(Experts):
         if weight.shape != shape:
             raise ValueError(f"its shape is {tuple(weight.shape)}, not {shape}")
         if is_values:
-            return _quantized(projection, weight, self._fp8_recipe)
+            return stack.quantized(projection, weight, self._fp8_recipe)
         if scales is None:
             raise ValueError(f"its FP8 data has no {projection.name}{SCALE_SUFFIX}")
         scale_grid.block_of(projection, scales.shape)
@@ -257,67 +257,17 @@ class WeightOnlyExperts(Experts):
         return weight.detach().view(torch.uint8), scales.detach().float()
 
 
-def _seam(projection: Projection, part: int | None) -> int:
-    """Return the rows that a block must divide so as to lie within the part; 0 for any."""
-    if part is None or projection.parts == 1:
-        return 0
-    return 1 if projection.is_interleaved else projection.out_features // 2
-
-
-def _bands(outputs: slice, rows: int) -> slice:
-    """Return the rows of a grid of scales that belong to `outputs`."""
-    if not rows:
-        return slice(None)
-    return slice(outputs.start // rows, scale_grid.count_of(outputs.stop, rows), outputs.step)
-
-
-def _has_own_blocks_per_part(projection: Projection, recipe: Recipe) -> bool:
-    """Return whether gate and up are quantized apart, so that no block has some of both."""
-    return projection.parts == 2 and not projection.is_interleaved and not recipe.has_one_scale
-
-
-def _zeros(projection: Projection, device: Any, block: Block) -> tuple[Tensor, Tensor]:
-    shape = projection.experts, projection.out_features, projection.in_features
-    scales = torch.ones(scale_grid.shape_of(projection, block), dtype=torch.float32, device=device)
-    return torch.zeros(shape, dtype=torch.uint8, device=device), scales
-
-
-def _quantized(projection: Projection, values: Tensor, recipe: Recipe) -> tuple[Tensor, Tensor]:
-    """Return the FP8 data and scales of a whole weight in its original layout."""
-    parts = (0, 1) if _has_own_blocks_per_part(projection, recipe) else (None,)
-    given = recipe.block_of(Role.WEIGHT, 1)
-    block = scale_grid.common_block(projection, given, (_seam(projection, parts[0]), 0))
-    stack = _zeros(projection, values.device, block)
-    values = values.detach().transpose(1, 2) if projection.is_transposed else values.detach()
-    for expert in () if values.is_meta else range(projection.experts):
-        for outputs in map(projection.outputs_of, parts):
-            matrix = cast(values[expert, outputs], CastConfig.for_weight(recipe, 1))
-            _store(matrix, stack, block, expert, outputs)
-    return stack
-
-
-def _store(
-    matrix: QuantizedTensor, stack: tuple[Tensor, Tensor], block: Block, expert: int, outputs: slice
-) -> None:
-    """Copy a matrix into the `stack` of data and scales, whose `block` lies within its own."""
-    scales = matrix.scale_inv.reshape(*map(scale_grid.count_of, matrix.shape, matrix._block))
-    stack[0][expert, outputs].copy_(matrix._data)
-    stack[1][expert, _bands(outputs, block[0])].copy_(
-        scale_grid.spread(scales, matrix.shape, matrix._block, block)
-    )
-
-
 def to_weight_only(module: Any, name: str, recipe: Recipe) -> None:
     """Make a module of experts hold its weights quantized."""
     dtype = module._parameters[DOWN].dtype
     stacks = {
-        projection.name: _quantized(projection, module._parameters[projection.name], recipe)
+        projection.name: stack.quantized(projection, module._parameters[projection.name], recipe)
         for projection in interface.projections(module)
     }
     set_class(module, WeightOnlyExperts.subclass_for(type(module)))
     module._fp8_name, module._fp8_recipe, module._fp8_dtype = name, recipe, dtype
-    for key, stack in stacks.items():
-        module._fp8_set_stack(key, *stack)
+    for key, (data, scales) in stacks.items():
+        module._fp8_set_stack(key, data, scales)
 
 
 def from_weight_only(module: WeightOnlyExperts) -> None:
