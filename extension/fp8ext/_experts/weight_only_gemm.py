@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fp8ext._experts.routing import Groups
 from fp8ext._gemm.flops import count_gemms
-from fp8ext._linear.weight_only_gemm import _inner_dtype
+from fp8ext._linear.weight_only_gemm import inner_dtype
 from fp8ext._native import compat
 from fp8ext._native.library import ops
 from fp8ext._native.transforms import ReverseModeFunction, call_under_transforms
@@ -62,7 +62,7 @@ def _multiply(x: Tensor, data: Tensor, block: Sequence[int], *rest: Any) -> Tens
     scale_inv, bias, experts, host_bounds, backward = rest
     if host_bounds is None:
         return _multiply_without_wait(x, data, block, scale_inv, bias, experts, backward)
-    out: Tensor = _MULTIPLY(x, data, block, scale_inv, bias, host_bounds, _inner_dtype(x), backward)
+    out: Tensor = _MULTIPLY(x, data, block, scale_inv, bias, host_bounds, inner_dtype(x), backward)
     count_gemms(1, x, data)
     return out
 

@@ -64,7 +64,7 @@ def linear(
     return out
 
 
-def _inner_dtype(x: Tensor) -> torch.dtype:
+def inner_dtype(x: Tensor) -> torch.dtype:
     """Return the type that the weight is dequantized to for torch's GEMM."""
     if x.dtype == torch.bfloat16:
         return x.dtype if backends.allows_bfloat16(x.device) else torch.float32
@@ -90,7 +90,7 @@ def _decoded_gemm(
 ) -> Tensor:
     """Multiply by the dequantized weight, whose `axis` the result keeps."""
     tokens, kept = math.prod(x.shape[:-1]), data.shape[axis]
-    matrix = x.reshape(tokens, x.shape[-1]).to(_inner_dtype(x))
+    matrix = x.reshape(tokens, x.shape[-1]).to(inner_dtype(x))
     out = x.new_empty((*x.shape[:-1], kept))
     for start, panel, scales in _panels(data, block, scale_inv, axis):
         left = matrix if x.is_cuda or tokens * panel.numel() > _SMALL else matrix.float()
