@@ -103,7 +103,7 @@ class AttentionPasses(NamedTuple):
             out, lse = next(calls).forward()
         else:
             alone = self.ring.size == 1  # and then no query is in two calls
-            out = q.new_zeros(shape, dtype=self.inner_dtype(data) if alone else torch.float32)
+            out = q.new_zeros(shape, dtype=self._inner_dtype(data) if alone else torch.float32)
             lse = q.new_full(shape[:3], -math.inf, dtype=torch.float32)
             for call in calls:
                 part, part_lse = call.forward()
@@ -125,7 +125,7 @@ class AttentionPasses(NamedTuple):
         ((grad_data, grad_scale_inv),) = self._quantize([grad], self.gradient_format, None)
 
         operand_format, gradient_format = self.formats_to_read()
-        inner = self.inner_dtype(data)
+        inner = self._inner_dtype(data)
         given = (
             decode(grad_data, gradient_format, TENSOR, grad_scale_inv, inner),
             out.to(inner),
@@ -200,7 +200,7 @@ class AttentionPasses(NamedTuple):
                 given = CastConfig(format, TENSOR, 0, False, scales.scale)
                 yield cast(x, given).codes, scales.scale_inv
 
-    def inner_dtype(self, data: Sequence[Tensor]) -> torch.dtype:
+    def _inner_dtype(self, data: Sequence[Tensor]) -> torch.dtype:
         device, dims = data[0].device, (data[0].shape[3], data[2].shape[3])
         allowed = self.dtype != torch.float32 and backends.allows_bfloat16(device)
         fused = allowed and flash.can_fuse(device, torch.bfloat16, *dims)
@@ -210,7 +210,7 @@ class AttentionPasses(NamedTuple):
         self, data: Sequence[Tensor], scales_inv: Tensor, format: str, host: HostInputs
     ) -> Iterator[_Step]:
         """Yield the calls on each rank's K and V, as they arrive."""
-        inner, (q, k, v) = self.inner_dtype(data), data
+        inner, (q, k, v) = self._inner_dtype(data), data
         queries = decode(q, format, TENSOR, scales_inv[0], inner)
         asking = masks.Side.of(self.query_pieces(q.shape[2], k.shape[2]), host.query_segments)
         reach = masks.Reach.of(self.causal, self.window)
