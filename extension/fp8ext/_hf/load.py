@@ -4,48 +4,26 @@ from __future__ import annotations
 
 import importlib
 import os
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from fp8ext._hf.folder import configured_block, tensor_infos
-from fp8ext._hf.safetensors import E4M3, TensorInfo
-from fp8ext._linear import weight_only
-from fp8ext._linear.module import STATE_KEY
-from fp8ext._linear.weight_only import OTHER_SCALE_KEY, SCALE_KEY, Fp8Weight, WeightOnlyLayer
+from fp8ext._hf import conversions, grids, safetensors
+from fp8ext._hf.folder import tensor_infos
+from fp8ext._hf.grids import Value
+from fp8ext._hf.slots import Slot
+from fp8ext._hf.sources import Source, match
+from fp8ext._linear.weight_only import Fp8Weight, WeightOnlyLayer
 from fp8ext._model import conversion, selection
 from fp8ext._native import compat
 from fp8ext._quant.casts import DTYPES
-from fp8ext._quant.granularity import Block
 from fp8ext._quant.recipe import Recipe
+from fp8ext._quant.tensor import QuantizedTensor
 
-# Scales for activations, which stay in high precision here, and for training.
-_NOT_NEEDED = ("input_scale", "activation_scale", "input_scale_ub", "k_scale", "v_scale", STATE_KEY)
-
-
-class Slot(NamedTuple):
-    """A parameter or buffer of the model. A tied one has several."""
-
-    name: str
-    module: nn.Module
-    key: str
-
-    @property
-    def tensor(self) -> torch.Tensor:
-        found = {**self.module._buffers, **self.module._parameters}[self.key]
-        assert found is not None
-        return found
-
-
-class _Source(NamedTuple):
-    slots: Sequence[Slot]
-    info: TensorInfo
-    scales: TensorInfo | None = None
-    block: Block = (0, 0)
+_ExpertMatrix = tuple[int, Any, Any]  # the expert, its FP8 weight or values, and the part or None
 
 
 def load_pretrained(
@@ -57,8 +35,8 @@ def load_pretrained(
 ) -> Any:
     """Load a folder of safetensors a tensor at a time, and return the model.
 
-    Linear layers that the folder has in FP8 keep those bytes, as after `convert(weights="fp8")`.
-    All the files are checked against the model before it is changed.
+    Linear layers and experts that the folder has in FP8 keep those bytes, as after
+    `convert(weights="fp8")`. All the files are checked against the model before it is changed.
 
     Args:
         model: It is filled in place, and its parameters may be on the meta device. By default,
@@ -69,40 +47,113 @@ def load_pretrained(
     folder = Path(folder).expanduser()
     if dtype is not None and dtype not in DTYPES:
         raise TypeError(f"dtype must be float32, float16 or bfloat16, not {dtype}")
-    infos, known = tensor_infos(folder), configured_block(folder)
-    is_given = model is not None
+    infos, is_given = tensor_infos(folder), model is not None
     model = _build_model(folder) if model is None else conversion.checked_model(model)
-    sources = _sources(folder, model, infos, known)
-    sites = {site.layer: site for site in selection.layer_sites(model)}
-    for source in sorted(sources, key=lambda source: (source.info.path, source.info.start)):
-        slot, values = source.slots[0], source.info.read()
-        own = slot.tensor
-        where = device or ("cpu" if own.is_meta else own.device)
-        kind = own.dtype
-        if isinstance(own, nn.Parameter) and own.is_floating_point():
-            kind = dtype or (own.dtype if is_given or source.scales else values.dtype)
-        site = sites.get(slot.module) if slot.key == "weight" else None
-        if site and kind == torch.float16 and selection.is_kept_in_float32(site):
-            kind = torch.float32
-        if source.scales:
-            scale_inv = source.scales.read().float().to(where)
-            weight = Fp8Weight(values.to(where), scale_inv, source.block)
-            is_tied = any(other.module is not slot.module for other in source.slots)
-            if site and not is_tied and _can_store(site):
-                conversion.make_weight_only(site, Recipe(), weight.deduplicated())
-                continue
-            values = weight.dequantize(torch.float32)
-        if site and isinstance(slot.module, WeightOnlyLayer):
-            slot.module._set_weight(slot.module._quantize(values.to(where)))
-        else:
-            _fill(source.slots, values.to(where, kind))
+    has_own_names = any(info.version == safetensors.OWN_NAMES for info in infos.values())
+    transforms = [] if has_own_names else conversions.for_loading(model)
+    sources, never_saved = match(folder, model, infos, transforms)
+    filler = _Filler(model, device, dtype, is_given)
+    filler.prepare_experts(sources)
+    for slots in never_saved:
+        filler.initialize(slots)
+    for source in sorted(sources, key=lambda s: (s.stored[0].info.path, s.stored[0].info.start)):
+        filler.load(source)
     _set_weight_dtypes(model, dtype, is_given=is_given)
+    conversions.remember(model, transforms)
     return model if device is None else model.to(device)
 
 
-def _can_store(site: selection.LayerSite) -> bool:
-    is_stored = isinstance(site.layer, WeightOnlyLayer)
-    return is_stored or not selection.why_unconvertible(site, weight_only=True)
+class _Filler:
+    """Puts the tensors of a folder into a model."""
+
+    def __init__(self, model: Any, device: Any, dtype: torch.dtype | None, is_given: bool) -> None:
+        self.model, self.device, self.dtype, self.is_given = model, device, dtype, is_given
+        self.sites = {site.layer: site for site in selection.layer_sites(model)}
+
+    def prepare_experts(self, sources: Sequence[Source]) -> None:
+        """Convert each module of experts whose matrices are all FP8 in the files."""
+        is_fp8: dict[nn.Module, bool] = {}
+        for source in sources:
+            for slots in source.targets.values():
+                if slots[0].projection:
+                    can_stay = source.is_fp8 and self._can_store(slots)
+                    is_fp8[slots[0].module] = is_fp8.get(slots[0].module, True) and can_stay
+        for module in filter(is_fp8.get, is_fp8):
+            conversion.make_weight_only(self.sites[module], Recipe())
+
+    def initialize(self, slots: Sequence[Slot]) -> None:
+        """Make a tensor that transformers never saves."""
+        if (own := slots[0].tensor).is_meta:
+            _fill(slots, torch.zeros(own.shape, dtype=own.dtype, device=self._device_of(slots[0])))
+            self.model._init_weights(slots[0].module)
+        _fill(slots, slots[0].tensor.detach().to(self.dtype or own.dtype))
+
+    def load(self, source: Source) -> None:
+        (slot, *_), *others = source.targets.values()
+        parts = source.conversion.expert_parts(slot.projection)
+        if parts and slot.is_fp8 and not others:
+            self._set_experts(slot, _matrices_in_files(source, parts))
+            return
+        values = source.read()
+        for name, slots in source.targets.items():
+            self._set(slots, values.pop(name), source.is_fp8)
+
+    def _set(self, slots: Sequence[Slot], value: Value, is_fp8: bool) -> None:
+        slot, where = slots[0], self._device_of(slots[0])
+        if slot.is_fp8 and (projection := slot.projection):
+            stack: Any = value
+            matrices = (x.t() if projection.is_transposed else x for x in stack)
+            return self._set_experts(slot, ((n, x, None) for n, x in enumerate(matrices)))
+        if isinstance(value, Fp8Weight) and slot.key == "weight" and self._can_store(slots):
+            weight = Fp8Weight(value.data.to(where), value.scale_inv.to(where), value.block)
+            site = self.sites[slot.module]
+            return conversion.make_weight_only(site, Recipe(), weight.deduplicated())
+        values = grids.dequantized(value)
+        if slot.is_fp8 and isinstance(slot.module, WeightOnlyLayer):
+            return slot.module._set_weight(slot.module._quantize(values.to(where)))
+        own, kind = slot.tensor, slot.tensor.dtype
+        if isinstance(own, nn.Parameter) and own.is_floating_point():
+            kind = self.dtype or (own.dtype if self.is_given or is_fp8 else values.dtype)
+        is_kept = slot.key == "weight" and slot.module in self.sites and kind == torch.float16
+        if is_kept and selection.is_kept_in_float32(self.sites[slot.module]):
+            kind = torch.float32
+        return _fill(slots, values.to(where, kind))
+
+    def _set_experts(self, slot: Slot, matrices: Iterator[_ExpertMatrix]) -> None:
+        module: Any = slot.module
+        where = self._device_of(slot)
+        module.clear_matrices(slot.key, where)
+        for expert, value, part in matrices:
+            matrix = value.to(where) if isinstance(value, Tensor) else _quantized(value, where)
+            module.set_matrix(slot.key, expert, matrix, part)
+
+    def _can_store(self, slots: Sequence[Slot]) -> bool:
+        module = slots[0].module
+        if module not in self.sites or any(other.module is not module for other in slots):
+            return False
+        return slots[0].is_fp8 or not selection.why_unconvertible(
+            self.sites[module], weight_only=True
+        )
+
+    def _device_of(self, slot: Slot) -> Any:
+        return self.device or ("cpu" if slot.tensor.is_meta else slot.tensor.device)
+
+
+def _matrices_in_files(source: Source, parts: Sequence[int | None]) -> Iterator[_ExpertMatrix]:
+    """Read one expert's matrix at a time."""
+    patterns = source.conversion.patterns
+    for part, wanted in zip(parts, source.conversion.converter.source_patterns):
+        own = (stored for stored, pattern in zip(source.stored, patterns) if pattern == wanted)
+        for expert, stored in enumerate(own):
+            yield expert, stored.read(), part
+
+
+def _quantized(weight: Fp8Weight, device: Any) -> QuantizedTensor:
+    data, scale_inv, block = weight.deduplicated()
+    scale_inv = scale_inv.to(device)
+    matrix = QuantizedTensor(data.to(device), 1 / scale_inv, scale_inv, "e4m3")
+    matrix._block = block
+    return matrix
 
 
 def _fill(slots: Sequence[Slot], values: torch.Tensor) -> None:
@@ -120,82 +171,10 @@ def _fill(slots: Sequence[Slot], values: torch.Tensor) -> None:
 def _set_weight_dtypes(model: nn.Module, dtype: torch.dtype | None, *, is_given: bool) -> None:
     """Tell the weight-only layers which type their weights stand for."""
     kinds = (param.dtype for param in model.parameters() if param.dtype in DTYPES)
-    for layer in WeightOnlyLayer.all_in(model) if dtype or not is_given else ():
-        layer._fp8_dtype = dtype = dtype or next(kinds, torch.float32)
+    for layer in model.modules() if dtype or not is_given else ():
+        if isinstance(layer, selection.WEIGHT_ONLY):
+            layer._fp8_dtype = dtype = dtype or next(kinds, torch.float32)
     conversion.invalidate(model)
-
-
-def tensor_slots(model: nn.Module) -> list[list[Slot]]:
-    """Return the slots of each tensor in a checkpoint, but for the scales of FP8 weights."""
-    by_tensor: dict[int, list[Slot]] = {}
-    for name, module in model.named_modules(remove_duplicate=False):
-        for key, tensor in [*module._parameters.items(), *module._buffers.items()]:
-            is_scale = key == SCALE_KEY and isinstance(module, WeightOnlyLayer)
-            if not (tensor is None or is_scale or key in module._non_persistent_buffers_set):
-                slot = Slot(f"{name}.{key}" if name else key, module, key)
-                by_tensor.setdefault(id(tensor), []).append(slot)
-    return list(by_tensor.values())
-
-
-def _sources(
-    folder: Path, model: nn.Module, infos: dict[str, TensorInfo], known: Block | None
-) -> list[_Source]:
-    """Match the folder's tensors to the model's, and raise unless they fit."""
-    prefix, left = f"{getattr(model, 'base_model_prefix', '')}.", dict(infos)
-    sources, missing = [], []
-    for slots in tensor_slots(model):
-        names = [n for slot in slots for n in (slot.name, slot.name.removeprefix(prefix))]
-        found = [left.pop(name) for name in names if name in left]
-        if not found:
-            missing.append(slots[0].name)
-            continue
-        info, shape = found[0], tuple(slots[0].tensor.shape)
-        for other in found[1:]:
-            if other.dtype != info.dtype or not torch.equal(other.read(), info.read()):
-                raise ValueError(
-                    f"{folder} has different values for {info.name} and {other.name}, which the "
-                    "model ties. Untie them, as with tie_word_embeddings in config.json."
-                )
-        if info.shape != shape:
-            raise ValueError(f"{info.path}: {info.name} is {info.shape}, but the model has {shape}")
-        sources.append(_with_scales(_Source(slots, info), left, known))
-    if missing:
-        raise ValueError(f"{folder} lacks what the model needs: {_first_few(missing)}")
-    listed = {id(slot.tensor) for source in sources for slot in source.slots}
-    listed |= {id(layer.weight_scale_inv) for layer in WeightOnlyLayer.all_in(model)}
-    if unset := [name for name, x in model.named_buffers() if x.is_meta and id(x) not in listed]:
-        raise ValueError(
-            f"{_first_few(unset)} would stay on the meta device, since no checkpoint has them. "
-            "Leave the model out, or give it real buffers."
-        )
-    if unused := [name for name in left if name.rpartition(".")[2] not in _NOT_NEEDED]:
-        warnings.warn(f"the model has no place for {_first_few(unused)} of {folder}", stacklevel=3)
-    return sources
-
-
-def _with_scales(source: _Source, left: dict[str, TensorInfo], known: Block | None) -> _Source:
-    info = source.info
-    stem = info.name.removesuffix("weight")
-    found = [left.pop(stem + key) for key in (SCALE_KEY, OTHER_SCALE_KEY) if stem + key in left]
-    is_float = source.slots[0].tensor.is_floating_point()
-    is_float |= isinstance(source.slots[0].module, WeightOnlyLayer)
-    if not found and info.kind != E4M3 and (info.dtype.is_floating_point or not is_float):
-        return source
-    where = f"{info.path}: {info.name}"
-    if info.kind not in (E4M3, "U8") or len(info.shape) != 2:
-        raise ValueError(f"{where} is {info.kind} of shape {info.shape}, and no E4M3 matrix")
-    if not found or found[0].dtype not in DTYPES:
-        raise ValueError(f"{where} has no {SCALE_KEY} or {OTHER_SCALE_KEY} in 16 or 32 bits")
-    try:
-        block = weight_only.block_for(info.shape, found[0].shape, known)
-        weight_only.check_scales(found[0].read(), found[0].name)
-    except ValueError as error:
-        raise ValueError(f"{where}: {error}") from None
-    return source._replace(scales=found[0], block=block)
-
-
-def _first_few(names: Sequence[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
 
 
 def _build_model(folder: Path) -> nn.Module:

@@ -38,7 +38,9 @@ _BITS = {
     **dict.fromkeys(["I32", "U32", "F32"], 32),
     **dict.fromkeys(["I64", "U64", "F64", "C64"], 64),
 }
-_VERSION_KEY, _VERSION = "fp8ext_format", "1"
+_VERSION_KEY = "fp8ext_format"
+# The tensors are those of the model in memory, or have gone through transformers' conversions.
+OWN_NAMES, CONVERTED_NAMES = "1", "2"
 _MOST_HEADER_BYTES = 100_000_000
 
 
@@ -51,6 +53,7 @@ class TensorInfo(NamedTuple):
     shape: tuple[int, ...]
     start: int
     end: int
+    version: str | None = None  # of the file, if fp8ext wrote it
 
     @property
     def dtype(self) -> torch.dtype:
@@ -89,10 +92,10 @@ def read_header(path: Path) -> dict[str, TensorInfo]:
         found = {name: _parse_info(path, name, header[name], 8 + length) for name in header}
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} has a bad safetensors header: {error}") from None
-    if (version := metadata.get(_VERSION_KEY, _VERSION)) != _VERSION:
-        raise ValueError(f"{path} has format {version}, and this fp8ext reads {_VERSION}. Upgrade.")
+    if (version := metadata.get(_VERSION_KEY)) not in (None, OWN_NAMES, CONVERTED_NAMES):
+        raise ValueError(f"{path} has format {version}, and this fp8ext reads 1 and 2. Upgrade.")
     _check_layout(path, found.values(), 8 + length, size)
-    return found
+    return {name: info._replace(version=version) for name, info in found.items()}
 
 
 def _unique(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
@@ -144,12 +147,12 @@ def _check_layout(path: Path, infos: Iterable[TensorInfo], start: int, size: int
         raise ValueError(f"{path} {fault}. Copy or download it again.")
 
 
-def write(path: Path, tensors: Mapping[str, tuple[torch.Tensor, bool]]) -> None:
+def write(path: Path, tensors: Mapping[str, tuple[torch.Tensor, bool]], version: str) -> None:
     """Write a file of `tensors`, each of which comes with whether it is E4M3 data."""
     kinds = {dtype: kind for kind, dtype in _DTYPES.items()}
     # The widest first, so that each is aligned.
     ordered = sorted(tensors.items(), key=lambda item: -item[1][0].element_size())
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", _VERSION_KEY: _VERSION}}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", _VERSION_KEY: version}}
     end = 0
     for name, (tensor, is_fp8) in ordered:
         if tensor.dtype not in kinds:

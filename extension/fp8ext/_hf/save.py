@@ -1,43 +1,73 @@
-"""Writes a model with FP8 weights as a folder that transformers reads."""
+"""Writes a model with FP8 weights as a folder that transformers and servers read."""
 
 from __future__ import annotations
 
 import json
-import math
 import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from fp8ext._distributed.fsdp import is_sharded
 from fp8ext._hf import safetensors
-from fp8ext._hf.folder import INDEX, WEIGHTS
-from fp8ext._hf.load import tensor_slots
-from fp8ext._linear.weight_only import SCALE_KEY, Fp8Weight, WeightOnlyLayer, check_scales, grid_of
+from fp8ext._hf.export import Export, Tensors
+from fp8ext._hf.folder import CONFIG, INDEX, WEIGHTS
+from fp8ext._hf.formats import FORMATS
+from fp8ext._hf.slots import Slot, never_saved, tensor_slots
+from fp8ext._hf.sources import first_few
 from fp8ext._model import conversion
-from fp8ext._quant.granularity import TENSOR, Block
-
-_Tensors = dict[str, tuple[torch.Tensor, bool]]
-_SMALL_BLOCK = 16  # FP8 values, whose scale takes a quarter as many bytes as they do
 
 
 def save_pretrained(
-    model: nn.Module, folder: str | os.PathLike[str], *, max_shard_bytes: int = 4 * 10**9
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    *,
+    format: str = "fp8",
+    max_shard_bytes: int = 4 * 10**9,
 ) -> None:
     """Write the weights and config.json into `folder`, which must hold no model yet.
 
-    The FP8 data and scales are those that the model has after `convert(weights="fp8")`.
+    The FP8 data and scales are those that the model has after `convert(weights="fp8")`, and the
+    tensors have the names that transformers would write.
+
+    Args:
+        format: "fp8", for that method of transformers and vLLM, or "compressed-tensors".
     """
+    if not isinstance(format, str) or format not in FORMATS:
+        raise ValueError(f"format must be 'fp8' or 'compressed-tensors', not {format!r}")
     folder, model = Path(folder).expanduser(), _unwrapped(conversion.checked_model(model))
-    slots = [slot._replace(name=_uncompiled(slot.name)) for slot, *_ in tensor_slots(model)]
-    stored = WeightOnlyLayer.all_in(model)
-    if not stored:
+    copies = getattr(model, "all_tied_weights_keys", None) or ()  # which transformers leaves out
+    slots = [min(own, key=lambda slot: slot.name in copies) for own in tensor_slots(model)]
+    slots = [slot for slot in slots if slot.name not in never_saved(model)]
+    _check(slots, folder)
+    export = Export(model, slots)
+    form = FORMATS[format](export.contents())
+    if export.dequantized:
+        warnings.warn(
+            f"{first_few(export.dequantized)} are written as values, not as FP8: transformers "
+            "reads scales only beside a matrix that is a layer's whole weight in its files",
+            stacklevel=2,
+        )
+    for caveat in form.caveats:
+        warnings.warn(caveat, stacklevel=2)
+    documents = _configuration(model, form.settings)
+
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:  # so that a failure leaves nothing
+        _write(Path(scratch), _shards(export.tensors(form), max_shard_bytes), export.version)
+        for name, document in documents.items():
+            _write_json(Path(scratch, name), document)
+        for path in Path(scratch).iterdir():
+            shutil.move(path, folder / path.name)
+
+
+def _check(slots: Sequence[Slot], folder: Path) -> None:
+    if not any(slot.is_fp8 for slot in slots):
         raise ValueError('the model has no FP8 weights. Call convert(model, weights="fp8") first.')
     for name, tensor in ((slot.name, slot.tensor) for slot in slots):
         if ".base_layer." in f".{name}":
@@ -49,42 +79,8 @@ def save_pretrained(
                 f"{name} is sharded among ranks. Save it with torch.distributed.checkpoint, or "
                 "export from one process that holds the whole model."
             )
-    if taken := [*folder.glob("*.safetensors"), *folder.glob(INDEX), *folder.glob("config.json")]:
+    if taken := [*folder.glob("*.safetensors"), *folder.glob(INDEX), *folder.glob(CONFIG)]:
         raise FileExistsError(f"{taken[0]} is there already. Choose a folder without a model.")
-
-    block = _common_block([layer._fp8_weight() for layer in stored])
-    if block != TENSOR and math.prod(block) < _SMALL_BLOCK:
-        warnings.warn(
-            f"only blocks of {block[0]} x {block[1]} divide all the layers, so the scales make the "
-            "files larger. Leave the odd layers out with convert's filter.",
-            stacklevel=2,
-        )
-    shards: list[_Tensors] = [{}]
-    for slot in slots:
-        own: _Tensors = {slot.name: (slot.tensor, False)}
-        if slot.key == "weight" and isinstance(slot.module, WeightOnlyLayer):
-            check_scales(slot.module.weight_scale_inv, slot.name[:-6] + SCALE_KEY)
-            scales = _regridded(slot.module._fp8_weight(), block)
-            own = {slot.name: (slot.tensor, True), slot.name[:-6] + SCALE_KEY: (scales, False)}
-        if shards[-1] and _bytes(shards[-1]) + _bytes(own) > max_shard_bytes:
-            shards.append({})
-        shards[-1].update(own)
-    names = [f"model-{n + 1:05}-of-{len(shards):05}.safetensors" for n in range(len(shards))]
-    documents = _configuration(model, stored, block)
-    if len(shards) > 1:
-        documents[INDEX] = {
-            "metadata": {"total_size": sum(map(_bytes, shards))},
-            "weight_map": {key: name for name, shard in zip(names, shards) for key in shard},
-        }
-
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:  # so that a failure leaves nothing
-        for name, shard in zip(names if len(shards) > 1 else [WEIGHTS], shards):
-            safetensors.write(Path(scratch, name), shard)
-        for name, document in documents.items():
-            Path(scratch, name).write_text(json.dumps(document, indent=2) + "\n")
-        for path in Path(scratch).iterdir():
-            shutil.move(path, folder / path.name)
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:
@@ -94,57 +90,46 @@ def _unwrapped(model: nn.Module) -> nn.Module:
     return model if compiled is None else _unwrapped(compiled)
 
 
-def _uncompiled(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
-
-
-def _bytes(tensors: _Tensors) -> int:
+def _bytes(tensors: Tensors) -> int:
     return sum(tensor.numel() * tensor.element_size() for tensor, _ in tensors.values())
 
 
-def _common_block(weights: Sequence[Fp8Weight]) -> Block:
-    """Return a block shape that divides all layers: transformers misreads a ragged one."""
-    if all(weight.block == TENSOR for weight in weights):
-        return TENSOR
-    rows, cols = (
-        math.gcd(*(n for weight in weights for n in (weight.data.shape[axis], weight.block[axis])))
-        for axis in (0, 1)
-    )
-    return rows, cols
+def _shards(groups: Iterable[Tensors], most_bytes: int) -> Iterator[Tensors]:
+    shard: Tensors = {}
+    size = 0
+    for group in groups:
+        if shard and size + _bytes(group) > most_bytes:
+            yield shard
+            shard, size = {}, 0
+        shard.update(group)
+        size += _bytes(group)
+    yield shard
 
 
-def _regridded(weight: Fp8Weight, block: Block) -> torch.Tensor:
-    """Return the weight's scales, each repeated for the smaller blocks within its own."""
-    scales = weight.scale_inv
-    if block == TENSOR:
-        return scales
-    scales = scales.reshape(grid_of(weight.data.shape, weight.block) or (1, 1))
-    for axis, size in enumerate(weight.data.shape):
-        starts = torch.arange(0, size, block[axis], device=scales.device)
-        owners = torch.div(starts, weight.block[axis] or size, rounding_mode="floor")
-        scales = scales.index_select(axis, owners)
-    return scales
+def _write(folder: Path, shards: Iterable[Tensors], version: str) -> None:
+    """Write one shard at a time, and name the files when their count is known."""
+    keys, size = [], 0
+    for number, shard in enumerate(shards):
+        safetensors.write(folder / str(number), shard, version)
+        keys.append(list(shard))
+        size += _bytes(shard)
+    names = [f"model-{n + 1:05}-of-{len(keys):05}.safetensors" for n in range(len(keys))]
+    for number, name in enumerate(names if len(names) > 1 else [WEIGHTS]):
+        (folder / str(number)).rename(folder / name)
+    if len(names) > 1:
+        files = {key: name for name, own in zip(names, keys) for key in own}
+        _write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": files})
 
 
-def _configuration(model: nn.Module, stored: Sequence[nn.Module], block: Block) -> dict[str, Any]:
+def _write_json(path: Path, document: object) -> None:
+    path.write_text(json.dumps(document, indent=2) + "\n")
+
+
+def _configuration(model: nn.Module, settings: dict[str, Any]) -> dict[str, Any]:
     documents: dict[str, Any] = {"config.json": {}}
     for name in ("config", "generation_config"):
         if hasattr(own := getattr(model, name, None), "to_json_string"):
             documents[f"{name}.json"] = json.loads(own.to_json_string())  # type: ignore[union-attr]
-    unconverted = [  # besides linear layers, transformers converts fused experts
-        _uncompiled(name)
-        for name, module in model.named_modules(remove_duplicate=False)
-        if not isinstance(module, (WeightOnlyLayer, nn.Embedding))
-        if any(own.dim() > 1 for own in module.parameters(recurse=False)) and name
-    ]
-    settings: dict[str, Any] = {
-        "quant_method": "fp8",
-        "activation_scheme": "dynamic",
-        "weight_block_size": None if block == TENSOR else list(block),
-        "modules_to_not_convert": unconverted,
-    }
-    if not all(isinstance(layer, nn.Linear) for layer in stored):
-        settings["dequantize"] = True  # transformers has no FP8 Conv1D
     config = documents["config.json"]
     config.pop("transformers_weights", None)  # a file of the folder that the model came from
     config.update(architectures=[type(model).__name__], quantization_config=settings)

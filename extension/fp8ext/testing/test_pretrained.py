@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import fp8ext
+from fp8ext.testing import experts
 from fp8ext.testing.models import assert_same_state, batch, filled
 
 KINDS = {torch.float32: "F32", torch.bfloat16: "BF16", torch.uint8: "F8_E4M3"}
@@ -74,11 +75,13 @@ def test_each_layout_keeps_its_fp8_data(device_type, tmp_path, layout, scale_typ
     assert torch.equal(fp8ext.revert(model)[0].weight.cpu(), q.dequantize())
 
 
-@pytest.mark.parametrize("most", [10**9, 1000])
+@pytest.mark.parametrize(
+    ("most", "kind"), [(10**9, "fp8"), (1000, "fp8"), (1000, "compressed-tensors")]
+)
 @pytest.mark.parametrize("scaling", ["current", "rowwise", "blockwise"])
-def test_an_export_loads_with_the_same_values(device_type, tmp_path, scaling, most):
+def test_an_export_loads_with_the_same_values(device_type, tmp_path, scaling, most, kind):
     model = fp8ext.convert(new_model(device_type), fp8ext.Recipe(scaling), weights="fp8")
-    fp8ext.save_pretrained(model, tmp_path, max_shard_bytes=most)
+    fp8ext.save_pretrained(model, tmp_path, format=kind, max_shard_bytes=most)
     assert len(list(tmp_path.glob("*.safetensors"))) == (3 if most == 1000 else 1)
     with pytest.raises(FileExistsError, match="is there already"):
         fp8ext.save_pretrained(model, tmp_path)
@@ -86,6 +89,26 @@ def test_an_export_loads_with_the_same_values(device_type, tmp_path, scaling, mo
     assert torch.equal(loaded.state_dict()["0.weight"], model.state_dict()["0.weight"])
     assert loaded[0].weight_scale_inv.numel() <= model[0].weight_scale_inv.numel()
     assert_same_state(fp8ext.revert(loaded), fp8ext.revert(model))
+
+
+@pytest.mark.parametrize("layout", experts.LAYOUTS)
+@pytest.mark.parametrize("granularity", ["tensor", "row", "column", (8, 16)], ids=str)
+def test_stacked_experts_keep_their_fp8_data(device_type, tmp_path, layout, granularity):
+    """The experts are a mock of those in transformers."""
+    plain = experts.Mixture(layout)
+    tensors = dict(plain.state_dict())
+    for name, weight in plain.named_parameters():
+        if weight.dim() == 3:
+            found = [fp8ext.quantize(matrix, granularity=granularity) for matrix in weight]
+            tensors[name] = torch.stack([q.codes for q in found])
+            tensors[f"{name}_scale_inv"] = torch.stack([q.scale_inv for q in found])
+            weight.data = torch.stack([q.dequantize() for q in found])
+    write_file(tmp_path / "model.safetensors", tensors)
+    model = fp8ext.load_pretrained(tmp_path, experts.Mixture(layout).to("meta"), device=device_type)
+    assert len(fp8ext.stats(model).layers) == 2
+    with pytest.raises(ValueError, match=r"no reader would take experts\.\w*up_proj"):
+        fp8ext.save_pretrained(model, tmp_path / "again")
+    assert_same_state(fp8ext.revert(model).cpu(), plain)
 
 
 def test_a_tie_that_the_folder_lacks_is_refused(tmp_path):
@@ -108,8 +131,8 @@ def test_format_1_opens(tmp_path):
     assert layer(torch.eye(2)).flatten().tolist() == [224, -0.5]
     fp8ext.save_pretrained(layer, tmp_path / "again")
     assert (tmp_path / "again/model.safetensors").read_bytes() == sample
-    (tmp_path / "model.safetensors").write_bytes(sample.replace(b'"1"', b'"2"'))
-    with pytest.raises(ValueError, match=r"has format 2.*Upgrade"):
+    (tmp_path / "model.safetensors").write_bytes(sample.replace(b'"1"', b'"3"'))
+    with pytest.raises(ValueError, match=r"has format 3.*Upgrade"):
         fp8ext.load_pretrained(tmp_path, layer)
 
 
