@@ -61,9 +61,6 @@ class DeferredGather(Tensor):
     def __tensor_unflatten__(inner: dict[str, Tensor], spec: Gather, *_: Any) -> Any:
         return DeferredGather(inner["part"], spec)
 
-    def __coerce_tangent_metadata__(self) -> Tensor:
-        return self.whole()
-
     def __coerce_same_metadata_as_tangent__(self, _: Any, kind: type | None = None) -> Any:
         return self.whole() if kind is Tensor else None
 
@@ -94,7 +91,11 @@ class DeferredGather(Tensor):
         first = args[0]
         if isinstance(first, cls) and first.results.whole is None:
             is_view = op is _aten.view.default and tuple(args[1]) == first.shape
-            if is_view or op in (_aten.detach.default, _aten.alias.default):
+            # AOTAutograd expects a gradient like the detached output, and the gradient is plain.
+            is_detach = op is _aten.detach.default and (
+                type(first.part) is Tensor or not compat.is_guessing_a_gradient()
+            )
+            if is_view or is_detach or op is _aten.alias.default:
                 return cls(first.part, first.gather_spec, first.results)
         return op(*tree_map(whole_of, args), **tree_map(whole_of, kwargs or {}))
 

@@ -158,26 +158,35 @@ def _deferred(x: Any, spec: Gather) -> Tensor:
 
 class _ReplicateLazily(ReverseModeFunction):
     @staticmethod
+    @compat.outside_compile
     def forward(ctx: Any, x: Any) -> Any:
         spec, ctx.placements = _gather_of(x), x.placements
         assert spec is not None
+        ctx.set_materialize_grads(False)  # the zeros would be no DTensor
         return _from_local(_deferred(x, spec), x.device_mesh, x.shape, _along(x, None))
 
     @staticmethod
+    @compat.outside_compile
     def backward(ctx: Any, grad: Any) -> Any:
-        return _placed(grad, ctx.placements)  # one reduce-scatter for all the layers
+        """Reduce-scatter the sum of all the layers' gradients, once."""
+        return None if grad is None else _placed(grad, ctx.placements)
 
 
 class _Distribute(ReverseModeFunction):
     @staticmethod
+    @compat.outside_compile
     def forward(ctx: Any, out: Tensor, mesh: Any, shape: Any, made: Any, placed: Any) -> Any:
         ctx.is_partial, ctx.placed = any(place.is_partial() for place in made), placed
-        result = _from_local(out, mesh, shape, made)
-        return result if made == placed else result.redistribute(placements=placed, async_op=True)
+        ctx.set_materialize_grads(False)
+        # Not asynchronous: a compiled graph of 2.13 drops the gradient of such an input.
+        return _placed(_from_local(out, mesh, shape, made), placed)
 
     @staticmethod
+    @compat.outside_compile
     def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:
-        if not ctx.is_partial:
+        if grad is None:
+            local = None
+        elif not ctx.is_partial:
             local = _placed(grad, ctx.placed)._local_tensor
         elif spec := _gather_of(grad):
             local = _deferred(grad, spec)

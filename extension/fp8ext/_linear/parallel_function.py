@@ -165,6 +165,7 @@ def _whole_input(ctx: Any, kept: Sequence[Tensor], handle: Tensor) -> Sequence[T
 
 class _Linear(ReverseModeFunction):
     @staticmethod
+    @compat.outside_compile
     def forward(
         ctx: Any, x: Any, weight: Tensor, bias: Tensor | None, handle: Tensor, call: _Call
     ) -> Tensor:
@@ -189,6 +190,7 @@ class _Linear(ReverseModeFunction):
         return _shaped(out, ctx.leading)
 
     @staticmethod
+    @compat.outside_compile
     def backward(ctx: Any, grad: Any) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():  # it would silently come out as zero
             raise RuntimeError(NO_SECOND_DERIVATIVE)
@@ -228,7 +230,7 @@ def _forward(
 
 
 def _fake_forward(x: Tensor, given: Sequence[Tensor], weight: Tensor, *rest: Any) -> list[Tensor]:
-    *_, ranks, dtype, _, keep_input, _, scaling = rest
+    *_, runs, ranks, dtype, _, keep_input, _, scaling = rest
     own, features = x.shape
     tokens = own * ranks
     floats = functools.partial(x.new_empty, dtype=torch.float32)
@@ -237,8 +239,8 @@ def _fake_forward(x: Tensor, given: Sequence[Tensor], weight: Tensor, *rest: Any
     if given:
         return results
     results += [floats(4), data((tokens, features))]
+    is_transposed = keep_input and parallel_passes.keeps_transpose(x.device)
     if scaling in ("current", "delayed"):
-        is_transposed = keep_input and parallel_passes.keeps_transpose(x.device)
         return [
             *results,
             floats(()),
@@ -248,7 +250,8 @@ def _fake_forward(x: Tensor, given: Sequence[Tensor], weight: Tensor, *rest: Any
     def scales(length: int) -> int:
         return (length + BLOCK - 1) // BLOCK if scaling == "blockwise" else 1 if length > 0 else 0
 
-    kept = [data(x.shape), floats((scales(own), features))] if keep_input else []
+    shape = (features, own) if is_transposed and runs == 0 else (own, features)
+    kept = [data(shape), floats((scales(own), features))] if keep_input else []
     return [*results, floats((tokens, scales(features))), *kept]
 
 
@@ -258,8 +261,13 @@ def _gather(kept: Sequence[Tensor], handle: Tensor, runs: int, *_: object) -> li
 
 def _fake_gather(kept: Sequence[Tensor], *rest: Any) -> list[Tensor]:
     *_, ranks, scaling = rest
-    factors = ranks, ranks if scaling == "blockwise" else 1
-    return [x.new_empty((x.shape[0] * factor, x.shape[1])) for x, factor in zip(kept, factors)]
+    data, scale_inv = kept
+    shape = data.shape[0] * ranks, data.shape[1]
+    rows = scale_inv.shape[0] * (ranks if scaling == "blockwise" else 1)
+    return [
+        data.new_empty(shape[::-1] if parallel_passes.keeps_transpose(data.device) else shape),
+        scale_inv.new_empty((rows, shape[1])),
+    ]
 
 
 def _backward(

@@ -52,9 +52,15 @@ class _Cast(NamedTuple):
             return self.data_t, self.scale_inv, True, role, axis
         return self.data, self.scale_inv, False, role, axis
 
+    def kept(self) -> list[Tensor]:
+        """Return the FP8 data and inverse scales of an input, as the backward pass takes them."""
+        if not keeps_transpose(self.data.device):
+            return [self.data, self.scale_inv]
+        return [ops.transpose(self.data) if self.data_t is None else self.data_t, self.scale_inv]
+
 
 def keeps_transpose(device: torch.device) -> bool:
-    """Return whether an input with one scale is saved transposed, as tensor cores read it."""
+    """Return whether the input is saved transposed, as tensor cores read it."""
     return cublaslt.has_fp8_cores(device)
 
 
@@ -86,20 +92,20 @@ def forward(
         split_axis = _FEATURES if state.split.axis else _TOKENS if runs else None
         one_scale, row = state.recipe.has_one_scale, state.stats[Role.INPUT]
         made = [torch.empty_like(row) if x.numel() else torch.zeros_like(row)]
-        transpose = keep_input and one_scale and keeps_transpose(x.device)
-        extras = transpose and not runs, made[0], record_amax
+        transpose = keep_input and keeps_transpose(x.device)
+        extras = transpose and one_scale and not runs, made[0], record_amax
         requests = [_Request(x, Role.INPUT, _FEATURES, split_axis, *extras)]
         if keep_input and not one_scale:
-            requests += [_Request(x, Role.INPUT, _TOKENS, split_axis)]
+            requests += [_Request(x, Role.INPUT, _TOKENS, split_axis, transpose and not runs)]
     own = _Request(weight, Role.WEIGHT, 1, state.split.axis, record_amax=record_amax)
     *casts, w = _quantize(state, [*requests, own], delayed)
     if not given:
         a = _gather(state, casts[:1], [_FEATURES], runs, delayed)[0] if runs else casts[0]
         made += a[:2]
-        if transpose:
-            made += [ops.transpose(a.data) if a.data_t is None else a.data_t, a.scale_inv]
-        elif len(casts) > 1:  # it stays this rank's part until the backward pass
-            made += casts[1][:2]
+        if len(casts) > 1:  # a part stays one until the backward pass
+            made += casts[1][:2] if runs else casts[1].kept()
+        elif transpose:
+            made += a.kept()
     stats, data, scale_inv, *_ = given or made
     state.stats[Role.INPUT].copy_(stats)
     if given and record_amax and state.pending:
@@ -115,7 +121,7 @@ def forward(
 def gather_kept_input(passes: LinearPasses, kept: Sequence[Tensor], runs: int) -> list[Tensor]:
     """Return the whole of an input that was saved in parts, under row or block scales."""
     whole = _gather(passes.scaling, [_Cast(*kept)], [_TOKENS], runs, delayed=False)[0]
-    return [whole.data, whole.scale_inv]
+    return whole.kept()
 
 
 def backward(
@@ -154,7 +160,7 @@ def backward(
         operands = *g[0].operand(Role.GRADIENT, _FEATURES), *casts[-1].operand(Role.WEIGHT, 0)
         gradients[0] = _multiply(state, plan, operands, None, dtypes[0])[0]
     if wanted[1]:
-        x = *kept, one_scale and keeps_transpose(grad.device), Role.INPUT, _TOKENS
+        x = *kept, keeps_transpose(grad.device), Role.INPUT, _TOKENS
         operands = *g[-1].operand(Role.GRADIENT, _TOKENS), *x
         gradients[1] = _multiply(state, plan, operands, None, dtypes[1])[0]
     count_gemms(sum(wanted), g[0].data, weight)

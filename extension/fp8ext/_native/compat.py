@@ -353,6 +353,12 @@ def arrived(x: torch.Tensor) -> torch.Tensor:
     return wait() if wait else x
 
 
+def is_guessing_a_gradient() -> bool:
+    """Return whether AOTAutograd is deriving the type of a graph output's gradient from its own."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(frame.f_code.co_name.startswith("coerce_tangent") for frame in frames)
+
+
 def all_gather_flat(whole: torch.Tensor, part: torch.Tensor, group: Any) -> None:
     gather = getattr(dist, "all_gather_single", None)  # its name from 2.13
     (gather or dist.all_gather_into_tensor)(whole, part, group=group)
