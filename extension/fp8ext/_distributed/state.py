@@ -52,7 +52,8 @@ class DistributedScalingState(ScalingState):
     def set_split_weight(self, parameter: Any, split: Split) -> None:
         """Take the DTensor that tensor parallelism has put in the weight's place."""
         if self.split is None:
-            self.is_synced, self._lacking, self._steps_lacking = False, set[Role](), 0
+            self.is_synced = self._is_adopted = False
+            self._is_lacking, self._steps_lacking = False, 0
             self._with_scale: tuple[object, set[Role]] = None, set()
         is_new = parameter is not self.split_weight
         self.split, self.split_weight, self.cache = split, parameter, None
@@ -61,6 +62,13 @@ class DistributedScalingState(ScalingState):
         if self.group and self.process_groups:
             self.group.activate()
 
+    def history_to_adopt(self) -> torch.Tensor | None:
+        """Return the history that all ranks of a new split take, since perhaps only one had it."""
+        if self.history is None or self.split is None or self._is_adopted:
+            return None
+        self._is_adopted = True
+        return collectives.all_reduce_max(self.history.clone(), [self.split.group])
+
     def may_lack_scale(self, role: Role) -> bool:
         """Return whether the history may have no scale for `role`, which only the device knows.
 
@@ -68,8 +76,7 @@ class DistributedScalingState(ScalingState):
         """
         if self._with_scale[0] != self._history_stamp():
             self._with_scale, self._steps_lacking = (self._history_stamp(), set()), 0
-        if role not in self._with_scale[1]:
-            self._lacking.add(role)
+        self._is_lacking |= role not in self._with_scale[1]
         return role not in self._with_scale[1]
 
     def _history_stamp(self) -> object:
@@ -82,9 +89,9 @@ class DistributedScalingState(ScalingState):
 
         That waits for the device. Mostly the first step gives all; else the intervals double.
         """
-        if self.split is None or not self._lacking or is_capturing(self.device):
+        if self.split is None or not self._is_lacking or is_capturing(self.device):
             return False
-        self._lacking.clear()
+        self._is_lacking = False
         self._steps_lacking += 1
         return self._steps_lacking & (self._steps_lacking - 1) == 0
 

@@ -73,6 +73,8 @@ class Fp8Layer(Fp8Module, Splittable):
         assert state.group is not None
         assert state.split is not None
         state.group.check_ranks_agree((state.split.group,), self.weight.device)
+        if (history := state.history_to_adopt()) is not None:
+            self._fp8.load_history(history)
         styles.defer_own_gather(self)
         if not state.group.gathers_in_fp8:
             state.group.gathers_in_fp8 = True

@@ -19,14 +19,15 @@ from fp8ext._quant.granularity import Block
 class Splittable(Converted):
     """The base of the linear mixins, whose weights `parallelize_module` can split."""
 
-    def register_forward_hook(self, *args: Any, **kwargs: Any) -> Any:
+    def register_forward_hook(self, hook: Any, *args: Any, **kwargs: Any) -> Any:
         """Register the hook. That is the last thing that a parallel style does to its layer."""
-        handle = super().register_forward_hook(*args, **kwargs)
-        self._adopt_split()
+        handle = super().register_forward_hook(hook, *args, **kwargs)
+        if "output_fn" in compat.closure_of(hook):
+            self._adopt_split()
         return handle
 
     def _adopt_split(self) -> None:
-        """Follow the split of the weight, if it has one. Called by all its ranks at first."""
+        """Follow the split of the weight, if it has one. All its ranks call it."""
         raise NotImplementedError
 
 

@@ -279,7 +279,9 @@ class WeightOnlyLayer(Splittable):
         own = self._fp8_weight()
         is_own = scale_inv.shape == own.scale_inv.shape
         block = own.block if is_own else block_for(weight.shape, scale_inv.shape)
-        return Fp8Weight(weight.detach().view(torch.uint8), scale_inv.detach(), block)
+        data = weight.detach()  # a DTensor may have no view as another type
+        data = data if data.dtype == torch.uint8 else data.view(torch.uint8)
+        return Fp8Weight(data, scale_inv.detach(), block)
 
 
 def _like_whole(weight: Tensor) -> Tensor:

@@ -57,7 +57,8 @@ class Branches(nn.Module):
             "both": parallel.PrepareModuleInput(
                 input_layouts=tokens, desired_input_layouts=Replicate()
             ),
-            "both.*": parallel.ColwiseParallel(use_local_output=False),
+            "both.q": parallel.ColwiseParallel(use_local_output=False),
+            "both.k": parallel.ColwiseParallel(use_local_output=False),
             "up": parallel.ColwiseParallel(input_layouts=tokens, use_local_output=False),
             "down": parallel.RowwiseParallel(output_layouts=tokens, use_local_output=False),
         }

@@ -1,6 +1,7 @@
 """Tensor and sequence parallelism, on real processes. Functions named on_rank_* run in them."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -30,7 +31,6 @@ from fp8ext.testing.parallel import (
 
 TOO_OLD = compat.why_no_tensor_parallelism()
 pytestmark = pytest.mark.skipif(bool(TOO_OLD), reason=str(TOO_OLD))
-SCALINGS = "current", "delayed", "rowwise", "blockwise"
 
 
 def assert_trains_as_one_rank(device, recipe, first, sequence, tokens, steps=1, **sizes):
@@ -191,7 +191,7 @@ def test_other_code_reads_the_exact_values_of_a_deferred_gather(few_ranks):
 
 def on_rank_infinity(device):
     mesh = mesh_of(device)
-    for scaling in SCALINGS[:3]:
+    for scaling in ("current", "delayed", "rowwise"):
         model = fp8ext.convert(branches(device), Recipe(scaling)).parallelize(mesh, sequence=True)
         run_branches(model, 0, (2, 8), mesh, sequence=True)
         fp8ext.step(model)
@@ -217,6 +217,21 @@ def on_rank_empty_history(device):
 
 def test_a_history_that_is_emptied_reduces_its_amaxes_again(few_ranks):
     few_ranks.run(on_rank_empty_history, few_ranks.device)
+
+
+def on_rank_history_of_one(device):
+    model, alone = (fp8ext.convert(branches(device), Recipe("delayed")) for _ in range(2))
+    run_branches(alone, 1, (2, 8))
+    step_exactly(alone)
+    if dist.get_rank() == 0:
+        model.load_state_dict(alone.state_dict())
+    model.parallelize(mesh_of(device), sequence=True)
+    found = run_branches(model, 0, (2, 8), mesh_of(device), sequence=True)
+    assert_close(found, run_branches(alone, 0, (2, 8)))
+
+
+def test_a_history_that_one_rank_loaded_reaches_the_others(few_ranks):
+    few_ranks.run(on_rank_history_of_one, few_ranks.device)
 
 
 def on_rank_weights(device, scaling):
@@ -256,6 +271,13 @@ def on_rank_errors(folder):
         assert not fp8ext.stats(model).layers
     with pytest.raises(ValueError, match=split_blocks):
         fp8ext.convert(branches("cpu"), blocks).parallelize(mesh, sequence=False)
+    with mock.patch.object(compat, "RELEASE", (2, 5)):
+        with pytest.raises(ValueError, match=r"needs PyTorch 2\.6"):
+            fp8ext.convert(branches("cpu")).parallelize(mesh, sequence=False)
+        with pytest.warns(UserWarning, match=r"needs PyTorch 2\.6"):
+            fp8ext.convert(model)
+        with pytest.raises(RuntimeError, match=r"needs PyTorch 2\.11.* Parallelize first"):
+            fp8ext.convert(branches("cpu"), weights="fp8").parallelize(mesh, sequence=False)
     with pytest.raises(ValueError, match="1 features leave one of 2 ranks without any"):
         parallel.parallelize_module(fp8ext.Linear(8, 1), mesh, parallel.ColwiseParallel())
     with pytest.raises(ValueError, match="not split along one mesh dimension"):
@@ -363,17 +385,21 @@ def test_a_distributed_checkpoint_resumes(start_ranks, device_type, tmp_path):
     assert two.run(on_rank_checkpoint, device_type, folder, "load")[0][0] == unbroken[0][0]
 
 
-def on_rank_compiled(device, scaling):
-    mesh, x = mesh_of(device), batch((2, 8, 32), device)
-    model = fp8ext.convert(block(device), Recipe(scaling)).parallelize(mesh)
+def on_rank_compiled(device, scaling, has_break):
+    mesh = mesh_of(device)
+    model = fp8ext.convert(branches(device), Recipe(scaling)).parallelize(mesh, sequence=True)
     with transfers() as in_eager:
-        wanted = run_block(model, x, mesh)
-    model.compile(backend="aot_eager", fullgraph=True)
+        wanted = run_branches(model, 0, (2, 8), mesh, sequence=True)
+    model.zero_grad()
+    if has_break:  # so that one graph returns the deferred gather, and the next takes it
+        model.both.register_forward_pre_hook(lambda *_: torch._dynamo.graph_break())
+    torch._dynamo.reset()
+    model.compile(backend="aot_eager", fullgraph=not has_break)
     with transfers() as seen:
-        assert_close(run_block(model, x, mesh), wanted)
+        assert_close(run_branches(model, 0, (2, 8), mesh, sequence=True), wanted)
     assert sorted(seen, key=str) == sorted(in_eager, key=str)
 
 
-@pytest.mark.parametrize("scaling", ["delayed", "rowwise"])
-def test_a_compiled_block_equals_eager_mode(few_ranks, scaling):
-    few_ranks.run(on_rank_compiled, few_ranks.device, scaling)
+@pytest.mark.parametrize(("scaling", "has_break"), [("delayed", True), ("rowwise", False)])
+def test_a_compiled_model_equals_eager_mode(few_ranks, scaling, has_break):
+    few_ranks.run(on_rank_compiled, few_ranks.device, scaling, has_break)
