@@ -288,15 +288,19 @@ def _fake_backward(grad: Tensor, _: object, weight: Tensor, *rest: Any) -> list[
     return [x if needed else grad.new_empty(0) for x, needed in zip(gradients, wanted)]
 
 
-def _declare(name: str, arguments: str, function: Callable[..., list[Tensor]], fake: Any) -> Any:
-    def with_own_memory(*args: Any) -> list[Tensor]:
-        """Copy the scales, which may lie in an argument, a buffer or the layer's state."""
-        out, *rest = function(*args)
-        are_scales = [x.dtype == torch.float32 and function is not _backward for x in rest]
-        return [out, *(x.clone() if copy else x for x, copy in zip(rest, are_scales))]
+def _with_own_scales(function: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+    """Copy the scales among the later results. An op's may not lie in other tensors' memory."""
 
+    def call(*args: Any) -> list[Tensor]:
+        first, *rest = function(*args)
+        return [first, *(x.clone() if x.dtype == torch.float32 else x for x in rest)]
+
+    return call
+
+
+def _declare(name: str, arguments: str, function: Callable[..., list[Tensor]], fake: Any) -> Any:
     schema, options = f"({arguments}) -> Tensor[]", compat.OUTSIDE_CUDA_GRAPHS
-    return compat.custom_op(f"fp8ext::{name}", schema, with_own_memory, fake, **options)
+    return compat.custom_op(f"fp8ext::{name}", schema, function, fake, **options)
 
 
 if not compat.why_no_tensor_parallelism():
@@ -305,10 +309,12 @@ if not compat.why_no_tensor_parallelism():
         "parallel_linear",
         f"Tensor x, Tensor[] given, Tensor weight, Tensor? bias, {_LAYER}, ScalarType dtype,"
         " bool record_amax, bool keep_input, bool training, str scaling",
-        *(_forward, _fake_forward),
+        *(_with_own_scales(_forward), _fake_forward),
     )
     _gather_op = _declare(
-        "gather_kept_input", f"Tensor[] kept, {_LAYER}, str scaling", _gather, _fake_gather
+        "gather_kept_input",
+        f"Tensor[] kept, {_LAYER}, str scaling",
+        *(_with_own_scales(_gather), _fake_gather),
     )
     _backward_op = _declare(
         "parallel_linear_backward",

@@ -1,4 +1,4 @@
-"""The `tp_plan` of transformers, where that is installed. Functions named on_rank_* run on ranks."""
+"""The `tp_plan` of transformers, where that is installed, on real processes."""
 
 import copy
 
