@@ -21,7 +21,7 @@ struct CUstream_st {
 
 inline CUstream_st stream;
 inline fp8k_context cpu = {FP8K_CPU_PORTABLE, nullptr, 0, nullptr}, gpu;
-inline std::vector<uint32_t> zeros(FP8K_ZEROS(2000, 1000));
+inline std::vector<uint32_t> zeros(FP8K_ZEROS(6000, 1000));
 inline std::set<std::string> compared;  // the first word of each comparison
 
 inline void require(bool holds, const std::string& what) {
