@@ -141,7 +141,8 @@ int main(int argc, char** argv) {
   const bool operands_first = dropped.rfind("/quantize_operand.cu:") != std::string::npos ||
                               dropped.rfind("/tile.cuh:") != std::string::npos;
   if (operands_first) compare_operands();
-  compare_groups();
+  const bool groups_first = dropped.rfind("/quantize_groups.cu:") != std::string::npos;
+  if (groups_first) compare_groups();
   compare_layouts({FP8K_BFLOAT16, FP8K_E4M3, 528, 1040, 0});  // more pieces than blocks
   compare_linear();
   compare_scaling();
@@ -163,5 +164,6 @@ int main(int argc, char** argv) {
     }
   }
   if (!operands_first) compare_operands();
+  if (!groups_first) compare_groups();
   for (const std::string& what : compared) std::puts(what.c_str());
 }
