@@ -80,24 +80,34 @@ __device__ __forceinline__ Scales common_scales(const fp8k_quantize_operand_args
 template <class T>
 struct Patch {
   static constexpr int kPackets = kRun / kPerPacket<T>;
-  Packet<16> packets[kRun][kPackets];
+  Packet<16> packets[kRun][kPackets] = {};
 
   __device__ __forceinline__ Patch(const fp8k_quantize_operand_args& matrix, uint32_t top,
                                    uint32_t col) {
     const int width = valid_in(matrix.cols, col), height = width ? valid_in(matrix.rows, top) : 0;
-    const T* const x = static_cast<const T*>(matrix.x);
-    const auto read = [&](auto is_whole) {
+    const T* x = static_cast<const T*>(matrix.x);
+    const bool is_whole = matrix.cols % kRun == 0 && is_aligned(x, 16);
+    const auto read = [&](auto read_row) {
+      if (height) x += top * matrix.cols + col;
 #pragma unroll
-      for (int i = 0; i < kRun * kPackets; ++i) {
-        const int r = i / kPackets, c = i % kPackets * kPerPacket<T>;
-        Packet<16> packet = {};
-        if (r < height)
-          packet =
-              load<16, decltype(is_whole)::value>(x, (top + r) * matrix.cols + col + c, width - c);
-        packets[r][i % kPackets] = packet;
+      for (int r = 0; r < kRun; ++r, x += matrix.cols) {
+        if (r < height) read_row(packets[r]);
       }
     };
-    matrix.cols % kRun == 0 && is_aligned(x, 16) ? read(std::true_type()) : read(std::false_type());
+    if (is_whole) {
+      read([&](auto& row) {
+#pragma unroll
+        for (int i = 0; i < kPackets; ++i) row[i] = load<16, true>(x, i * kPerPacket<T>, kRun);
+      });
+    } else {
+      read([&](auto& row) {
+        const FloatRun run = load_ragged(x, matrix.dtype, width);
+#pragma unroll
+        for (int i = 0; i < kPackets; ++i) {
+          row[i] = pack<T>([&](int c) { return run.x[i * kPerPacket<T> + c]; });
+        }
+      });
+    }
   }
 
   __device__ __forceinline__ float at(int r, int c) const {
@@ -112,9 +122,11 @@ struct Patch {
     return run;
   }
 
-  __device__ __forceinline__ void add_to(Amax<T>& best) const {
+  __device__ __forceinline__ uint32_t amax() const {
+    Amax<T> best;
 #pragma unroll
     for (int i = 0; i < kRun * kPackets; ++i) best.add(packets[i / kPackets][i % kPackets]);
+    return best.reduce_lanes(1);
   }
 };
 
@@ -163,10 +175,17 @@ __device__ __forceinline__ uint32_t own_line_amax() {
   return canonical(best);
 }
 
-// The whole warp must call it.
-template <class T>
-__device__ __forceinline__ void raise_by_warp(uint32_t* word, const Amax<T>& best) {
-  const uint32_t bits = best.reduce_lanes(32);
+// The whole warp must call the next two.
+
+__device__ __forceinline__ uint32_t warp_max(uint32_t bits) {
+  for (int lanes = 16; lanes > 0; lanes /= 2) {
+    bits = larger(bits, __shfl_xor_sync(0xffffffff, bits, lanes));
+  }
+  return bits;
+}
+
+__device__ __forceinline__ void raise_by_warp(uint32_t* word, uint32_t own) {
+  const uint32_t bits = warp_max(own);
   if (threadIdx.x % 32 == 0 && bits) atomicMax(word, bits);
 }
 
@@ -177,11 +196,11 @@ __global__ void __launch_bounds__(kThreads, kTileBlocks)
   for (uint32_t number = blockIdx.x; number < all.pieces; number += gridDim.x) {
     const Piece piece(all, number);
     if (piece.is_empty() || delayed_scale_of(piece.matrix) != 0) continue;
-    Amax<T> best;
+    uint32_t best = 0;
     for (uint32_t left = piece.left; left < piece.right; left += kTileSide) {
       const Patch<T> patch(piece.matrix, piece.top + patch_row(), left + patch_col());
       if (all.args.scaling == FP8K_PER_TENSOR) {
-        patch.add_to(best);
+        best = larger(best, patch.amax());
         continue;
       }
       share_amaxes(patch);
@@ -211,9 +230,7 @@ __device__ __forceinline__ const float* scale_tile(const GroupsArgs& all, const 
   } else if (matrix.scaling == FP8K_PER_1X128) {
     share_amaxes(patch);
   } else {
-    Amax<T> best;
-    patch.add_to(best);
-    amax = best.reduce_lanes(32);
+    amax = warp_max(patch.amax());
     if (threadIdx.x % 32 == 0) per_warp[threadIdx.x / 32] = amax;
     stores &= threadIdx.x % kTileSide == 0;
   }
@@ -309,8 +326,9 @@ __device__ __forceinline__ void sum_tile(const GroupsArgs& all, const Piece& pie
   __syncthreads();
 }
 
+// Without the FP8 convert, a patch of float32 leaves too few registers for a second block.
 template <class T, bool Hardware>
-__global__ void __launch_bounds__(kThreads, kTileBlocks)
+__global__ void __launch_bounds__(kThreads, Hardware || sizeof(T) == 2 ? kTileBlocks : 1)
     cast_groups_kernel(Skip skip, GroupsArgs all) {
   if (skip) return;
   const bool per_tensor = all.args.scaling == FP8K_PER_TENSOR;
@@ -322,12 +340,11 @@ __global__ void __launch_bounds__(kThreads, kTileBlocks)
     const float common = per_tensor ? common_scales(matrix, piece.zeros + kAmax).scale : 0;
     const Sample sample(matrix.stats ? matrix.rows : 0, matrix.cols);
     const uint32_t top = piece.top + patch_row();
-    Amax<T> best;
     SampleStats stats;
     for (uint32_t left = piece.left; left < piece.right; left += kTileSide) {
       const uint32_t col = left + patch_col();
       const Patch<T> patch(matrix, top, col);
-      if (is_delayed) patch.add_to(best);
+      if (is_delayed) stats.amax = larger(stats.amax, patch.amax());
       const float* const lines = per_tensor ? nullptr : scale_tile(all, piece, patch, left, stats);
       const auto scale = [&](int axis, int i) {
         return per_tensor ? common : lines[(axis ? patch_row() : kTileSide + patch_col()) + i];
@@ -337,16 +354,8 @@ __global__ void __launch_bounds__(kThreads, kTileBlocks)
                                  : store_patch<E5M2, Hardware>(matrix, patch, top, col, scale);
       if (matrix.stats) sample_runs(piece, sample, top, col, scale);
     }
-    if (is_delayed) raise_by_warp(piece.zeros + kAmax, best);
-    if (per_tensor || !matrix.stats) continue;
-    for (int lanes = 16; lanes > 0; lanes /= 2) {
-      const uint32_t inverted = __shfl_xor_sync(0xffffffff, stats.inverted_scale, lanes);
-      stats.add_block(__shfl_xor_sync(0xffffffff, stats.amax, lanes), bit_cast<float>(~inverted));
-    }
-    if (threadIdx.x % 32 == 0) {
-      atomicMax(piece.zeros + kAmax, stats.amax);
-      atomicMax(piece.zeros + kInvertedScale, stats.inverted_scale);
-    }
+    if (is_delayed || matrix.stats) raise_by_warp(piece.zeros + kAmax, stats.amax);
+    if (matrix.stats) raise_by_warp(piece.zeros + kInvertedScale, stats.inverted_scale);
   }
 }
 
