@@ -1,4 +1,4 @@
-"""Experts under DDP and FSDP2, on real processes. Functions named on_rank_* run in them."""
+"""Experts under DDP and FSDP, on real processes. Functions named on_rank_* run in them."""
 
 import copy
 
@@ -15,6 +15,7 @@ from fp8ext.testing import assert_sharded_matches
 from fp8ext.testing.experts import Mixture, MockExperts
 from fp8ext.testing.models import batch, filled, rank_loss, sgd
 from fp8ext.testing.sharding import full_state
+from fp8ext.testing.test_ddp import fsdp1, on_rank_why_no_fsdp1
 from fp8ext.testing.test_fsdp import mesh_of, shard
 
 RECIPE = fp8ext.Recipe("delayed", history=4)
@@ -74,3 +75,17 @@ def on_rank_fsdp(device, folder):
 @pytest.mark.skipif(bool(TOO_OLD), reason=str(TOO_OLD))
 def test_sharded_experts_match_and_resume(few_ranks, tmp_path):
     few_ranks.run(on_rank_fsdp, few_ranks.device, tmp_path)
+
+
+def on_rank_fsdp1(device):
+    model = fp8ext.convert(network(device), RECIPE, group=dist.group.WORLD)
+    assert_sharded_matches(model, lambda net: fsdp1(net, device), rank_loss)
+    assert len(fp8ext.stats(fsdp1(model, device)).layers) == 4
+
+
+def test_experts_train_under_fsdp1(few_ranks):
+    if compat.RELEASE < (1, 12):
+        pytest.skip("FSDP1 needs PyTorch 1.12 for a state dict with whole weights")
+    if reason := few_ranks.run(on_rank_why_no_fsdp1, few_ranks.device, {})[0]:
+        pytest.skip(reason)
+    few_ranks.run(on_rank_fsdp1, few_ranks.device)
