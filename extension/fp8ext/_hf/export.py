@@ -50,7 +50,7 @@ class Export:
         left_alone = [
             uncompiled(name)
             for name, module in self._model.named_modules(remove_duplicate=False)
-            if id(module) not in stored and _has_matrices(module)
+            if id(module) not in stored and (_has_matrices(module) or name.endswith(".experts"))
         ]
         for step, fp8 in self._steps:
             if not fp8 and any(

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from fp8ext._hf import grids
 from fp8ext._linear.weight_only import Fp8Weight
+from fp8ext._model import selection
+from fp8ext._model.selection import LayerSite
 from fp8ext._quant.granularity import TENSOR, Block
 from fp8ext._quant.recipe import BLOCK
 
@@ -59,7 +61,7 @@ def fp8(contents: Contents) -> Format:
     }
     if contents.left_alone:
         settings["ignored_layers"] = contents.left_alone  # vLLM's name for them
-    if not _has_fp8_modules_in_transformers(contents):
+    if not _has_fp8_modules_in_transformers(contents, block):
         settings["dequantize"] = True
     caveats = _size_caveats(block)
     if contents.is_rearranged:
@@ -131,14 +133,23 @@ def _first_conv1d(contents: Contents) -> str | None:
     return None
 
 
-def _has_fp8_modules_in_transformers(contents: Contents) -> bool:
+def _has_fp8_modules_in_transformers(contents: Contents, block: Block) -> bool:
     """Return whether, on a GPU, it puts a module of its own in the place of each FP8 one.
 
     If not, it must be told to dequantize, or it would take FP8 data for values.
     """
-    return not contents.is_rearranged and all(
-        module._fp8_original is nn.Linear and ".experts." not in name
-        if "weight" in module._parameters
-        else name.endswith(".experts") and not module.has_bias
-        for name, module in contents.modules.items()
-    )
+
+    def is_replaced(name: str, module: Any) -> bool:
+        if selection.is_kept_in_float32(LayerSite(name, module, (contents.model,))):
+            return False
+        if not selection.is_experts(module):
+            return module._fp8_original is nn.Linear and ".experts." not in name
+        config = getattr(module, "config", None)  # from which it takes the activation
+        return (
+            name.endswith(".experts")
+            and block != TENSOR
+            and not (module.has_bias or getattr(module, "has_post_expert_norm", False))
+            and (hasattr(config, "hidden_act") or hasattr(config, "hidden_activation"))
+        )
+
+    return not contents.is_rearranged and all(map(is_replaced, *zip(*contents.modules.items())))

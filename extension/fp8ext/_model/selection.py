@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fnmatch
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -25,6 +26,7 @@ HEAD = "output head"
 _HEAD_PARTS = {"lm_head", "classifier", "embed_out", "qa_outputs", "output_layer"}
 _HEAD_NAMES = {"head", "output", "score"}  # outside the numbered blocks
 _PEFT_WRAPPERS = {"base_layer", "original_module", "modules_to_save"}
+_KEPT = "_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"
 
 
 class LayerSite(NamedTuple):
@@ -159,6 +161,14 @@ def why_skipped_by_default(site: LayerSite) -> str | None:
 
 
 def is_kept_in_float32(site: LayerSite) -> bool:
-    """Return whether transformers keeps the layer in float32, as it does T5's wo."""
-    names = (getattr(ancestor, "_keep_in_fp32_modules", None) or () for ancestor in site.ancestors)
-    return any(set(own) & {*site.name.split(".")} for own in names)
+    """Return whether transformers keeps the layer in float32, as it does T5's wo.
+
+    A pattern of its lists is some whole parts of a weight's name, or the end of a layer's.
+    """
+    lists = (getattr(ancestor, key, None) or () for ancestor in site.ancestors for key in _KEPT)
+    path = ".".join(part for part in site.name.split(".") if part != "base_layer")
+    return any(
+        path.endswith(pattern) or fnmatch.fnmatchcase(f".{path}.weight.", f"*.{pattern}.*")
+        for own in lists
+        for pattern in own
+    )

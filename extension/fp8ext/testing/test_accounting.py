@@ -138,3 +138,13 @@ def test_the_warning_begins_with_the_largest_cause():
 def test_fusion_leaves_the_experts_activation_alone():
     found = fp8ext.stats(fp8ext.convert(Mixture(), fuse=True))
     assert found.left_alone["experts.act_fn"] == "not fused: experts cast its result for themselves"
+
+
+@pytest.mark.parametrize("key", ["_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"])
+@pytest.mark.parametrize("pattern", ["mlp", "mlp.wo", "wo.weight", "0.*.wo"])
+def test_fp8_weights_leave_what_transformers_keeps_in_float32(key, pattern):
+    layers = {"mlp": nn.ModuleDict({"wo": nn.Linear(8, 8)}), "mlp_word": nn.Linear(8, 8)}
+    model = nn.Sequential(nn.ModuleDict(layers))
+    setattr(model, key, [pattern])
+    found = fp8ext.stats(fp8ext.convert(model, weights="fp8"))
+    assert found.left_alone == {"0.mlp.wo": "its model keeps it in high precision"}

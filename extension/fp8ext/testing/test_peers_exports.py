@@ -10,6 +10,7 @@ import torch
 import fp8ext
 from fp8ext._hf import conversions
 from fp8ext._hf.folder import tensor_infos
+from fp8ext.testing import test_peers_models
 from fp8ext.testing.models import assert_same_state
 
 TOKENS = torch.arange(16).view(2, 8) * 5 % 31
@@ -166,22 +167,45 @@ def test_a_model_that_vllm_s_blocks_do_not_fit_is_told_so(tmp_path, scaling, blo
     assert_same_logits(read_by_transformers(type(plain), tmp_path, "fp8"), plain)
 
 
-@pytest.mark.parametrize("name", ["Llama", "Mixtral", "Falcon"])
-def test_on_a_gpu_transformers_has_a_place_for_every_scale(tmp_path, name, monkeypatch):
-    """The GPU is a mock, so the model is only loaded."""
+def read_as_on_a_gpu(model, folder, monkeypatch):
+    """Return whether transformers keeps FP8 data. The GPU is a mock, so nothing is run."""
     pytest.importorskip("accelerate")
-    if name == "Falcon":  # whose class of linear layers it does not replace
-        transformers = pytest.importorskip("transformers")
-        sizes = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1}
-        model = transformers.FalconForCausalLM(transformers.FalconConfig(**sizes, vocab_size=32))
-    else:
-        model = tiny(name)
-    export(converted(model)[0], tmp_path)
+    export(model, folder)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
-    theirs, report = type(model).from_pretrained(tmp_path, output_loading_info=True)
+    theirs, report = type(model).from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
-    assert (torch.float8_e4m3fn in {x.dtype for x in theirs.parameters()}) == (name != "Falcon")
+    return torch.float8_e4m3fn in {x.dtype for x in theirs.parameters()}
+
+
+@pytest.mark.filterwarnings("ignore:fp8ext.convert converted only")
+@pytest.mark.parametrize(
+    ("kind", "options", "stays_fp8"),
+    [
+        ("llama", {}, True),
+        ("mixtral", {}, True),
+        ("jetmoe", {}, True),  # it would replace any module that is called experts
+        ("falcon", {}, False),  # it does not replace that class of linear layers
+        ("mixtral", {"intermediate_size": 40}, False),  # its experts need blocks
+        ("nemotron_h", {}, False),  # its experts do not find that activation
+    ],
+)
+def test_on_a_gpu_transformers_has_a_place_for_every_scale(
+    tmp_path, monkeypatch, kind, options, stays_fp8
+):
+    model = fp8ext.convert(test_peers_models.tiny(kind, **options), weights="fp8")
+    assert read_as_on_a_gpu(model, tmp_path, monkeypatch) == stays_fp8
+
+
+@pytest.mark.parametrize("pattern", ["o_proj", "self_attn.o_proj", "attn.o_proj"])
+def test_a_layer_that_transformers_keeps_is_never_read_as_bytes(tmp_path, monkeypatch, pattern):
+    """DeepSeek-V3.2 has such a pattern. A layer that is converted by itself does not see it."""
+    monkeypatch.setattr(type(tiny("Llama")), "_keep_in_fp32_modules", [pattern])
+    model = fp8ext.convert(tiny("Llama"), weights="fp8")
+    assert "keeps it" in fp8ext.stats(model).left_alone["model.layers.0.self_attn.o_proj"]
+    assert read_as_on_a_gpu(model, tmp_path / "whole", monkeypatch)
+    fp8ext.convert(model.model.layers[0].self_attn.o_proj, weights="fp8")
+    assert not read_as_on_a_gpu(model, tmp_path / "in parts", monkeypatch)
 
 
 @pytest.mark.parametrize("original", [True, False], ids=["original", "as in memory"])
