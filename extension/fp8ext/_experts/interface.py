@@ -3,6 +3,8 @@
 A class that `use_experts_implementation` decorates promises that its layout and `_apply_gate` say
 all that it computes. fp8ext keeps to that contract, but does not register in the interface's table:
 the table is chosen by a config that all layers share, and that other models may share too.
+
+Llama 4's experts are outside the interface. Their weights are the same, but each gets all tokens.
 """
 
 from __future__ import annotations
@@ -13,6 +15,7 @@ from torch import Tensor, nn
 
 GATE_UP, UP, DOWN = WEIGHT_NAMES = "gate_up_proj", "up_proj", "down_proj"
 _INTERFACE = "transformers.integrations.moe"
+_UNROUTED = "transformers.models.llama4.modeling_llama4", "Llama4TextExperts.forward"
 
 
 class Projection(NamedTuple):
@@ -43,11 +46,28 @@ class Projection(NamedTuple):
 
 
 def interface_class(module: nn.Module) -> type[nn.Module] | None:
-    """Return the module's class, or the base, whose `forward` goes through the interface."""
+    """Return the module's class, or the base, whose `forward` is known to be that of experts."""
     for kind in type(module).__mro__:
-        if getattr(vars(kind).get("forward"), "__globals__", {}).get("__name__") == _INTERFACE:
+        forward: Any = vars(kind).get("forward")
+        origin = getattr(forward, "__globals__", {}).get("__name__")
+        if origin == _INTERFACE:
             return kind
+        if origin == _UNROUTED[0] and forward.__qualname__ == _UNROUTED[1]:
+            return kind if forward.__code__.co_argcount == 2 else None
     return None
+
+
+def is_routed(module: nn.Module) -> bool:
+    """Return whether the experts go through the interface, which gives them these attributes."""
+    return hasattr(module, "is_transposed")
+
+
+def is_transposed(module: nn.Module) -> bool:
+    return bool(getattr(module, "is_transposed", True))
+
+
+def has_bias(module: nn.Module) -> bool:
+    return bool(getattr(module, "has_bias", False))
 
 
 def has_gate(module: nn.Module) -> bool:
@@ -59,15 +79,15 @@ def weight_names(module: nn.Module) -> tuple[str, str]:
 
 
 def bias_of(module: Any, name: str) -> Any:
-    return getattr(module, f"{name}_bias") if module.has_bias else None
+    return getattr(module, f"{name}_bias") if has_bias(module) else None
 
 
 def projection_of(module: Any, name: str, weight: Tensor) -> Projection:
     experts, *sides = weight.shape
-    if module.is_transposed and weight.is_floating_point():  # FP8 data never is
+    if is_transposed(module) and weight.is_floating_point():  # FP8 data never is
         sides.reverse()
     is_interleaved = name == GATE_UP and not getattr(module, "is_concatenated", True)
-    return Projection(name, experts, sides[0], sides[1], module.is_transposed, is_interleaved)
+    return Projection(name, experts, sides[0], sides[1], is_transposed(module), is_interleaved)
 
 
 def projections(module: Any) -> list[Projection]:

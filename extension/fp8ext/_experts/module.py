@@ -29,7 +29,7 @@ class Fp8Experts(Fp8Module, Experts):
         return vars(self).get("_fp8_projections", {})
 
     def _fp8_start(self, recipe: Recipe) -> None:
-        earlier, in_axis = self._fp8_passes(), int(not self.is_transposed)
+        earlier, in_axis = self._fp8_passes(), int(not interface.is_transposed(self))
         experts = earlier[interface.DOWN].experts if earlier else len(getattr(self, interface.DOWN))
         names = interface.weight_names(self)
         self._fp8_projections = {name: ExpertsPasses(recipe, in_axis, experts) for name in names}
@@ -43,7 +43,7 @@ class Fp8Experts(Fp8Module, Experts):
 
     def _fp8_checked_weight(self) -> tuple[Tensor, int]:
         weight = getattr(self, interface.weight_names(self)[0])
-        return weight, weight.shape[1 if self.is_transposed else 2]
+        return weight, weight.shape[1 if interface.is_transposed(self) else 2]
 
     def _fp8_project(self, name: str, x: Tensor, groups: Groups) -> Tensor:
         passes, weight = self._fp8_projections[name], getattr(self, name)

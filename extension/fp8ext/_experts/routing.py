@@ -41,14 +41,36 @@ class Experts(Converted):
         """Return each row of `x` through its expert's matrix and bias."""
         raise NotImplementedError
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def forward(self, hidden_states: Tensor, *args: Tensor, **kwargs: Tensor) -> Tensor:
         weight, features = self._fp8_checked_weight()
         check_input(hidden_states, weight, features)
+        run: Any = self._fp8_routed if interface.is_routed(self) else self._fp8_unrouted
+        out: Tensor = run(weight.shape[0], hidden_states, *args, **kwargs)
+        return out
+
+    def _fp8_unrouted(self, count: int, x: Tensor) -> Tensor:
+        """Give each of `count` experts an equal run of the rows, as Llama 4 does."""
+        x = x.reshape(-1, x.shape[-1])
+        rows, rest = len(x) // count, len(x) % count
+        if rest:
+            raise ValueError(f"{len(x)} rows cannot be shared equally by {count} experts")
+        if x.is_meta:
+            return torch.empty_like(x)
+        module: Any = self
+        bounds = (torch.arange(count + 2, device=on).clamp(max=count) for on in (x.device, "cpu"))
+        experts = torch.arange(count, device=x.device)[:, None].expand(count, rows).reshape(-1)
+        groups = Groups(experts, *(starts * rows for starts in bounds))
+        gate, up = self._fp8_project(interface.GATE_UP, x, groups).chunk(2, dim=-1)
+        return self._fp8_project(interface.DOWN, up * module.act_fn(gate), groups)
+
+    def _fp8_routed(
+        self, count: int, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    ) -> Tensor:
         _check_routing(hidden_states, top_k_index, top_k_weights)
         if hidden_states.is_meta:
             return torch.empty_like(hidden_states)
         module: Any = self
-        (tokens, top_k), count = top_k_index.shape, weight.shape[0]
+        tokens, top_k = top_k_index.shape
         chosen = top_k_index.reshape(-1).long()
         experts, order = torch.sort(chosen, stable=True)
         bounds = torch.searchsorted(experts, torch.arange(count + 2, device=experts.device))

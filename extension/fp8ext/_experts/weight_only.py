@@ -178,7 +178,7 @@ class WeightOnlyExperts(Experts):
         bias = interface.bias_of(self, name)
         if name in self._fp8_aside:
             values = getattr(self, name).to(x.dtype)
-            values = values.transpose(1, 2) if self.is_transposed else values
+            values = values.transpose(1, 2) if interface.is_transposed(self) else values
             return weight_only_gemm.project_values(x, values, bias, groups)
         weight = self._fp8_whole(name), self._fp8_layout(name)[1], self._fp8_scales(name)
         return weight_only_gemm.project(x, *weight, bias, groups)
@@ -245,7 +245,10 @@ class WeightOnlyExperts(Experts):
         if not is_values and weight.dtype not in (torch.uint8, getattr(torch, "float8_e4m3fn", 0)):
             raise ValueError(f"expected E4M3 data with scales, or plain values, not {weight.dtype}")
         sides = projection.out_features, projection.in_features
-        shape = projection.experts, *(sides[::-1] if is_values and self.is_transposed else sides)
+        shape = (
+            projection.experts,
+            *(sides[::-1] if is_values and projection.is_transposed else sides),
+        )
         if weight.shape != shape:
             raise ValueError(f"its shape is {tuple(weight.shape)}, not {shape}")
         if is_values:

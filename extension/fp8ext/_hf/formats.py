@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from fp8ext._experts import interface
 from fp8ext._hf import grids
 from fp8ext._linear.weight_only import Fp8Weight
 from fp8ext._model import selection
@@ -100,6 +101,13 @@ def compressed_tensors(contents: Contents) -> Format:
                 "transformers cannot load block scales of compressed-tensors for experts, or for "
                 "layers that it splits or joins. For transformers, leave format out."
             )
+    if any(
+        selection.is_experts(x) and not interface.is_routed(x) for x in contents.model.modules()
+    ):
+        caveats.append(
+            "transformers cannot load the experts of Llama 4 from compressed-tensors. For "
+            "transformers, leave format out."
+        )
     settings = {
         "quant_method": "compressed-tensors",
         "format": "naive-quantized",
@@ -148,7 +156,7 @@ def _has_fp8_modules_in_transformers(contents: Contents, block: Block) -> bool:
         return (
             name.endswith(".experts")
             and block != TENSOR
-            and not (module.has_bias or getattr(module, "has_post_expert_norm", False))
+            and not (interface.has_bias(module) or getattr(module, "has_post_expert_norm", False))
             and (hasattr(config, "hidden_act") or hasattr(config, "hidden_activation"))
         )
 

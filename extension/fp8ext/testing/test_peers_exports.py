@@ -353,3 +353,11 @@ def test_formats_that_cannot_be_written_are_refused(tmp_path):
     with pytest.raises(ValueError, match="format must be 'fp8' or 'compressed-tensors'"):
         fp8ext.save_pretrained(model, tmp_path, format="e4m3")
     assert not list(tmp_path.iterdir())
+
+
+def test_llama_4_is_exported_for_transformers_in_one_format(tmp_path):
+    model, plain = converted(test_peers_models.tiny("llama4_text"))
+    assert "written as values" in export(model, tmp_path / "fp8")[2]
+    assert_same_state(fp8ext.revert(fp8ext.load_pretrained(tmp_path / "fp8")), plain)
+    assert_same_logits(read_by_transformers(type(plain), tmp_path / "fp8", "fp8"), plain)
+    assert "cannot load the experts" in export(model, tmp_path / "other", "compressed-tensors")[2]

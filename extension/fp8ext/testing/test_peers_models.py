@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fp8ext
-from fp8ext.testing.models import sgd
+from fp8ext.testing.models import sgd, warm_graph
 
 SIZES = {"vocab_size": 64, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 SIZES |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -28,6 +28,7 @@ MODELS = {
     "qwen2_moe": {**FINE, "shared_expert_intermediate_size": 32},
     "deepseek_v3": {**ROUTED, **LATENT, "v_head_dim": 16, "first_k_dense_replace": 1},
     "nemotron_h": {**ROUTED, "head_dim": 16, "layers_block_type": ["attention", "moe"]},
+    "llama4_text": {**MIXTURE, "intermediate_size_mlp": 96},
     "jetmoe": {"intermediate_size": 96, "num_key_value_heads": 2, "kv_channels": 16},
     "mamba": {"state_size": 16},
 }
@@ -119,6 +120,36 @@ def test_experts_have_the_gradients_of_transformers(device_type, scaling, kind):
         out = module(x, index, weights)
         results.append([out, *torch.autograd.grad(out, leaves, grad)])
     assert max(map(error, *results)) < 0.2
+
+
+def llama_4_experts(device):
+    plain = tiny("llama4_text").model.layers[0].feed_forward.experts.to(device)
+    return plain, torch.randn(4 * 6, 64, device=device, requires_grad=True)
+
+
+def test_llama_4_s_experts_have_its_gradients(device_type, scaling):
+    plain, x = llama_4_experts(device_type)
+    x.data[6:12] = 0  # as it passes for an expert without tokens
+    ours, grad, results = fp8ext.convert(copy.deepcopy(plain), fp8ext.Recipe(scaling)), x + 1, []
+    for module in (ours, plain):
+        out = module(x)
+        results.append([out, *torch.autograd.grad(out, [x, *module.parameters()], grad)])
+    assert all(0 < found < 0.2 for found in map(error, *results))
+    with pytest.raises(ValueError, match="23 rows cannot be shared equally by 4 experts"):
+        ours(x[1:])
+
+
+@pytest.mark.parametrize("weights", [None, "fp8"])
+def test_llama_4_s_experts_compile_and_are_captured(gpu, weights):
+    plain, x = llama_4_experts(gpu)
+    experts, results = fp8ext.convert(plain, weights=weights), []
+    with torch.no_grad():
+        graph = warm_graph(lambda: results.append(experts(x)))
+        x.normal_()
+        graph.replay()
+        assert torch.equal(results[-1], experts(x))
+    compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(x), experts(x))
 
 
 @pytest.mark.parametrize("weights", [None, "fp8"])
