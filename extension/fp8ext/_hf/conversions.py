@@ -38,6 +38,7 @@ class Conversion(NamedTuple):
         for name, pattern, tensor in zip(self.names, self.patterns, tensors):
             converter.add_tensor(self.target, name, pattern, tensor)
         results = converter.convert(self.target, model=self.model, config=self.model.config)
+        results = results[0] if isinstance(results, tuple) else results  # as in transformers 5.0
         return {
             _renamed(name, self.renamings): result[0] if isinstance(result, list) else result
             for name, result in results.items()
@@ -98,8 +99,11 @@ def for_saving(model: nn.Module) -> list[Any]:
 
 
 def remember(model: Any, transforms: Sequence[Any]) -> None:
-    """Have the model saved under the names that it was loaded from, as transformers does."""
-    if used := [transform for transform in transforms if transform.was_used()]:
+    """Have the model saved under the names that it was loaded from, as transformers does.
+
+    Its first releases of 5 cannot tell which were used, and then save by the model's kind.
+    """
+    if used := [one for one in transforms if hasattr(one, "was_used") and one.was_used()]:
         model._weight_conversions = used
 
 

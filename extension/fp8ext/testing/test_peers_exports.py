@@ -361,3 +361,14 @@ def test_llama_4_is_exported_for_transformers_in_one_format(tmp_path):
     assert_same_state(fp8ext.revert(fp8ext.load_pretrained(tmp_path / "fp8")), plain)
     assert_same_logits(read_by_transformers(type(plain), tmp_path / "fp8", "fp8"), plain)
     assert "cannot load the experts" in export(model, tmp_path / "other", "compressed-tensors")[2]
+
+
+def test_the_first_releases_of_transformers_5_load_and_export(tmp_path, monkeypatch):
+    """A mock of how the conversions of 5.0 differ."""
+    loading = pytest.importorskip("transformers.core_model_loading")
+    convert = loading.WeightConverter.convert
+    monkeypatch.delattr(loading.WeightTransform, "was_used")
+    monkeypatch.setattr(loading.WeightConverter, "convert", lambda *a, **k: (convert(*a, **k), {}))
+    model, plain = converted(tiny("Mixtral"))
+    export(model, tmp_path)
+    assert_same_state(fp8ext.revert(fp8ext.load_pretrained(tmp_path)), plain)
