@@ -130,10 +130,10 @@ def _why_unfit(layer: nn.Module, weight: Any) -> str | None:
 def why_filtered(site: LayerSite, filter: Callable[[str, nn.Module], bool]) -> str | None:
     try:
         return None if filter(site.name, site.layer) else "the filter declined it"
-    except AttributeError as error:  # one that is written for linear layers reads their sizes
+    except (AttributeError, LookupError) as error:  # it knows the sizes or names of linear layers
         if not is_experts(site.layer):
             raise
-        return f"the filter cannot judge experts: {error}"
+        return f"the filter cannot judge experts: {error!r}"
 
 
 def why_skipped_by_default(site: LayerSite) -> str | None:

@@ -292,3 +292,4 @@ def test_a_filter_chooses_experts_too():
     assert why(lambda name, _: True) is None
     assert why(lambda name, _: "experts" not in name) == "the filter declined it"
     assert "cannot judge experts" in why(lambda _, layer: layer.in_features > 8)
+    assert "KeyError('0.experts')" in why(lambda name, _: {"0.gate": False, "1": True}[name])
