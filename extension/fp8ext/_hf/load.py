@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8ext._hf import conversions, grids, safetensors
+from fp8ext._hf import conversions, grids, histories, safetensors
 from fp8ext._hf.folder import tensor_infos
 from fp8ext._hf.grids import Value
 from fp8ext._hf.slots import Slot
@@ -52,6 +52,7 @@ def load_pretrained(
     has_own_names = any(info.version == safetensors.OWN_NAMES for info in infos.values())
     transforms = [] if has_own_names else conversions.for_loading(model)
     sources, never_saved = match(folder, model, infos, transforms)
+    saved_histories = histories.read(model, infos, transforms)
     filler = _Filler(model, device, dtype, is_given)
     filler.prepare_experts(sources)
     for slots in never_saved:
@@ -59,6 +60,7 @@ def load_pretrained(
     for source in sorted(sources, key=lambda s: (s.stored[0].info.path, s.stored[0].info.start)):
         filler.load(source)
     _set_weight_dtypes(model, dtype, is_given=is_given)
+    histories.load(model, saved_histories)
     conversions.remember(model, transforms)
     return model if device is None else model.to(device)
 

@@ -11,7 +11,7 @@ import fp8ext
 from fp8ext._hf import conversions
 from fp8ext._hf.folder import tensor_infos
 from fp8ext.testing import test_peers_models
-from fp8ext.testing.models import assert_same_state
+from fp8ext.testing.models import assert_same_state, sgd
 
 TOKENS = torch.arange(16).view(2, 8) * 5 % 31
 SCALES = ("weight_scale", "weight_scale_inv")
@@ -372,3 +372,27 @@ def test_the_first_releases_of_transformers_5_load_and_export(tmp_path, monkeypa
     model, plain = converted(tiny("Mixtral"))
     export(model, tmp_path)
     assert_same_state(fp8ext.revert(fp8ext.load_pretrained(tmp_path)), plain)
+
+
+@pytest.mark.parametrize("name", ["Llava", "Mixtral"])
+def test_a_model_that_trains_gets_the_folder_s_amax_histories(tmp_path, name):
+    def trained(steps):
+        model = fp8ext.convert(tiny(name, 32, 48), fp8ext.Recipe("delayed", history=4)).train()
+        optimizer = sgd(model)
+        for _ in range(steps):
+            model(input_ids=TOKENS).logits.square().mean().backward()
+            optimizer.step()
+        return model
+
+    for steps in (2, 0):
+        saved, model, folder = trained(steps), trained(1), tmp_path / str(steps)
+        (saved if steps else tiny(name, 32, 48)).save_pretrained(folder)
+        assert_same_state(fp8ext.load_pretrained(folder, model), saved)
+        assert_same_logits(model, saved)
+
+    model = trained(1)
+    next(x for x in saved.modules() if hasattr(x, "fp8_state")).fp8_state[:, 0] = 2
+    saved.save_pretrained(tmp_path / "later")
+    with pytest.raises(ValueError, match="fp8_state: it has format 2"):
+        fp8ext.load_pretrained(tmp_path / "later", model)
+    assert_same_state(model, trained(1))
