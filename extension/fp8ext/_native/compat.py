@@ -309,8 +309,14 @@ def check_style_can_split_bytes() -> None:
 
 
 def is_called_by_fsdp() -> bool:
-    """Return whether the caller's caller is FSDP2, whose shards look like tensor parallelism's."""
-    caller = str(sys._getframe(2).f_globals.get("__name__"))
+    """Return whether FSDP2, whose shards look like tensor parallelism's, is setting an attribute.
+
+    The caller is a `__setattr__`, which those of subclasses may have called.
+    """
+    frame = sys._getframe(2)
+    while frame.f_code.co_name == "__setattr__" and frame.f_back:
+        frame = frame.f_back
+    caller = str(frame.f_globals.get("__name__"))
     return caller.startswith(("torch.distributed.fsdp.", "torch.distributed._composable."))
 
 

@@ -349,6 +349,22 @@ def test_a_tied_weight_keeps_its_precision(ranks):
     ranks.run(on_rank_tied, ranks.device)
 
 
+class Watchful(fp8ext.Linear):
+    def __setattr__(self, name, value):
+        super().__setattr__(name, value)
+
+
+def on_rank_subclass(device):
+    recipe, x = fp8ext.Recipe("blockwise"), batch((4, 32), device)  # whose blocks no split may cut
+    layer = filled(Watchful(32, 64, recipe=recipe)).to(device)
+    wanted = layer(x)
+    assert torch.equal(shard(layer, mesh_of(device))(x), wanted)
+
+
+def test_a_subclass_with_its_own_setattr_is_not_taken_for_tensor_parallel(few_ranks):
+    few_ranks.run(on_rank_subclass, few_ranks.device)
+
+
 def on_rank_reading(device):
     model = network(device, "current")
     wanted, read = fp8ext.quantize(model[0].weight).dequantize(), []
