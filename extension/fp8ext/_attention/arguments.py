@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fp8ext._attention.ring import check_layout
+from fp8ext._distributed.fsdp import is_sharded
 from fp8ext._native import compat
 from fp8ext._quant.casts import DTYPES
 from fp8ext._quant.recipe import Recipe, Role, checked_recipe
@@ -113,6 +114,8 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
     for name, x in zip("qkv", (q, k, v)):
         if not isinstance(x, Tensor):
             raise TypeError(f"{name} must be a torch.Tensor, not {type(x).__name__}")
+        if is_sharded(x):
+            raise TypeError(f"{name} is a DTensor. Pass this rank's heads, as {name}.to_local().")
         if x.dtype not in DTYPES:
             raise TypeError(f"{name} must be float32, float16 or bfloat16, not {x.dtype}")
         if not compat.is_dense(x):

@@ -99,6 +99,12 @@ class DeferredGather(Tensor):
                 return cls(first.part, first.gather_spec, first.results)
         return op(*tree_map(whole_of, args), **tree_map(whole_of, kwargs or {}))
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.whole().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.whole().clone()
+
     def tolist(self) -> Any:
         return self.whole().tolist()
 

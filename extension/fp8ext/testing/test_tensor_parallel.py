@@ -1,6 +1,7 @@
 """Tensor and sequence parallelism, on real processes. Functions named on_rank_* run in them."""
 
 import copy
+import io
 from unittest import mock
 
 import pytest
@@ -175,18 +176,25 @@ def test_fused_norms_and_mlps(few_ranks):
     few_ranks.run(on_rank_fused, few_ranks.device)
 
 
-def on_rank_other_readers(device):
+def saved_and_loaded(x):
+    file = io.BytesIO()
+    torch.save(x.to_local() if hasattr(x, "to_local") else x, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def on_rank_other_readers(device, read):
     mesh, plan, seen = mesh_of(device), {"sequence": True}, []
     pair = converted_pair(branches(device), mesh, Recipe(), "convert", plan)
     for model in pair:
-        model.both.k.register_forward_pre_hook(lambda _, args: seen.append(whole(args[0] + 1)))
+        model.both.k.register_forward_pre_hook(lambda _, args: seen.append(read(args[0].detach())))
     found = run_branches(pair[0], 0, (2, 8), mesh, sequence=True)
     assert_close(found, run_branches(pair[1], 0, (2, 8)))
-    assert torch.equal(*seen)
+    assert torch.equal(*map(whole, seen))
 
 
-def test_other_code_reads_the_exact_values_of_a_deferred_gather(few_ranks):
-    few_ranks.run(on_rank_other_readers, few_ranks.device)
+@pytest.mark.parametrize("read", [torch.neg, copy.deepcopy, saved_and_loaded])
+def test_other_code_reads_the_exact_values_of_a_deferred_gather(few_ranks, read):
+    few_ranks.run(on_rank_other_readers, few_ranks.device, read)
 
 
 def on_rank_infinity(device):
@@ -284,6 +292,8 @@ def on_rank_errors(folder):
         parallel.parallelize_module(fp8ext.Linear(8, 8), mesh, parallel.SequenceParallel())
     with pytest.raises(ValueError, match=r"fp8ext\.convert must be the same on all ranks"):
         fp8ext.convert(model, Recipe(margin=dist.get_rank()))
+    with pytest.raises(TypeError, match=r"q is a DTensor.* q\.to_local\(\)"):
+        fp8ext.attention(*[placed(torch.ones(1, 2, 4, 8), mesh, 1)] * 3)
     fp8ext.convert(model)
     with pytest.raises(TypeError, match="its input must be one on the same mesh"):
         model.up.forward(torch.ones(2, 32))
