@@ -63,7 +63,7 @@ def attention_forward(
     shape = len(query), query.shape[2], key.shape[2]
     mask = attention_mask
     if mask is None:  # as in vision towers. Else the mask decides, as it does in eager attention.
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        causal = getattr(module, "is_causal", False) if is_causal is None else is_causal
         mask = AttentionMask(shape, bool(causal), sliding_window)
     _check_mask(mask, shape)
     segments: Any = mask.segments

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fp8ext._attention import hf_interface
 from fp8ext._hf import conversions, grids, histories, safetensors
 from fp8ext._hf.folder import tensor_infos
 from fp8ext._hf.grids import Value
@@ -62,6 +63,7 @@ def load_pretrained(
     _set_weight_dtypes(model, dtype, is_given=is_given)
     histories.load(model, saved_histories)
     conversions.remember(model, transforms)
+    hf_interface.register()
     return model if device is None else model.to(device)
 
 

@@ -152,6 +152,27 @@ def test_encoders_cross_attention_chunks_and_unused_masks(name, head, changes):
     assert 0 < distance(model(**given).logits[is_token], eager(**given).logits[is_token]) < 0.05
 
 
+def test_a_layer_without_a_mask_is_causal_only_if_it_says_so():
+    mllama = pytest.importorskip("transformers.models.mllama.modeling_mllama")
+    sizes = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    layer = mllama.MllamaTextCrossAttention(mllama.MllamaTextConfig(**sizes), layer_idx=0)
+    text, image, outputs = torch.randn(2, 8, 64), torch.randn(2, 10, 64), []
+    fp8ext.convert(torch.nn.Linear(16, 16))
+    for layer.config._attn_implementation in ("fp8ext", "eager"):
+        outputs.append(layer(text, cross_attention_states=image)[0])
+    assert 0 < distance(*outputs) < 0.1
+
+
+def test_load_pretrained_registers_it(tmp_path, monkeypatch):
+    eager = tiny("Llama")[1]
+    eager.save_pretrained(tmp_path)
+    interface = pytest.importorskip("transformers").AttentionInterface
+    monkeypatch.delitem(interface._global_mapping, "fp8ext")
+    model = fp8ext.load_pretrained(tmp_path)
+    model.set_attn_implementation("fp8ext")
+    assert 0 < distance(model(TOKENS).logits, eager(TOKENS).logits) < 0.05
+
+
 def test_a_bias_in_the_keys_does_no_harm():
     models = tiny("Qwen2")
     for model in models:
