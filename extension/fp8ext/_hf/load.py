@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import importlib
+import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from fp8ext._attention import hf_interface
 from fp8ext._hf import conversions, grids, histories, safetensors
 from fp8ext._hf.folder import tensor_infos
 from fp8ext._hf.grids import Value
+from fp8ext._hf.safetensors import TensorInfo
 from fp8ext._hf.slots import Slot
 from fp8ext._hf.sources import Source, match
 from fp8ext._linear.weight_only import Fp8Weight, WeightOnlyLayer
@@ -49,7 +52,9 @@ def load_pretrained(
     if dtype is not None and dtype not in DTYPES:
         raise TypeError(f"dtype must be float32, float16 or bfloat16, not {dtype}")
     infos, is_given = tensor_infos(folder), model is not None
-    model = _build_model(folder) if model is None else conversion.checked_model(model)
+    if model is None:
+        model = _build_model(folder, dtype or _main_dtype(infos.values()))
+    conversion.checked_model(model)
     has_own_names = any(info.version == safetensors.OWN_NAMES for info in infos.values())
     transforms = [] if has_own_names else conversions.for_loading(model)
     sources, never_saved = match(folder, model, infos, transforms)
@@ -118,6 +123,8 @@ class _Filler:
         own, kind = slot.tensor, slot.tensor.dtype
         if isinstance(own, nn.Parameter) and own.is_floating_point():
             kind = self.dtype or (own.dtype if self.is_given or is_fp8 else values.dtype)
+        elif own.is_floating_point() and not self.is_given:  # a buffer keeps the files' bits
+            kind = torch.promote_types(kind, values.dtype)
         is_kept = slot.key == "weight" and slot.module in self.sites and kind == torch.float16
         if is_kept and selection.is_kept_in_float32(self.sites[slot.module]):
             kind = torch.float32
@@ -181,7 +188,16 @@ def _set_weight_dtypes(model: nn.Module, dtype: torch.dtype | None, *, is_given:
     conversion.invalidate(model)
 
 
-def _build_model(folder: Path) -> nn.Module:
+def _main_dtype(infos: Iterable[TensorInfo]) -> torch.dtype:
+    """Return the type of most values in the files, outside FP8 data and its scales."""
+    sizes = collections.Counter({torch.float32: 0})
+    for info in infos:
+        if info.kind in ("F32", "F16", "BF16") and "scale" not in info.name.rpartition(".")[2]:
+            sizes[info.dtype] += math.prod(info.shape)
+    return sizes.most_common(1)[0][0]
+
+
+def _build_model(folder: Path, dtype: torch.dtype) -> nn.Module:
     try:
         transformers: Any = importlib.import_module("transformers")
     except ImportError as error:
@@ -193,7 +209,7 @@ def _build_model(folder: Path) -> nn.Module:
     kind = getattr(transformers, next(iter(config.architectures or ()), ""), None)
     if kind is None:
         raise ValueError(f"{folder}/config.json names no class of transformers. Pass the model.")
-    with compat.on_parameter_registration(_on_meta):
+    with compat.on_parameter_registration(_on_meta), compat.default_dtype(dtype):
         model = kind(config)
     if (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(str(folder))

@@ -373,3 +373,14 @@ def all_gather_flat(whole: torch.Tensor, part: torch.Tensor, group: Any) -> None
 # Whether a GPU's flash attention for sequences of several lengths takes a window, gives its
 # log-sum-exp as (heads, tokens), and keeps dropout's seed and offset in one tensor.
 HAS_VARLEN_ATTENTION = RELEASE >= (2, 8)
+
+
+@contextlib.contextmanager
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """Set torch's default type. Not before 2.2, whose CPU lacks many ops for 16 bits."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype if RELEASE >= (2, 2) else before)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)

@@ -396,3 +396,15 @@ def test_a_model_that_trains_gets_the_folder_s_amax_histories(tmp_path, name):
     with pytest.raises(ValueError, match="fp8_state: it has format 2"):
         fp8ext.load_pretrained(tmp_path / "later", model)
     assert_same_state(model, trained(1))
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16], ids=["of the files", "asked for"])
+def test_what_the_files_lack_is_built_in_the_model_s_type(tmp_path, dtype):
+    """XGLM adds a table of sines to its activations."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"d_model": 32, "ffn_dim": 32, "num_layers": 1, "attention_heads": 2, "vocab_size": 32}
+    model = transformers.XGLMForCausalLM(transformers.XGLMConfig(**sizes))
+    (model if dtype else model.bfloat16()).save_pretrained(tmp_path)
+    theirs = type(model).from_pretrained(tmp_path, dtype=torch.bfloat16)
+    assert_same_logits(fp8ext.load_pretrained(tmp_path, dtype=dtype), theirs)
+    assert torch.get_default_dtype() == torch.float32
