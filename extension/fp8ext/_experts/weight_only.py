@@ -24,7 +24,7 @@ from fp8ext._experts.interface import DOWN, GATE_UP, UP, Projection
 from fp8ext._experts.routing import Experts, Groups
 from fp8ext._linear.converted import Converted, set_class
 from fp8ext._linear.save_guard import guard_savers
-from fp8ext._linear.weight_only import Fp8Weight, check_scales
+from fp8ext._linear.weight_only import Fp8Weight, check_scales, keeping_dtypes
 from fp8ext._linear.weight_values import WeightValues, refuse_write
 from fp8ext._native import compat
 from fp8ext._quant.casts import DTYPES, CastConfig, cast
@@ -206,18 +206,11 @@ class WeightOnlyExperts(Experts):
 
     def _apply(self, fn: Any, *args: Any, **kwargs: Any) -> Any:
         """Move or cast the module, and keep its scales in float32."""
-
-        def view_scales(dtype: torch.dtype) -> None:
-            for name in interface.weight_names(self):
-                self._buffers[name + SCALE_SUFFIX] = self._fp8_scales(name).view(dtype)
-
         probe = torch.empty(0, dtype=self._fp8_dtype, device=self._fp8_data(DOWN).device)
         self._fp8_dtype = fn(probe).dtype
-        view_scales(torch.int32)
-        try:
-            return super()._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
-        finally:
-            view_scales(torch.float32)
+        names = interface.weight_names(self)
+        fn = keeping_dtypes(fn, [*map(self._fp8_data, names), *map(self._fp8_scales, names)])
+        return super()._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Load FP8 data, or quantize weights in high precision, which torch would just copy."""

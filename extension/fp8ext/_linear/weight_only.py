@@ -238,11 +238,8 @@ class WeightOnlyLayer(Splittable):
         """Move or cast the layer, and keep its scales in float32."""
         probe = torch.empty(0, dtype=self._fp8_dtype, device=self._fp8_data.device)
         self._fp8_dtype = fn(probe).dtype
-        self._buffers[SCALE_KEY] = self.weight_scale_inv.view(torch.int32)
-        try:
-            return super()._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
-        finally:
-            self._buffers[SCALE_KEY] = self.weight_scale_inv.view(torch.float32)
+        fn = keeping_dtypes(fn, [self._fp8_data, self.weight_scale_inv])
+        return super()._apply(fn, *args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -282,6 +279,17 @@ class WeightOnlyLayer(Splittable):
         data = weight.detach()  # a DTensor may have no view as another type
         data = data if data.dtype == torch.uint8 else data.view(torch.uint8)
         return Fp8Weight(data, scale_inv.detach(), block)
+
+
+def keeping_dtypes(fn: Any, kept: Sequence[Tensor]) -> Any:
+    """Return the function of `Module._apply`, but such that it only moves the `kept` tensors."""
+
+    def apply(tensor: Tensor) -> Any:
+        result = fn(tensor)
+        is_kept = result.dtype != tensor.dtype and any(tensor is own for own in kept)
+        return tensor.to(result.device) if is_kept else result
+
+    return apply
 
 
 def _like_whole(weight: Tensor) -> Tensor:

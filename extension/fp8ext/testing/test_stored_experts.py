@@ -124,3 +124,10 @@ def test_a_graph_follows_the_routing_of_stored_experts(gpu):
             own.copy_(new)
         graph.replay()
         torch.testing.assert_close(results[-1], experts(*inputs))
+
+
+def test_type_casts_neither_fp8_data_nor_scales():
+    model, x = stored(torch.nn.Sequential(Mixture(), torch.nn.Linear(32, 8))), torch.randn(9, 32)
+    cast, wanted = copy.deepcopy(model).type(torch.bfloat16), model.bfloat16()
+    assert_same_state(cast, wanted)
+    assert torch.equal(cast(x.bfloat16()), wanted(x.bfloat16()))
