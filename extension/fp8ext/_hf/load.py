@@ -123,8 +123,10 @@ class _Filler:
         own, kind = slot.tensor, slot.tensor.dtype
         if isinstance(own, nn.Parameter) and own.is_floating_point():
             kind = self.dtype or (own.dtype if self.is_given or is_fp8 else values.dtype)
-        elif own.is_floating_point() and not self.is_given:  # a buffer keeps the files' bits
-            kind = torch.promote_types(kind, values.dtype)
+        elif own.is_floating_point() and not self.is_given:  # a buffer
+            place = selection.LayerSite(slot.name, slot.module, (self.model,))
+            if not self.dtype or selection.is_kept_in_float32(place):
+                kind = torch.promote_types(kind, values.dtype)
         is_kept = slot.key == "weight" and slot.module in self.sites and kind == torch.float16
         if is_kept and selection.is_kept_in_float32(self.sites[slot.module]):
             kind = torch.float32

@@ -408,3 +408,15 @@ def test_what_the_files_lack_is_built_in_the_model_s_type(tmp_path, dtype):
     theirs = type(model).from_pretrained(tmp_path, dtype=torch.bfloat16)
     assert_same_logits(fp8ext.load_pretrained(tmp_path, dtype=dtype), theirs)
     assert torch.get_default_dtype() == torch.float32
+
+
+@pytest.mark.parametrize("kind", ["minimax", "deepseek_v3"])
+def test_a_dtype_gives_buffers_the_types_that_transformers_does(tmp_path, kind):
+    model = test_peers_models.tiny(kind)
+    model.save_pretrained(tmp_path)
+    loaders = fp8ext.load_pretrained, type(model).from_pretrained
+    ours, theirs = (
+        {name: x.dtype for name, x in load(tmp_path, dtype=torch.bfloat16).named_buffers()}
+        for load in loaders
+    )
+    assert ours == theirs

@@ -23,7 +23,7 @@ MODELS = {
     **{kind: {} for kind in ("gpt2", "bloom", "falcon", "mpt")},
     "opt": {"ffn_dim": 96, "word_embed_proj_dim": 64},
     "gptj": {"rotary_dim": 8},
-    **dict.fromkeys(["mixtral", "gpt_oss", "granitemoe", "phimoe"], MIXTURE),
+    **dict.fromkeys(["mixtral", "gpt_oss", "granitemoe", "phimoe", "minimax"], MIXTURE),
     **dict.fromkeys(["qwen3_moe", "olmoe"], FINE),
     "qwen2_moe": {**FINE, "shared_expert_intermediate_size": 32},
     "deepseek_v3": {**ROUTED, **LATENT, "v_head_dim": 16, "first_k_dense_replace": 1},
