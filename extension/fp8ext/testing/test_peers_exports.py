@@ -420,3 +420,12 @@ def test_a_dtype_gives_buffers_the_types_that_transformers_does(tmp_path, kind):
         for load in loaders
     )
     assert ours == theirs
+
+
+@pytest.mark.parametrize(("kind", "power_of_two"), [("fp8", False), ("compressed-tensors", True)])
+def test_a_bfloat16_model_is_read_exactly(tmp_path, kind, power_of_two):
+    model, plain = converted(tiny("Llama").bfloat16(), "current", power_of_two)
+    export(model, tmp_path, kind)
+    theirs = read_by_transformers(type(plain), tmp_path, kind)
+    theirs.model.rotary_emb = plain.model.rotary_emb  # whose frequencies bfloat16() has rounded
+    assert_same_logits(theirs, plain)
