@@ -140,14 +140,15 @@ def test_llama_4_s_experts_have_its_gradients(device_type, scaling):
 
 
 @pytest.mark.parametrize("weights", [None, "fp8"])
-def test_llama_4_s_experts_compile_and_are_captured(gpu, weights):
-    plain, x = llama_4_experts(gpu)
+def test_llama_4_s_experts_compile_and_are_captured(device_type, weights):
+    plain, x = llama_4_experts(device_type)
     experts, results = fp8ext.convert(plain, weights=weights), []
-    with torch.no_grad():
-        graph = warm_graph(lambda: results.append(experts(x)))
-        x.normal_()
-        graph.replay()
-        assert torch.equal(results[-1], experts(x))
+    if device_type == "cuda":
+        with torch.no_grad():
+            graph = warm_graph(lambda: results.append(experts(x)))
+            x.normal_()
+            graph.replay()
+            assert torch.equal(results[-1], experts(x))
     compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(x), experts(x))
 
