@@ -47,6 +47,7 @@ def over_time(cluster, lab, tmp_path_factory):
         yield folder, process
 
 
+@pytest.mark.long
 def test_two_trees_side_by_side(lab, tmp_path):
     test = f"""
         import os, pathlib, time, pytest, torch
